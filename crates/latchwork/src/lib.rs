@@ -1,0 +1,1 @@
+//! An embedded, transactional, ordered key-value store for many processes.
