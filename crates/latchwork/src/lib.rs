@@ -1,1 +1,47 @@
-//! An embedded, transactional, ordered key-value store for many processes.
+//! An embedded, transactional, ordered key-value store that thousands of processes can write at
+//! once, with no server, and that carries on when any of them is killed.
+//!
+//! ```
+//! use latchwork::Db;
+//!
+//! # let directory = tempfile::tempdir().unwrap();
+//! # let path = directory.path().join("app.db");
+//! let db = Db::open(&path)?;
+//! let jobs = db.table("jobs")?;
+//! jobs.put("a", "1")?;
+//!
+//! db.transact(|tx| {
+//!     let old = tx.get(&jobs, "a")?;
+//!     tx.put(&jobs, "b", old.unwrap_or_default())
+//! })?;
+//!
+//! for entry in jobs.iter() {
+//!     let (key, value) = entry?;
+//!     assert_eq!(value, b"1");
+//! }
+//! # Ok::<(), latchwork::Error>(())
+//! ```
+//!
+//! The store stands on three libraries that can be used without it: [`latch`], [`log`] and [`pool`].
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
+mod disk;
+mod error;
+pub mod latch;
+pub mod log;
+mod os;
+pub mod pool;
+mod position;
+mod shm;
+mod store;
+#[cfg(feature = "internal-testing")]
+#[doc(hidden)]
+pub mod testing;
+mod tree;
+
+pub use error::{Error, Result};
+pub use store::{
+    Blocked, CheckReport, Db, Durability, Iter, KeyRange, MAX_KEY_SIZE, MAX_TRANSACTION_SIZE, MAX_VALUE_SIZE,
+    Options, Snapshot, SnapshotHolder, Stats, Table, TableSize, Transaction, Watcher,
+};

@@ -1,0 +1,152 @@
+//! The one error type of the library.
+
+use std::fmt;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+/// A result whose error is [`Error`] unless another is named.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Each message is one line, with the path, the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Error {
+    /// Something that the transaction read has changed. Nothing was written.
+    #[error("the transaction conflicts with another commit; run it again, or use `transact`")]
+    Conflict,
+
+    /// A wait outlasted the timeout. `holder` is the id of the process waited for, where known.
+    #[error("{}: timed out after {waited:.0?} waiting for {what}{}", path.display(), HeldBy(*holder))]
+    #[non_exhaustive]
+    Timeout { path: PathBuf, what: &'static str, waited: Duration, holder: Option<u32> },
+
+    /// The function given to [`Options::interrupt_when`](crate::Options::interrupt_when) ended a wait.
+    #[error("the wait was interrupted")]
+    Interrupted,
+
+    /// The write was logged but is not known to be on disk. It takes effect whole or not at all.
+    #[error("outcome unknown: {source}; read the data back to learn whether the write took effect")]
+    #[non_exhaustive]
+    OutcomeUnknown { source: Box<Error> },
+
+    /// The operating system refused `action` on `path`.
+    #[error("{}: cannot {action}: {source}", path.display())]
+    #[non_exhaustive]
+    Io { path: PathBuf, action: &'static str, source: io::Error },
+
+    /// A file does not hold what was written to it.
+    #[error("{}: damaged at offset {offset}: {detail}; restore it from a backup", path.display())]
+    #[non_exhaustive]
+    Damaged { path: PathBuf, offset: u64, detail: String },
+
+    /// There is no database at `path`, and the options forbid making one.
+    #[error("{}: no such database; check the path, or write to it to create it", path.display())]
+    #[non_exhaustive]
+    NotFound { path: PathBuf },
+
+    /// `path` cannot be opened safely: it holds something else, or cannot be shared from here.
+    #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
+    Refused { path: PathBuf, reason: String },
+
+    /// A key, value, transaction, record or count is past its `limit`. Nothing was written.
+    #[error("{}: {detail}", path.display())]
+    #[non_exhaustive]
+    Limit { path: PathBuf, detail: String, limit: u64 },
+
+    /// An argument or a call makes no sense. Nothing was written.
+    #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
+    Invalid { path: PathBuf, reason: String },
+
+    /// A write through a read-only handle.
+    #[error("{}: opened read-only; open it without `read_only` to write", path.display())]
+    #[non_exhaustive]
+    ReadOnly { path: PathBuf },
+
+    /// The thread asked for a latch or a page that it holds, which would never end.
+    #[error("{}: this thread already holds that latch; drop its guard first", path.display())]
+    #[non_exhaustive]
+    AlreadyHeld { path: PathBuf },
+
+    /// A snapshot, iterator, transaction or watcher was used in the child of a `fork`.
+    #[error(
+        "this snapshot, iterator or transaction belongs to the parent process; begin a new one after fork"
+    )]
+    Forked,
+}
+
+impl Error {
+    pub(crate) fn io(path: &Path, action: &'static str, source: impl Into<io::Error>) -> Self {
+        Self::Io { path: path.into(), action, source: source.into() }
+    }
+
+    pub(crate) fn damaged(path: &Path, offset: u64, detail: impl Into<String>) -> Self {
+        Self::Damaged { path: path.into(), offset, detail: detail.into() }
+    }
+
+    pub(crate) fn refused(path: &Path, reason: impl Into<String>) -> Self {
+        Self::Refused { path: path.into(), reason: reason.into() }
+    }
+
+    pub(crate) fn invalid(path: &Path, reason: impl Into<String>) -> Self {
+        Self::Invalid { path: path.into(), reason: reason.into() }
+    }
+
+    pub(crate) fn limit(path: &Path, limit: usize, detail: String) -> Self {
+        Self::Limit { path: path.into(), detail, limit: limit as u64 }
+    }
+
+    #[cold]
+    pub(crate) fn too_large(path: &Path, what: &str, size: usize, limit: usize) -> Self {
+        let detail = format!("{what} is {} bytes; the limit is {}", Commas(size), Commas(limit));
+        Self::limit(path, limit, detail)
+    }
+
+    pub(crate) fn outcome_unknown(self) -> Self {
+        match self {
+            Self::OutcomeUnknown { .. } => self,
+            cause => Self::OutcomeUnknown { source: Box::new(cause) },
+        }
+    }
+
+    pub(crate) fn is_io(&self, kind: io::ErrorKind) -> bool {
+        matches!(self, Self::Io { source, .. } if source.kind() == kind)
+    }
+}
+
+/// Names the path and the action of a failed system call.
+pub(crate) trait Context<T> {
+    fn during(self, action: &'static str, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn during(self, action: &'static str, path: &Path) -> Result<T> {
+        self.map_err(|source| Error::io(path, action, source))
+    }
+}
+
+/// Prints a number with thousands separators.
+pub(crate) struct Commas(pub usize);
+
+impl fmt::Display for Commas {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            n @ ..1000 => write!(f, "{n}"),
+            n => write!(f, "{},{:03}", Commas(n / 1000), n % 1000),
+        }
+    }
+}
+
+struct HeldBy(Option<u32>);
+
+impl fmt::Display for HeldBy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Some(pid) => write!(f, ", held by process {pid}; resume or end that process"),
+            None => write!(f, "; try again, or raise the timeout"),
+        }
+    }
+}

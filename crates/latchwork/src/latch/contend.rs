@@ -1,0 +1,154 @@
+//! Waiting for a latch, and waking those who do.
+//!
+//! Rules:
+//! 1. To sleep: try, join the queue, look again, sleep. A release between the first try and the
+//!    joining is seen by the second look; a later one sees the queue.
+//! 2. Arrivals may overtake the queue, since handing over strictly would make every release a
+//!    context switch. A waiter that woke and lost reserves the latch, at most once a millisecond.
+//! 3. Whoever is woken clears `WAKING`, and if it gives up, wakes the next.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+
+use super::list::{Lists, Want};
+use super::raw::{self, Guard, Hold, Mode, QUEUED, RESERVED, RawLatch, WAKING, admits, is_free};
+use crate::Result;
+use crate::os::kill_point;
+use crate::os::sync::{self, MILLISECOND};
+use crate::shm::{Client, Group, Slot, Wait};
+
+impl Hold<'_> {
+    /// Takes the latch however long it takes, and returns the state that it found.
+    #[cold]
+    pub(super) fn contend(&self, mode: Mode, wait: Wait<'_>) -> Result<u32> {
+        Ok(self.contend_while(mode, wait, &|| true)?.unwrap_or_default())
+    }
+
+    fn contend_while(
+        &self,
+        mode: Mode,
+        mut wait: Wait<'_>,
+        wanted: &dyn Fn() -> bool,
+    ) -> Result<Option<u32>> {
+        let mut woken = false;
+        loop {
+            let mut round = 0;
+            loop {
+                if let Some(found) = self.attempt(mode, woken) {
+                    return Ok(Some(found));
+                }
+                // Relaxed: a hint. A reserved latch will not be ours, however long we spin.
+                let reserved = !woken && self.latch.state.load(Relaxed) & RESERVED != 0;
+                if reserved || !sync::spin(&mut round) {
+                    break;
+                }
+            }
+            self.enqueue(mode, woken);
+            kill_point!("latch.queued");
+            let slept = self.sleep(mode, &mut wait, wanted);
+            if !matches!(slept, Ok(true)) {
+                self.give_up();
+                return slept.map(|_| None);
+            }
+            woken = true;
+        }
+    }
+
+    fn enqueue(&self, mode: Mode, lost: bool) {
+        let (latch, state) = (self.latch, &self.latch.state);
+        let mut lists = latch.lists(self.client);
+        lists.join(if mode == Mode::Shared { Want::Read } else { Want::Write }, lost);
+        // Readers that overlap never leave the latch free, so a writer stops new ones at once.
+        let seen = state.load(Relaxed);
+        let behind_readers = mode == Mode::Exclusive && !is_free(seen) && raw::writer(seen).is_none();
+        if behind_readers || lost && latch.may_reserve() {
+            state.fetch_or(RESERVED, Relaxed);
+        }
+        if lost {
+            // Ordered against the subtraction in `Guard::drop`, like the flag in `join`.
+            state.fetch_and(!WAKING, AcqRel);
+        }
+        // The second look. If the latch came free, we do what its releaser would have done.
+        latch.wake_queue(&mut lists);
+    }
+
+    /// Returns once we are out of the queue, with the right to try ahead of arrivals; or false
+    /// once the latch is no longer `wanted`.
+    fn sleep(&self, mode: Mode, wait: &mut Wait<'_>, wanted: &dyn Fn() -> bool) -> Result<bool> {
+        let (slot, state) = (self.client.slot, &self.latch.state);
+        while slot.is_queued() {
+            let ticked = wait.sleep(&slot.wake, Slot::QUEUED, self.latch.writer())?;
+            if !ticked {
+                continue;
+            }
+            if !wanted() {
+                return Ok(false);
+            }
+            // Relaxed: hints. Whoever was woken ahead of us may be stopped, or dead.
+            let seen = state.load(Relaxed);
+            if admits(seen, mode, true) {
+                self.latch.lists(self.client).leave();
+            } else if raw::writer(seen).is_none() && seen & RESERVED == 0 {
+                let _lists = self.latch.lists(self.client);
+                if slot.is_queued() {
+                    state.fetch_or(RESERVED, Relaxed);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn give_up(&self) {
+        let mut lists = self.latch.lists(self.client);
+        let was_woken = !lists.leave();
+        // The reservation may be ours. If it is another's, that one will make it again.
+        self.latch.state.fetch_and(!(RESERVED | if was_woken { WAKING } else { 0 }), AcqRel);
+        self.latch.wake_queue(&mut lists);
+    }
+}
+
+impl RawLatch {
+    /// Takes the latch, unless at some tick of the wait it is no longer `wanted`.
+    pub fn acquire_while<'r>(
+        &'r self,
+        client: Client<'r>,
+        mode: Mode,
+        group: Group,
+        wanted: &dyn Fn() -> bool,
+    ) -> Result<Option<Guard<'r>>> {
+        let hold = self.hold(client)?;
+        let found = hold.contend_while(mode, Wait::new(client, group), wanted)?;
+        Ok(found.map(|found| Guard::new(hold, mode, found)))
+    }
+
+    /// Whether a millisecond has passed since the last reservation. The list lock is held.
+    fn may_reserve(&self) -> bool {
+        let millisecond = (sync::now() / MILLISECOND) as u16;
+        self.reserved_at.swap(millisecond, Relaxed) != millisecond
+    }
+
+    /// Wakes whoever a release concerns.
+    #[cold]
+    pub(super) fn wake(&self, client: Client<'_>) {
+        let mut lists = self.lists(client);
+        // If another holds the latch by now, a watcher may have come for that holder, and must not
+        // be told of a release. Pairs with the release in `Guard::drop`.
+        lists.wake_watchers(is_free(self.state.load(Acquire)));
+        self.wake_queue(&mut lists);
+    }
+
+    /// Wakes the first writer, or the first run of readers, if the latch would admit them.
+    fn wake_queue(&self, lists: &mut Lists<'_>) {
+        let Some(want) = lists.first_want() else { return };
+        let mode = if want == Want::Read { Mode::Shared } else { Mode::Exclusive };
+        let wake = |state| {
+            (state & (QUEUED | WAKING) == QUEUED && admits(state, mode, true)).then_some(state | WAKING)
+        };
+        // Pairs with the subtraction in `Guard::drop`: a holder that we see here sees the queue.
+        if self.state.fetch_update(AcqRel, Acquire, wake).is_ok() {
+            lists.wake_first();
+            while want == Want::Read && lists.first_want() == Some(Want::Read) {
+                lists.wake_first();
+            }
+        }
+    }
+}

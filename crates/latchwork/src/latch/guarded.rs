@@ -1,0 +1,264 @@
+//! A latch with the data that it guards, and the guards through which that data is reached.
+
+use std::cell::UnsafeCell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::time::Duration;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::array::Source;
+use super::{Guard, Mode, RawLatch};
+use crate::os::sync::AtomicU64;
+use crate::shm::{Client, Group, Wait};
+use crate::{Error, Result};
+
+/// Data that means the same in every process: no pointers, no padding, and valid for any bytes.
+///
+/// Integers, floats and arrays of them are plain. So is a `#[repr(C)]` struct that derives
+/// `FromBytes`, `IntoBytes` and `Immutable` from the `zerocopy` crate, version 0.8.
+pub trait Plain: FromBytes + IntoBytes + Immutable + Send + Sync + 'static {}
+
+impl<T: FromBytes + IntoBytes + Immutable + Send + Sync + 'static> Plain for T {}
+
+#[repr(C, align(64))]
+pub(super) struct Cell<T> {
+    latch: RawLatch,
+    progress: AtomicU64,
+    data: UnsafeCell<T>,
+}
+
+/// One reader-writer latch of an [`Array`](super::Array) or a [`Shared`](super::Shared).
+///
+/// Neither readers nor writers starve. Asking for a latch that the thread already holds, in either
+/// mode, gives [`Error::AlreadyHeld`]. A thread may hold 128 latches of one file at once.
+pub struct Latch<T> {
+    source: Arc<Source>,
+    index: u32,
+    group: u8,
+    data: PhantomData<T>,
+}
+
+impl<T: Plain> Latch<T> {
+    pub(super) fn new(source: &Arc<Source>, index: usize, group: u8) -> Self {
+        Self { source: Arc::clone(source), index: index as u32, group, data: PhantomData }
+    }
+
+    #[inline(always)]
+    fn enter(&self) -> Result<(&Cell<T>, Client<'_>)> {
+        let attachment = self.source.attachment()?;
+        let address = attachment.cells.at(self.index as usize * size_of::<Cell<T>>(), size_of::<Cell<T>>());
+        // SAFETY: the file was laid out for cells of this size and alignment, the attachment keeps
+        // it mapped, and a cell is valid for any bytes.
+        let cell = unsafe { &*address.cast::<Cell<T>>() };
+        let client = attachment.region.client()?;
+        if cell.latch.is_held_by(client) {
+            return Err(already_held(client));
+        }
+        Ok((cell, client))
+    }
+
+    fn wait<'r>(&self, client: Client<'r>, timeout: Option<Duration>) -> Wait<'r> {
+        Wait::new(client, Group { index: self.group, name: "the latch" }).within(timeout)
+    }
+
+    #[inline(always)]
+    fn acquire(&self, mode: Mode, timeout: Option<Duration>) -> Result<ReadGuard<'_, T>> {
+        let (cell, client) = self.enter()?;
+        let guard = cell.latch.acquire_with(client, mode, || self.wait(client, timeout))?;
+        Ok(ReadGuard::new(cell, guard))
+    }
+
+    #[inline]
+    fn try_acquire(&self, mode: Mode) -> Result<Option<ReadGuard<'_, T>>> {
+        let (cell, client) = self.enter()?;
+        let mut guard = cell.latch.try_acquire(client, mode)?;
+        if guard.is_none() {
+            // A caller that only ever tries must still get past a dead holder.
+            client.region.patrol(cell.latch.writer());
+            guard = cell.latch.try_acquire(client, mode)?;
+        }
+        Ok(guard.map(|guard| ReadGuard::new(cell, guard)))
+    }
+
+    /// Waits until no writer holds the latch, and takes it shared.
+    #[inline(always)]
+    pub fn read(&self) -> Result<ReadGuard<'_, T>> {
+        self.acquire(Mode::Shared, None)
+    }
+
+    /// Waits until nobody holds the latch, and takes it exclusively.
+    #[inline(always)]
+    pub fn write(&self) -> Result<WriteGuard<'_, T>> {
+        self.acquire(Mode::Exclusive, None).map(WriteGuard::new)
+    }
+
+    /// [`read`](Self::read), or [`Error::Timeout`] after `timeout`.
+    pub fn read_for(&self, timeout: Duration) -> Result<ReadGuard<'_, T>> {
+        self.acquire(Mode::Shared, Some(timeout))
+    }
+
+    /// [`write`](Self::write), or [`Error::Timeout`] after `timeout`.
+    pub fn write_for(&self, timeout: Duration) -> Result<WriteGuard<'_, T>> {
+        self.acquire(Mode::Exclusive, Some(timeout)).map(WriteGuard::new)
+    }
+
+    /// Takes the latch shared if that needs no wait.
+    pub fn try_read(&self) -> Result<Option<ReadGuard<'_, T>>> {
+        self.try_acquire(Mode::Shared)
+    }
+
+    /// Takes the latch exclusively if that needs no wait.
+    pub fn try_write(&self) -> Result<Option<WriteGuard<'_, T>>> {
+        Ok(self.try_acquire(Mode::Exclusive)?.map(WriteGuard::new))
+    }
+
+    /// Takes the latch exclusively if it is free. Otherwise waits until it is, and returns `None`.
+    ///
+    /// This suits work that one holder does for all: after `None`, look whether it has been done.
+    pub fn write_or_wait(&self) -> Result<Option<WriteGuard<'_, T>>> {
+        let (cell, client) = self.enter()?;
+        let guard = cell.latch.acquire_or_wait(self.wait(client, None))?;
+        Ok(guard.map(|guard| WriteGuard::new(ReadGuard::new(cell, guard))))
+    }
+
+    /// Waits until the writer's progress value differs from `seen`, and returns it. Returns `None`
+    /// once no writer holds the latch. Each writer starts at zero; see [`WriteGuard::publish`].
+    pub fn wait_for_progress(&self, seen: u64) -> Result<Option<u64>> {
+        let (cell, client) = self.enter()?;
+        cell.latch.wait_for_progress(&cell.progress, seen, &mut self.wait(client, None))
+    }
+}
+
+#[cold]
+fn already_held(client: Client<'_>) -> Error {
+    Error::AlreadyHeld { path: client.region.path().into() }
+}
+
+impl<T> fmt::Debug for Latch<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Latch").field(&self.index).finish()
+    }
+}
+
+/// Shared access to a latch's data, until it is dropped.
+#[must_use = "the latch is released when the guard is dropped"]
+pub struct ReadGuard<'a, T> {
+    cell: &'a Cell<T>,
+    guard: ManuallyDrop<Guard<'a>>,
+}
+
+impl<'a, T> ReadGuard<'a, T> {
+    #[inline(always)]
+    fn new(cell: &'a Cell<T>, guard: Guard<'a>) -> Self {
+        Self { cell, guard: ManuallyDrop::new(guard) }
+    }
+
+    /// Whether a writer died or panicked, and no other has held the latch since.
+    pub fn is_poisoned(this: &Self) -> bool {
+        this.guard.is_poisoned()
+    }
+
+    #[inline(always)]
+    fn is_inherited(&self) -> bool {
+        self.guard.client().region.is_inherited()
+    }
+}
+
+impl<T> Deref for ReadGuard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the latch is held, so no other client writes the data.
+        unsafe { &*self.cell.data.get() }
+    }
+}
+
+impl<T> Drop for ReadGuard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // In a forked child, the latch is still the parent's.
+        if !self.is_inherited() {
+            // SAFETY: dropped once, here.
+            unsafe { ManuallyDrop::drop(&mut self.guard) };
+        }
+    }
+}
+
+/// Exclusive access to a latch's data, until it is dropped. A panic releases and poisons it.
+#[must_use = "the latch is released when the guard is dropped"]
+pub struct WriteGuard<'a, T> {
+    held: ReadGuard<'a, T>,
+    /// A guard taken during a panic, in a destructor, is not cut short by that panic.
+    was_panicking: bool,
+}
+
+impl<'a, T> WriteGuard<'a, T> {
+    #[inline(always)]
+    fn new(held: ReadGuard<'a, T>) -> Self {
+        if held.guard.is_poisoned() {
+            held.guard.forget_dead_writer(&held.cell.progress);
+        }
+        Self { held, was_panicking: std::thread::panicking() }
+    }
+
+    /// Whether the writer before this one died or panicked, and so may have left the data half
+    /// changed. Only this writer is told: it should check or mend the data.
+    pub fn is_poisoned(this: &Self) -> bool {
+        this.held.guard.is_poisoned()
+    }
+
+    /// Sets the progress value, and wakes those in [`Latch::wait_for_progress`].
+    pub fn publish(this: &Self, progress: u64) {
+        if !this.held.is_inherited() {
+            this.held.guard.publish(&this.held.cell.progress, progress);
+        }
+    }
+}
+
+impl<T> Deref for WriteGuard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.held
+    }
+}
+
+impl<T> DerefMut for WriteGuard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the latch is held exclusively, and this guard is borrowed exclusively.
+        unsafe { &mut *self.held.cell.data.get() }
+    }
+}
+
+impl<T> Drop for WriteGuard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.held.is_inherited() {
+            // Pairs with the acquire in `wait_for_progress`.
+            self.held.cell.progress.store(0, Release);
+            if std::thread::panicking() && !self.was_panicking {
+                self.held.guard.set_poisoned(true);
+            }
+        }
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for ReadGuard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for WriteGuard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}

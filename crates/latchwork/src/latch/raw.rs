@@ -1,0 +1,257 @@
+//! The latch itself: its state word, and the paths that take and release it without waiting.
+//!
+//! Rules:
+//! 1. A client names a latch in its slot before it touches the latch, and until it has done with
+//!    it, waking included. So whoever clears up after its death knows where to look.
+//! 2. A reader's entry says `COUNTING` whenever the entry and the count may disagree.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use crate::os::sync::{AtomicU16, AtomicU32};
+use crate::shm::{Client, Group, HOLDS, SlotId, Wait, shared_struct};
+use crate::{Error, Result};
+
+// The state word.
+/// The number of readers or, under `EXCLUSIVE`, the writer's slot.
+pub(super) const HOLDERS: u32 = (1 << 24) - 1;
+pub(super) const EXCLUSIVE: u32 = 1 << 24;
+/// A writer died or panicked, and no writer has been told yet.
+pub(super) const POISONED: u32 = 1 << 25;
+/// The list of those who want the latch is not empty.
+pub(super) const QUEUED: u32 = 1 << 26;
+/// The list of those who wait for progress, or for the latch to be free, is not empty.
+pub(super) const WATCHED: u32 = 1 << 27;
+/// A waiter has been woken and has yet to try, so a release need not wake another.
+pub(super) const WAKING: u32 = 1 << 28;
+/// Only a waiter that has been woken may take the latch.
+pub(super) const RESERVED: u32 = 1 << 29;
+/// The readers are being counted anew, after one died. Nobody may take the latch.
+pub(super) const FROZEN: u32 = 1 << 30;
+
+// An entry of a slot's `holds`: the latch's offset in the region over four, with one of these.
+/// Waiting, or writing: the state word says which.
+pub(super) const INVOLVED: u32 = 0;
+pub(super) const COUNTING: u32 = 1;
+pub(super) const READING: u32 = 2;
+/// The client is dead, and may or may not be in the count.
+pub(super) const DEAD_READER: u32 = 3;
+pub(super) const ROLE: u32 = 3;
+
+shared_struct! {
+    /// A reader-writer latch of 16 bytes, free when zero.
+    #[repr(align(16))]
+    pub struct RawLatch {
+        pub(super) state: AtomicU32,
+        /// Guards the two lists and their slots' links.
+        pub(super) list_lock: AtomicU32,
+        pub(super) queue: AtomicU16,
+        pub(super) watchers: AtomicU16,
+        /// The low bits of the millisecond in which the latch was last reserved.
+        pub(super) reserved_at: AtomicU16,
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Mode {
+    Shared,
+    Exclusive,
+}
+
+#[inline]
+pub(super) fn is_free(state: u32) -> bool {
+    state & (EXCLUSIVE | HOLDERS) == 0
+}
+
+#[inline]
+pub(super) fn admits(state: u32, mode: Mode, woken: bool) -> bool {
+    let holders = if mode == Mode::Exclusive { HOLDERS } else { 0 };
+    state & (EXCLUSIVE | FROZEN | holders | if woken { 0 } else { RESERVED }) == 0
+}
+
+/// Whether a release that leaves `state` has anyone to wake.
+#[inline]
+pub(super) fn needs_waking(state: u32) -> bool {
+    (state & WATCHED != 0 || state & (QUEUED | WAKING) == QUEUED) && is_free(state)
+}
+
+pub(super) fn writer(state: u32) -> Option<SlotId> {
+    (state & EXCLUSIVE != 0).then_some(SlotId(state as u16))
+}
+
+/// A latch's entry in a client's slot.
+pub(super) struct Hold<'r> {
+    pub latch: &'r RawLatch,
+    pub client: Client<'r>,
+    index: u8,
+    pub name: u32,
+}
+
+impl Hold<'_> {
+    #[inline]
+    pub fn set_role(&self, role: u32) {
+        // Pairs with the acquire in `recount`. The exchange that follows keeps it ahead of itself.
+        self.client.slot.holds[usize::from(self.index) % HOLDS].store(self.name | role, Release);
+    }
+
+    /// Takes the latch if it admits us, and returns the state that we found.
+    #[inline]
+    pub fn attempt(&self, mode: Mode, woken: bool) -> Option<u32> {
+        let state = &self.latch.state;
+        let mut seen = state.load(Relaxed);
+        while admits(seen, mode, woken) {
+            let mut next = match mode {
+                Mode::Exclusive => seen | EXCLUSIVE | u32::from(self.client.id.0),
+                Mode::Shared => {
+                    self.set_role(COUNTING);
+                    seen + 1
+                }
+            };
+            if woken {
+                // Readers leave a reservation standing for the writer that is queued behind them.
+                let served = mode == Mode::Exclusive || seen & QUEUED == 0;
+                next &= !(WAKING | if served { RESERVED } else { 0 });
+            }
+            // Acquire pairs with the release in `Guard::drop`; release publishes our entry.
+            let result = state.compare_exchange(seen, next, AcqRel, Relaxed);
+            if mode == Mode::Shared {
+                self.set_role(if result.is_ok() { READING } else { INVOLVED });
+            }
+            match result {
+                Ok(_) => return Some(seen),
+                Err(changed) => seen = changed,
+            }
+        }
+        None
+    }
+}
+
+impl Drop for Hold<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.client.slot.drop_hold(self.index.into());
+    }
+}
+
+impl RawLatch {
+    #[inline]
+    pub(super) fn name(&self, client: Client<'_>) -> u32 {
+        (client.region.offset_of(self) / 4) as u32
+    }
+
+    #[inline]
+    pub(super) fn hold<'r>(&'r self, client: Client<'r>) -> Result<Hold<'r>> {
+        let index = client.slot.take_hold().ok_or_else(|| too_many_holds(client))?;
+        let hold = Hold { latch: self, client, index: index as u8, name: self.name(client) };
+        hold.set_role(INVOLVED);
+        Ok(hold)
+    }
+
+    #[inline]
+    pub fn try_acquire<'r>(&'r self, client: Client<'r>, mode: Mode) -> Result<Option<Guard<'r>>> {
+        let hold = self.hold(client)?;
+        Ok(hold.attempt(mode, false).map(|found| Guard::new(hold, mode, found)))
+    }
+
+    #[inline]
+    pub fn acquire<'r>(&'r self, client: Client<'r>, mode: Mode, group: Group) -> Result<Guard<'r>> {
+        self.acquire_with(client, mode, || Wait::new(client, group))
+    }
+
+    /// Takes the latch, waiting if need be as `wait` says.
+    #[inline]
+    pub fn acquire_with<'r>(
+        &'r self,
+        client: Client<'r>,
+        mode: Mode,
+        wait: impl FnOnce() -> Wait<'r>,
+    ) -> Result<Guard<'r>> {
+        let hold = self.hold(client)?;
+        let found = match hold.attempt(mode, false) {
+            Some(found) => found,
+            None => hold.contend(mode, wait())?,
+        };
+        Ok(Guard::new(hold, mode, found))
+    }
+
+    /// Whether `client` holds this latch.
+    #[inline]
+    pub fn is_held_by(&self, client: Client<'_>) -> bool {
+        let name = self.name(client);
+        // Relaxed: the client's own entries.
+        client.slot.holds_in_use().iter().any(|hold| hold.load(Relaxed) & !ROLE == name)
+    }
+
+    /// The slot that holds the latch exclusively.
+    pub fn writer(&self) -> Option<SlotId> {
+        // Pairs with the release in `Guard::drop`.
+        writer(self.state.load(Acquire))
+    }
+
+    /// Whether an arrival could take the latch exclusively.
+    pub fn is_available(&self) -> bool {
+        // Pairs with the release in `Guard::drop`.
+        admits(self.state.load(Acquire), Mode::Exclusive, false)
+    }
+}
+
+#[cold]
+fn too_many_holds(client: Client<'_>) -> Error {
+    let detail = format!("this thread holds too many latches at once; the limit is {HOLDS}");
+    Error::limit(client.region.path(), HOLDS, detail)
+}
+
+/// A latch that is held.
+pub struct Guard<'r> {
+    pub(super) hold: Hold<'r>,
+    /// What taking the latch added to the state word.
+    share: u32,
+    poisoned: bool,
+}
+
+impl<'r> Guard<'r> {
+    #[inline]
+    pub(super) fn new(hold: Hold<'r>, mode: Mode, found: u32) -> Self {
+        let share = match mode {
+            Mode::Shared => 1,
+            Mode::Exclusive => EXCLUSIVE | u32::from(hold.client.id.0),
+        };
+        Self { hold, share, poisoned: found & POISONED != 0 }
+    }
+
+    #[inline]
+    pub fn client(&self) -> Client<'r> {
+        self.hold.client
+    }
+
+    /// Whether a writer died or panicked holding the latch, and no writer has cleared that since.
+    #[inline]
+    pub fn is_poisoned(&self) -> bool {
+        self.poisoned
+    }
+
+    pub(super) fn set_poisoned(&self, poisoned: bool) {
+        let state = &self.hold.latch.state;
+        // Pairs with the acquire in `wait_for_progress`.
+        if poisoned {
+            state.fetch_or(POISONED, Release)
+        } else {
+            state.fetch_and(!POISONED, Release)
+        };
+    }
+}
+
+impl Drop for Guard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let reading = self.share == 1;
+        if reading {
+            self.hold.set_role(COUNTING);
+        }
+        // Pairs with the acquire in `attempt`.
+        let state = self.hold.latch.state.fetch_sub(self.share, Release).wrapping_sub(self.share);
+        if needs_waking(state) {
+            self.hold.set_role(INVOLVED);
+            self.hold.latch.wake(self.hold.client);
+        }
+    }
+}

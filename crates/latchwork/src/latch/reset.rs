@@ -1,0 +1,127 @@
+//! Resetting the latches that a dead process held or waited for.
+//!
+//! The survivor that does this acts as the dead slots, under the dead process's byte lock. Every
+//! step can be repeated, so its own death costs nothing. A dead writer's latch is not just released:
+//! it is poisoned, and whatever it guards still shows that it was left unfinished.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use super::list::Lists;
+use super::raw::{
+    self, COUNTING, DEAD_READER, EXCLUSIVE, FROZEN, HOLDERS, POISONED, READING, RESERVED, ROLE, RawLatch,
+    WAKING,
+};
+use crate::os::kill_point;
+use crate::os::sync::{self, AtomicU32, MILLISECOND};
+use crate::shm::{Client, SlotId};
+
+/// Frees the latches of the `dead`. False if a live client is in the way, for now.
+pub fn reset(dead: &[Client<'_>]) -> bool {
+    // First all that needs no waiting, since whoever resets another process may be waiting for it.
+    for (client, latch, entry) in entries(dead) {
+        // Relaxed: the byte lock orders us after the dead client, and its entry has no other writer.
+        let hold = entry.load(Relaxed);
+        if matches!(hold & ROLE, COUNTING | READING) {
+            entry.store(hold | DEAD_READER, Release);
+        }
+        if let Some(mut lists) = latch.inherit_lists(client) {
+            latch.wake_afresh(&mut lists);
+        }
+    }
+    kill_point!("reset.lists_freed");
+    // Each slot's latches go in the reverse of the order of taking, as its guards would have.
+    let freed: Vec<bool> =
+        entries(dead).map(|(client, latch, entry)| latch.free_from(client, entry)).collect();
+    freed.into_iter().all(|freed| freed)
+}
+
+fn entries<'a, 'r>(
+    dead: &'a [Client<'r>],
+) -> impl Iterator<Item = (Client<'r>, &'r RawLatch, &'r AtomicU32)> + 'a {
+    dead.iter().flat_map(|&client| {
+        client.slot.holds.iter().rev().filter_map(move |entry| {
+            let offset = (entry.load(Relaxed) & !ROLE) as usize * 4;
+            let mapping = client.region.mapping();
+            (offset != 0 && offset + size_of::<RawLatch>() <= mapping.len()).then(|| {
+                // SAFETY: the offset is inside the mapping, and `RawLatch::name` took it from a latch.
+                (client, unsafe { &*mapping.base().add(offset).cast::<RawLatch>() }, entry)
+            })
+        })
+    })
+}
+
+impl RawLatch {
+    fn free_from(&self, dead: Client<'_>, entry: &AtomicU32) -> bool {
+        let lists = self.try_lists(dead).or_else(|holder| {
+            dead.region.reap_owner_of(holder);
+            self.try_lists(dead)
+        });
+        let Ok(mut lists) = lists else { return false };
+        kill_point!("reset.holding_list");
+        if entry.load(Relaxed) & ROLE == DEAD_READER
+            && let Err(undecided) = self.recount(dead)
+        {
+            drop(lists);
+            dead.region.reap_owner_of(undecided);
+            return false;
+        }
+        let poison = |state| {
+            (raw::writer(state) == Some(dead.id)).then_some(state & !(EXCLUSIVE | HOLDERS) | POISONED)
+        };
+        // Pairs with the acquire in `attempt`.
+        let _ = self.state.fetch_update(AcqRel, Relaxed, poison);
+        self.wake_afresh(&mut lists);
+        true
+    }
+
+    /// Has every waiter start over, since the dead may have been in a list or owed a wake-up.
+    fn wake_afresh(&self, lists: &mut Lists<'_>) {
+        self.state.fetch_and(!(WAKING | RESERVED), AcqRel);
+        lists.wake_everyone();
+    }
+
+    /// Sets the count of readers from the slots, or names one that is in mid-change. The latch then
+    /// stays frozen, so that the next try finds things at rest.
+    fn recount(&self, dead: Client<'_>) -> Result<(), SlotId> {
+        let name = self.name(dead);
+        let deadline = sync::now() + 5 * MILLISECOND;
+        // From here the count only falls, so an unchanged count means that no reader left.
+        self.state.fetch_or(FROZEN, AcqRel);
+        loop {
+            // Pairs with the exchange and the subtraction of each reader, which follow its entry.
+            let state = self.state.load(Acquire);
+            let (mut readers, mut undecided) = (0, None);
+            for (id, slot) in dead.region.slots() {
+                for hold in slot.holds_in_use() {
+                    // Pairs with the releases in `set_role` and `drop_hold`.
+                    match hold.load(Acquire) ^ name {
+                        READING => readers += 1,
+                        COUNTING => undecided = Some(id),
+                        _ => {}
+                    }
+                }
+            }
+            let counted = if raw::writer(state).is_some() { state } else { state & !HOLDERS | readers };
+            match undecided {
+                Some(id) if sync::now() >= deadline => return Err(id),
+                Some(_) => sync::nap(MILLISECOND / 10),
+                None if self.state.compare_exchange(state, counted & !FROZEN, AcqRel, Relaxed).is_ok() => {
+                    return Ok(());
+                }
+                None => {}
+            }
+        }
+    }
+
+    /// Frees a latch in a region that has outlived all its users. Nobody else is attached.
+    pub(super) fn scrub(&self) {
+        let state = self.state.load(Relaxed);
+        let lists = u32::from(self.queue.load(Relaxed) | self.watchers.load(Relaxed));
+        if state & !POISONED | self.list_lock.load(Relaxed) | lists != 0 {
+            self.list_lock.store(0, Relaxed);
+            self.queue.store(0, Relaxed);
+            self.watchers.store(0, Relaxed);
+            self.state.store(if state & (EXCLUSIVE | POISONED) != 0 { POISONED } else { 0 }, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The log on its own: opening it, and the calls that it offers.
+
+use std::fmt;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::record::Kind;
+use super::scan::Scan;
+use super::{Directory, Lsn, Options, Reader, Survey, SyncMethod, Wal, WalPlace};
+use crate::disk::Files;
+use crate::error::Context;
+use crate::os::fork::PerProcess;
+use crate::shm::{Client, DEFAULT_MAX_CLIENTS, Door, Home, Patience, Region, Shape};
+use crate::{Error, Result, latch, os};
+
+/// The longest record: 1 GiB.
+pub const MAX_RECORD_SIZE: usize = 1 << 30;
+
+const METHODS: [SyncMethod; 3] = [SyncMethod::Direct, SyncMethod::Fdatasync, SyncMethod::Fsync];
+
+/// A log in a directory. Clones share one attachment, and work in a forked child.
+#[derive(Clone)]
+pub struct Log(Arc<PerProcess<Attachment>>);
+
+pub(super) struct Attachment {
+    pub region: Arc<Region>,
+    pub wal: Wal,
+    options: Options,
+}
+
+impl Attachment {
+    fn open(path: &Path, options: &Options) -> Result<Self> {
+        let files = Files::real();
+        files.create_dir(path)?;
+        let path = path.canonicalize().during("open", path)?;
+        let not_a_log =
+            || Error::refused(&path, "is not a latchwork log; name a new or empty directory, or a log");
+        let names = files
+            .list(&path)
+            .map_err(|error| if error.is_io(ErrorKind::NotADirectory) { not_a_log() } else { error })?;
+        let has = |names: &[String], wanted: &str| names.iter().any(|name| name == wanted);
+        let ours = |name: &String| {
+            matches!(name.as_str(), Directory::CONTROL | "log.new" | "lost+found")
+                || name.starts_with("log.lock")
+                || name.len() == 20 && name.starts_with("log.0")
+        };
+        // A database has a log too, which only the database may write.
+        if !has(&names, "log.lock") && !names.iter().all(ours) {
+            return Err(not_a_log());
+        }
+
+        let home = Home::named(path.join("log.lock"), Some(path.clone()), false);
+        let patience = Patience { timeout: options.timeout, interrupt: None };
+        let door = Door::open(&path, home, latch::settings(patience, true))?;
+        let directory = Directory { files: files.clone(), path: path.clone() };
+        let survey = door.is_first().then(|| {
+            if !has(&files.list(&path)?, Directory::CONTROL) && directory.list()?.is_empty() {
+                files.sync_name(&path)?;
+                directory.create(os::random(), options.segment_size)?;
+            }
+            Survey::take(directory.clone(), options.sync_method, door.remains())
+        });
+        let survey = survey.transpose()?;
+        let sizes = [options.ring_size, options.sync_method as u64, 0];
+        door.enter(
+            Shape { max_clients: DEFAULT_MAX_CLIENTS as u64, sizes },
+            |layout, shape| {
+                let (place, note) = WalPlace::lay_out(layout, shape.sizes[0] as usize);
+                ((place, METHODS[shape.sizes[1] as usize % METHODS.len()]), note)
+            },
+            |region, (place, method)| {
+                let wal = match survey {
+                    Some(survey) => survey.recover(region, &place)?,
+                    None => Wal::attach(region, &place, directory, method),
+                };
+                Ok(Self { region: Arc::clone(region), wal, options: options.clone() })
+            },
+        )
+    }
+
+    fn close(&self) -> Result<()> {
+        let (region, wal) = (&self.region, &self.wal);
+        if !region.is_attached() {
+            return Ok(());
+        }
+        let synced = region.with_spare_client(|client| wal.flush(client, wal.end()));
+        synced.and(region.leave(|| region.with_spare_client(|client| wal.close(client))))
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        if let Err(error) = self.close() {
+            tracing::warn!(%error, "closing the log failed");
+        }
+    }
+}
+
+impl Log {
+    /// Opens the log in the directory `path`, which is made if it is missing.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Options::new().open(path)
+    }
+
+    pub(super) fn open_with(path: &Path, options: &Options) -> Result<Self> {
+        Ok(Self(Arc::new(PerProcess::new(Attachment::open(path, options)?))))
+    }
+
+    #[inline]
+    pub(super) fn attachment(&self) -> Result<&Attachment> {
+        self.0.get(|inherited| Attachment::open(inherited.region.path(), &inherited.options))
+    }
+
+    #[inline]
+    pub(super) fn enter(&self) -> Result<(&Wal, Client<'_>)> {
+        let attachment = self.attachment()?;
+        Ok((&attachment.wal, attachment.region.client()?))
+    }
+
+    /// Appends a record of up to [`MAX_RECORD_SIZE`] bytes, and returns its position.
+    ///
+    /// The record then survives the kill of any process. It survives a power cut, and readers see
+    /// it, once it is synced: by any later sync, when the ring fills, or when a process closes.
+    #[inline]
+    pub fn append(&self, record: &[u8]) -> Result<Lsn> {
+        let (wal, client) = self.enter()?;
+        let appended = match record.len() {
+            len if len <= wal.max_payload() => wal.append(client, Kind::Whole, record),
+            ..=MAX_RECORD_SIZE => wal.append_chain(client, record),
+            len => Err(Error::too_large(client.region.path(), "record", len, MAX_RECORD_SIZE)),
+        };
+        appended.map(|range| range.start)
+    }
+
+    /// Waits until the record at `position`, and all before it, are on disk.
+    ///
+    /// Callers that wait at the same time share one sync. If that fails, each gets
+    /// [`Error::OutcomeUnknown`], and the next append or [`sync`](Self::sync) writes them again.
+    pub fn sync_to(&self, position: Lsn) -> Result<()> {
+        let (wal, client) = self.enter()?;
+        wal.commit(client, position + 1)
+    }
+
+    /// Waits until every record appended so far is on disk.
+    pub fn sync(&self) -> Result<()> {
+        let (wal, client) = self.enter()?;
+        wal.flush(client, wal.end())
+    }
+
+    /// The first position that can be read.
+    pub fn start(&self) -> Result<Lsn> {
+        Ok(self.attachment()?.wal.start())
+    }
+
+    /// The position after the last record appended.
+    pub fn end(&self) -> Result<Lsn> {
+        Ok(self.attachment()?.wal.end())
+    }
+
+    /// The position after the last record that is on disk.
+    pub fn durable_end(&self) -> Result<Lsn> {
+        Ok(self.attachment()?.wal.durable())
+    }
+
+    /// Reads the durable records from `position` on. The position is one that this log gave.
+    pub fn read_from(&self, position: Lsn) -> Result<Reader> {
+        self.check_position(position)?;
+        Ok(Reader::new(self.clone(), position))
+    }
+
+    /// Drops the records before `position`, for good, and recycles their files. The position is one
+    /// that this log gave; if it is already dropped, nothing happens.
+    pub fn drop_before(&self, position: Lsn) -> Result<()> {
+        let (wal, client) = self.enter()?;
+        let start = wal.start();
+        if position <= start {
+            return Ok(());
+        }
+        self.check_position(position)?;
+        let dropped = (|| {
+            let end = wal.end();
+            wal.flush(client, if position == end { end } else { position + 1 })?;
+            if position != end {
+                // A start within a record would leave the rest of the log unreadable.
+                Scan::from(position).next(wal, wal.durable()).map_err(|error| match error {
+                    Error::Damaged { .. } => self.no_record_at(position),
+                    other => other,
+                })?;
+            }
+            // About as much as was used since the last drop will be used before the next.
+            wal.drop_before(
+                client,
+                position,
+                wal.needed_from(client, position)?,
+                (2 * (position - start)).min(1 << 30),
+            )
+        })();
+        // Another process may have dropped what we were reading.
+        dropped.or_else(|error| if wal.start() >= position { Ok(()) } else { Err(error) })
+    }
+
+    pub(super) fn check_position(&self, position: Lsn) -> Result<()> {
+        let Attachment { region, wal, .. } = self.attachment()?;
+        if position < wal.start() {
+            let reason =
+                format!("position {position} has been dropped; the log now starts at {}", wal.start());
+            return Err(Error::invalid(region.path(), reason));
+        }
+        if position > wal.end() || !position.0.is_multiple_of(8) {
+            return Err(self.no_record_at(position));
+        }
+        Ok(())
+    }
+
+    fn no_record_at(&self, position: Lsn) -> Error {
+        let reason =
+            format!("no intact record begins at position {position}; use a position that this log gave");
+        Error::invalid(self.0.original().region.path(), reason)
+    }
+
+    /// Syncs, and reports what dropping the handle could only log.
+    pub fn close(self) -> Result<()> {
+        match Arc::try_unwrap(self.0) {
+            Ok(last) => last.into_current().map_or(Ok(()), |attachment| attachment.close()),
+            Err(shared) => Self(shared).sync(),
+        }
+    }
+}
+
+impl fmt::Debug for Log {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Log").field(&self.0.original().region.path()).finish()
+    }
+}

@@ -1,0 +1,235 @@
+//! The log's files: a control file, and segments that hold the byte stream.
+//!
+//! Segment `n` is named `log.` and `n` in 16 hexadecimal digits. It holds a header of 4,096 bytes,
+//! then the positions from `n` times the segment size on. It does not record `n`, so recycling it
+//! is one rename: the checksums of the old records do not fit their new positions.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::{Lsn, SyncMethod};
+use crate::disk::format::Header;
+use crate::disk::{ALIGN, File, Files};
+use crate::os::kill_point;
+use crate::{Error, Result};
+
+pub const SEGMENT_HEADER: u64 = ALIGN as u64;
+pub const RING_SIZES: std::ops::RangeInclusive<u64> = 64 << 10..=1 << 30;
+pub const SEGMENT_SIZES: std::ops::RangeInclusive<u64> = 64 << 10..=1 << 30;
+
+/// The file `log.control`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Control {
+    pub identity: u64,
+    pub segment_size: u64,
+    /// That of this epoch's ring. Nothing unsynced lies further than this past what is synced.
+    pub ring_size: u64,
+    /// Records before this position are dropped.
+    pub start: u64,
+    /// The end of a record, in this epoch, up to which the log is durable. Recovery begins here.
+    pub synced: u64,
+    /// No chain has a fragment between this position and `synced`.
+    pub chains_end: u64,
+    pub epoch: u32,
+    /// Not zero if the log was closed, and so ends at `synced`.
+    pub closed: u32,
+}
+
+impl Header for Control {
+    const MAGIC: &'static [u8; 16] = b"latchwork log\0\0\0";
+    const VERSION: u32 = 1;
+}
+
+#[derive(PartialEq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct SegmentHeader {
+    identity: u64,
+    segment_size: u64,
+}
+
+impl Header for SegmentHeader {
+    const MAGIC: &'static [u8; 16] = b"latchwork segmnt";
+    const VERSION: u32 = 1;
+}
+
+/// The directory that holds a log.
+#[derive(Clone)]
+pub struct Directory {
+    pub files: Files,
+    pub path: PathBuf,
+}
+
+impl Directory {
+    pub const CONTROL: &str = "log.control";
+
+    pub fn control_path(&self) -> PathBuf {
+        self.path.join(Self::CONTROL)
+    }
+
+    fn draft_path(&self) -> PathBuf {
+        self.path.join("log.new")
+    }
+
+    /// Makes an empty log, where there is none.
+    pub fn create(&self, identity: u64, segment_size: u64) -> Result<()> {
+        let ring_size = *RING_SIZES.start();
+        let control = Control {
+            identity,
+            segment_size,
+            ring_size,
+            start: 0,
+            synced: 0,
+            chains_end: 0,
+            epoch: 0,
+            closed: 1,
+        };
+        self.files.create_whole(&self.control_path(), &self.draft_path(), &control.encode())?;
+        self.files.sync_dir(&self.path)
+    }
+
+    pub fn read_control(&self) -> Result<Control> {
+        let file = self.files.open(&self.control_path(), false)?;
+        let control = Control::load(&file)?;
+        let sane = SEGMENT_SIZES.contains(&control.segment_size)
+            && control.segment_size.is_multiple_of(SEGMENT_HEADER)
+            && RING_SIZES.contains(&control.ring_size)
+            && control.start <= control.synced
+            && control.synced < 1 << 62
+            && control.synced.is_multiple_of(8);
+        if sane { Ok(control) } else { Err(file.damaged(0, "its fields contradict each other")) }
+    }
+
+    pub fn write_control(&self, control: &Control) -> Result<()> {
+        let file = self.files.open(&self.control_path(), false)?;
+        file.write_at(&control.encode(), 0)?;
+        file.sync()
+    }
+
+    /// The numbers of the segments, in order.
+    pub fn list(&self) -> Result<Vec<u64>> {
+        let number = |name: String| {
+            u64::from_str_radix(name.strip_prefix("log.").filter(|digits| digits.len() == 16)?, 16).ok()
+        };
+        let mut numbers: Vec<_> = self.files.list(&self.path)?.into_iter().filter_map(number).collect();
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    pub fn segment_path(&self, number: u64) -> PathBuf {
+        self.path.join(format!("log.{number:016x}"))
+    }
+}
+
+/// One process's access to the segments.
+pub struct Segments {
+    pub directory: Directory,
+    pub size: u64,
+    identity: u64,
+    method: SyncMethod,
+    /// The segment that this process wrote last.
+    current: Mutex<Option<(u64, Arc<File>)>>,
+}
+
+impl Segments {
+    pub fn new(directory: Directory, identity: u64, size: u64, method: SyncMethod) -> Self {
+        Self { directory, size, identity, method, current: Mutex::new(None) }
+    }
+
+    /// The segment that holds `position`, and the offset there.
+    pub fn locate(&self, position: Lsn) -> (u64, u64) {
+        (position.0 / self.size, SEGMENT_HEADER + position.0 % self.size)
+    }
+
+    pub fn damaged(&self, position: Lsn, detail: &str) -> Error {
+        let (number, offset) = self.locate(position);
+        Error::damaged(&self.directory.segment_path(number), offset, detail)
+    }
+
+    fn header(&self) -> SegmentHeader {
+        SegmentHeader { identity: self.identity, segment_size: self.size }
+    }
+
+    pub fn open(&self, number: u64) -> Result<Option<File>> {
+        let path = self.directory.segment_path(number);
+        let Some(file) = self.directory.files.open_if_exists(&path, self.method == SyncMethod::Direct)?
+        else {
+            return Ok(None);
+        };
+        if SegmentHeader::load(&file)? != self.header() {
+            return Err(Error::refused(
+                &path,
+                "belongs to another log; put the files of one database together",
+            ));
+        }
+        Ok(Some(file))
+    }
+
+    /// Opens a segment, making it if it is missing. Its name is then durable.
+    pub fn open_or_create(&self, number: u64) -> Result<File> {
+        let directory = &self.directory;
+        let file = match self.open(number)? {
+            Some(file) => file,
+            None => {
+                let mut header = self.header().encode().to_vec();
+                header.resize(ALIGN, 0);
+                directory.files.create_whole(
+                    &directory.segment_path(number),
+                    &directory.draft_path(),
+                    &header,
+                )?;
+                self.expect(number)?
+            }
+        };
+        directory.files.sync_dir(&directory.path)?;
+        Ok(file)
+    }
+
+    pub fn expect(&self, number: u64) -> Result<File> {
+        self.open(number)?.ok_or_else(|| self.damaged(Lsn(number * self.size), "the file is missing"))
+    }
+
+    fn for_writing(&self, number: u64) -> Result<Arc<File>> {
+        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        match &*current {
+            Some((open, file)) if *open == number => Ok(Arc::clone(file)),
+            _ => Ok(Arc::clone(&current.insert((number, Arc::new(self.expect(number)?))).1)),
+        }
+    }
+
+    /// Writes `range` and syncs it. For the part in each segment, widened down to a whole block,
+    /// `supply` is told the block size, and hands the bytes, in whole blocks, to its last argument.
+    pub fn write_and_sync(
+        &self,
+        range: Range<Lsn>,
+        mut supply: impl FnMut(Range<Lsn>, usize, &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        let mut from = range.start;
+        while from < range.end {
+            let number = self.locate(from).0;
+            let file = self.for_writing(number)?;
+            let part = from.align_down(file.block_size())..range.end.min(Lsn((number + 1) * self.size));
+            let mut offset = self.locate(part.start).1;
+            from = part.end;
+            let mut write = |bytes: &[u8]| {
+                offset += bytes.len() as u64;
+                if bytes.is_empty() { Ok(()) } else { file.write_at(bytes, offset - bytes.len() as u64) }
+            };
+            let written = supply(part, file.block_size(), &mut write).and_then(|()| {
+                kill_point!("log.written");
+                if self.method == SyncMethod::Fsync { file.sync_with_metadata() } else { file.sync() }
+            });
+            written?;
+        }
+        Ok(())
+    }
+
+    pub fn disk_use(&self) -> Result<u64> {
+        let directory = &self.directory;
+        let open = |number| directory.files.open_if_exists(&directory.segment_path(number), false);
+        directory.list()?.into_iter().map(|number| open(number)?.map_or(Ok(0), |file| file.disk_use())).sum()
+    }
+}

@@ -1,0 +1,138 @@
+//! Disk space for the log: filling segments with zeros ahead of use, and recycling old ones.
+//!
+//! Rules:
+//! 1. All of this runs under the space latch, and can be repeated after a death.
+//! 2. Space below `prepared` is written and synced, so a commit's sync has no metadata to wait for.
+//! 3. The control file says that a segment is dropped before the segment goes.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::Lsn;
+use super::segments::{Control, SEGMENT_HEADER};
+use super::wal::{SPACE, Wal};
+use crate::Result;
+use crate::disk::{ALIGN, Buffer};
+use crate::latch::Mode;
+use crate::os::kill_point;
+use crate::shm::{Client, Wait};
+
+/// A new log grows by its own length each time, within these bounds.
+const SMALLEST_STEP: u64 = 64 << 10;
+const LARGEST_STEP: u64 = 4 << 20;
+
+impl Wal {
+    fn prepared(&self) -> Lsn {
+        // Pairs with the store in `prepare`.
+        Lsn(self.state.marks.prepared.load(Acquire))
+    }
+
+    /// Gives the files room up to `needed`.
+    pub(super) fn prepare(&self, client: Client<'_>, needed: Lsn) -> Result<()> {
+        while self.prepared() < needed {
+            if let Some(_held) = self.state.space_latch.acquire_or_wait(Wait::new(client, SPACE))? {
+                let from = self.prepared();
+                if from < needed {
+                    let step = from.0.clamp(SMALLEST_STEP, LARGEST_STEP);
+                    // A disk too full for a whole step may have room for this record.
+                    let least = (needed - from).next_multiple_of(ALIGN as u64).min(step);
+                    let reached = self
+                        .extend(from, step)
+                        .or_else(|error| if least < step { self.extend(from, least) } else { Err(error) })?;
+                    // Pairs with the acquires in `limit` and `prepared`.
+                    self.state.marks.prepared.store(reached.0, Release);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether appenders will soon have to wait for `prepare_ahead`.
+    pub fn is_short_of_space(&self) -> bool {
+        self.prepared() < self.comfortable_end()
+    }
+
+    pub fn prepare_ahead(&self, client: Client<'_>) -> Result<()> {
+        self.prepare(client, self.comfortable_end())
+    }
+
+    fn comfortable_end(&self) -> Lsn {
+        let end = self.end();
+        let appended = end.0.saturating_sub(self.state.epoch_start.load(Relaxed));
+        end + (appended / 2).min(self.ring_size() as u64) as usize
+    }
+
+    /// Adds up to `step` bytes of room at `from`, or takes a recycled segment's, and returns the end.
+    fn extend(&self, from: Lsn, step: u64) -> Result<Lsn> {
+        let (number, offset) = self.segments.locate(from);
+        let full = SEGMENT_HEADER + self.segments.size;
+        let file = self.segments.open_or_create(number)?;
+        let mut end = full;
+        if file.size()? < full {
+            end = full.min(offset + step);
+            file.write_at(&Buffer::zeroed((end - offset) as usize), offset)?;
+        }
+        kill_point!("log.preparing");
+        file.sync()?;
+        Ok(from + (end - offset) as usize)
+    }
+
+    /// Drops the records before `start`, which is durable, and the segments before `keep_from`. Of
+    /// those, enough for `spare` bytes are recycled.
+    pub fn drop_before(&self, client: Client<'_>, start: Lsn, keep_from: Lsn, spare: u64) -> Result<()> {
+        let _held = self.state.space_latch.acquire(client, Mode::Exclusive, SPACE)?;
+        let start = start.max(self.start());
+        self.segments.directory.write_control(&self.control(start, false))?;
+        // Pairs with the acquire in `Wal::start`.
+        self.state.start.store(start.0, Release);
+        kill_point!("log.dropping");
+        self.recycle(keep_from, spare)
+    }
+
+    /// Removes the recycled segments that are not about to be used.
+    pub fn shed_spares(&self, client: Client<'_>) -> Result<()> {
+        let _held = self.state.space_latch.acquire(client, Mode::Exclusive, SPACE)?;
+        self.recycle(Lsn(0), 0)
+    }
+
+    fn recycle(&self, keep_from: Lsn, spare: u64) -> Result<()> {
+        let (directory, size) = (&self.segments.directory, self.segments.size);
+        let numbers = directory.list()?;
+        let first_kept = keep_from.0 / size;
+        let first_unused = self.prepared().0.div_ceil(size);
+        let wanted_end = first_unused.max((self.end().0.saturating_add(spare)).div_ceil(size));
+        let mut vacant = (first_unused..wanted_end).filter(|number| numbers.binary_search(number).is_err());
+        for &number in numbers.iter().filter(|&&number| number < first_kept || number >= wanted_end) {
+            let path = directory.segment_path(number);
+            match vacant.next() {
+                Some(next) => directory.files.rename(&path, &directory.segment_path(next))?,
+                None => directory.files.remove(&path)?,
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn control(&self, start: Lsn, closed: bool) -> Control {
+        Control {
+            identity: self.seal.identity,
+            segment_size: self.segments.size,
+            ring_size: self.ring_size() as u64,
+            start: start.0,
+            synced: self.durable().0,
+            // After `durable`, whose acquire brings in the chains below it.
+            chains_end: self.state.chains_end.load(Acquire),
+            epoch: self.seal.epoch,
+            closed: closed.into(),
+        }
+    }
+
+    /// Syncs, and records that the log ends here. Nobody else is attached.
+    pub fn close(&self, client: Client<'_>) -> Result<()> {
+        self.flush(client, self.end())?;
+        self.segments.directory.write_control(&self.control(self.start(), true))?;
+        self.recycle(Lsn(0), 0)
+    }
+
+    pub fn disk_use(&self) -> Result<u64> {
+        self.segments.disk_use()
+    }
+}

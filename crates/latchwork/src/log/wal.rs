@@ -1,0 +1,179 @@
+//! The log's shared state, and one process's view of it.
+//!
+//! Positions only grow, and stand in this order: start, durable, reserved, prepared.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::{Arc, Mutex};
+
+use super::record::Seal;
+use super::ring::Ring;
+use super::segments::{Directory, Segments};
+use super::{Lsn, SyncMethod};
+use crate::disk::Buffer;
+use crate::latch::RawLatch;
+use crate::os::sync::AtomicU64;
+use crate::shm::{Bell, Bytes, Group, Layout, Line, Part, Place, Region, RingNote, shared_struct};
+
+/// How many clients may copy records in at once.
+pub const LANES: usize = 16;
+
+pub const LANE: Group = Group { index: 0, name: "log lane" };
+pub const SYNC: Group = Group { index: 1, name: "log sync" };
+pub const SPACE: Group = Group { index: 2, name: "log space" };
+
+shared_struct! {
+    pub struct Lane {
+        pub latch: RawLatch,
+        /// The progress value: `IDLE`, `RESERVING`, or the start of the record with `FILLING`.
+        pub progress: AtomicU64,
+    }
+}
+
+pub const IDLE: u64 = 0;
+pub const RESERVING: u64 = 1;
+pub const FILLING: u64 = 2;
+
+shared_struct! {
+    /// What every append reads, and only a leader or a preparer writes.
+    pub struct Marks {
+        pub durable: AtomicU64,
+        /// The files have room up to here.
+        pub prepared: AtomicU64,
+        /// The end of the last group whose write or sync failed, and the system's error number.
+        pub failed: AtomicU64,
+        pub failure: AtomicU64,
+        pub identity: AtomicU64,
+        pub epoch: AtomicU64,
+    }
+}
+
+shared_struct! {
+    /// The state of group commit; see `flush.rs`.
+    pub struct Leadership {
+        pub write_latch: RawLatch,
+        /// Twice the groups that have ended, plus one while a group is being written.
+        pub round: AtomicU64,
+        /// The end of that group.
+        pub target: AtomicU64,
+        /// Members of even and of odd groups sleep on these.
+        pub bells: [Bell; 2],
+        /// Readers that follow the durable end sleep on this.
+        pub news: Bell,
+        pub home_checked_at: AtomicU64,
+    }
+}
+
+shared_struct! {
+    pub struct State {
+        /// The end of the last record reserved: the one word that all appenders write.
+        pub reserved: Line<AtomicU64>,
+        pub marks: Line<Marks>,
+        pub lanes: [Line<Lane>; LANES],
+        pub leadership: Line<Leadership>,
+        /// Held to make, recycle or remove segments, and to write the control file.
+        pub space_latch: RawLatch,
+        /// Held throughout the appending of a chain.
+        pub chain_latch: RawLatch,
+        /// No chain has a fragment past this position.
+        pub chains_end: AtomicU64,
+        /// Records before this position are dropped.
+        pub start: AtomicU64,
+        /// Where the current epoch began.
+        pub epoch_start: AtomicU64,
+        pub segment_size: AtomicU64,
+    }
+}
+
+/// Where the log lies in a region.
+pub struct WalPlace {
+    state: Place<State>,
+    ring: Place<Bytes>,
+}
+
+impl WalPlace {
+    pub fn lay_out(layout: &mut Layout, ring_size: usize) -> (Self, RingNote) {
+        let place = Self { state: layout.one(), ring: layout.bytes(ring_size, ring_size, 4096) };
+        let state = place.state.offset();
+        let marks = state + std::mem::offset_of!(State, marks);
+        let note = RingNote {
+            epoch_at: (marks + std::mem::offset_of!(Marks, epoch)) as u64,
+            durable_at: (marks + std::mem::offset_of!(Marks, durable)) as u64,
+            reserved_at: (state + std::mem::offset_of!(State, reserved)) as u64,
+            ring_at: place.ring.offset() as u64,
+            ring_size: ring_size as u64,
+        };
+        (place, note)
+    }
+
+    pub(super) fn state(&self, region: &Region) -> Part<State> {
+        self.state.within(region.mapping())
+    }
+}
+
+/// A write-ahead log in a region.
+pub struct Wal {
+    pub(super) state: Part<State>,
+    pub(super) ring: Ring,
+    pub(super) segments: Segments,
+    pub(super) seal: Seal,
+    /// Where this process's leader puts a small group together.
+    pub(super) scratch: Mutex<Buffer>,
+}
+
+impl Wal {
+    /// Joins a log that has been recovered.
+    pub fn attach(region: &Arc<Region>, place: &WalPlace, directory: Directory, method: SyncMethod) -> Self {
+        let state = place.state(region);
+        // Relaxed: set before the door opened, and never changed.
+        let seal = Seal {
+            identity: state.marks.identity.load(Relaxed),
+            epoch: state.marks.epoch.load(Relaxed) as u32,
+        };
+        let segments = Segments::new(directory, seal.identity, state.segment_size.load(Relaxed), method);
+        Self {
+            state,
+            ring: Ring(place.ring.within(region.mapping())),
+            segments,
+            seal,
+            scratch: Mutex::default(),
+        }
+    }
+
+    pub fn identity(&self) -> u64 {
+        self.seal.identity
+    }
+
+    /// The end of the last record reserved.
+    #[inline]
+    pub fn end(&self) -> Lsn {
+        // Pairs with the addition in `reserve`: we see all that earlier appenders did before it.
+        Lsn(self.state.reserved.load(SeqCst))
+    }
+
+    #[inline]
+    pub fn durable(&self) -> Lsn {
+        // Pairs with the store in `lead`.
+        Lsn(self.state.marks.durable.load(Acquire))
+    }
+
+    pub fn start(&self) -> Lsn {
+        // Pairs with the store in `drop_before`.
+        Lsn(self.state.start.load(Acquire))
+    }
+
+    #[inline]
+    pub fn ring_size(&self) -> usize {
+        self.ring.size()
+    }
+
+    /// The longest payload that one record holds.
+    #[inline]
+    pub fn max_payload(&self) -> usize {
+        self.ring.size() / 4
+    }
+
+    /// How many groups have been written since the region was made.
+    pub fn syncs(&self) -> u64 {
+        self.state.leadership.round.load(Relaxed) / 2
+    }
+}

@@ -1,0 +1,64 @@
+//! A shared mapping of a file, placed so that the kernel can back it with huge pages.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+pub const HUGE_PAGE: usize = 2 << 20;
+/// From Linux 6.1. The `libc` crate lacks it on some targets.
+const MADV_COLLAPSE: i32 = 25;
+
+pub struct Mapping {
+    /// The address space that was set aside; the file lies at `base`, within it.
+    reserved: *mut u8,
+    base: *mut u8,
+    len: usize,
+}
+
+// SAFETY: it only hands out a raw address; its users answer for what they do there.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps the first `len` bytes of `file` at a multiple of [`HUGE_PAGE`].
+    pub fn new(file: &File, len: usize) -> io::Result<Self> {
+        let unbacked = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: a new mapping, at an address of the kernel's choice.
+        let reserved: *mut u8 =
+            unsafe { mm::mmap_anonymous(null_mut(), len + HUGE_PAGE, ProtFlags::empty(), unbacked) }?.cast();
+        let base = reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
+        let mapping = Self { reserved, base, len };
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: it replaces only a part of the space set aside above.
+        unsafe { mm::mmap(base.cast(), len, access, flags, file, 0) }?;
+        Ok(mapping)
+    }
+
+    #[inline]
+    pub fn base(&self) -> *mut u8 {
+        self.base
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Asks for `range` to be moved to huge pages, and says whether it was.
+    pub fn collapse(&self, range: Range<usize>) -> bool {
+        // SAFETY: the range lies within the mapping, and the call leaves its contents alone.
+        range.end <= self.len
+            && unsafe { libc::madvise(self.base.add(range.start).cast(), range.len(), MADV_COLLAPSE) } == 0
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the space set aside in `new`, and whatever points into it keeps us alive.
+        let _ = unsafe { mm::munmap(self.reserved.cast(), self.len + HUGE_PAGE) };
+    }
+}

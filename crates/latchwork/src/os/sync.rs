@@ -1,0 +1,67 @@
+//! Atomics, futexes and the clock: all that a protocol uses to meet other clients.
+//!
+//! Protocol code takes these from here alone, so that a model checker can stand in for them.
+
+use std::time::Duration;
+
+use rustix::thread::futex;
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+pub use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
+
+/// Sleeps while `word` holds `expected`, for at most `nanos`. May return early for no reason.
+pub fn futex_wait(word: &AtomicU32, expected: u32, nanos: u64) {
+    let timeout = Timespec { tv_sec: (nanos / SECOND) as _, tv_nsec: (nanos % SECOND) as _ };
+    // Every error (a changed word, a signal, the timeout) means "look again".
+    let _ = futex::wait(word, futex::Flags::empty(), expected, Some(&timeout));
+}
+
+/// Wakes up to `count` sleepers on `word`, and returns how many there were.
+pub fn futex_wake(word: &AtomicU32, count: u32) -> usize {
+    futex::wake(word, futex::Flags::empty(), count.min(i32::MAX as u32)).unwrap_or(0)
+}
+
+/// Waits without sleeping, twice as long as in the round before. False once the rounds are spent.
+#[inline]
+pub fn spin(round: &mut u32) -> bool {
+    const ROUNDS: u32 = 7;
+    if *round >= ROUNDS {
+        return false;
+    }
+    for _ in 0..4 << *round {
+        std::hint::spin_loop();
+    }
+    *round += 1;
+    true
+}
+
+/// Gives up the processor for about `nanos`.
+pub fn nap(nanos: u64) {
+    std::thread::sleep(Duration::from_nanos(nanos));
+}
+
+/// In nanoseconds, the unit of every time in a region.
+pub const MILLISECOND: u64 = 1_000_000;
+pub const SECOND: u64 = 1000 * MILLISECOND;
+
+/// The monotonic clock, in nanoseconds.
+#[inline]
+pub fn now() -> u64 {
+    read_clock(ClockId::Monotonic)
+}
+
+/// [`now`], a few milliseconds behind at worst and several times cheaper.
+#[inline]
+pub fn coarse_now() -> u64 {
+    read_clock(ClockId::MonotonicCoarse)
+}
+
+#[inline]
+fn read_clock(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
+    time.tv_sec as u64 * SECOND + time.tv_nsec as u64
+}
+
+pub fn nanos(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}

@@ -1,0 +1,187 @@
+//! The pool's shared state, and one process's view of it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::file::PageFile;
+use super::frame::{Descriptor, Frame};
+use super::{BLOCK, Block, PageId};
+use crate::Result;
+use crate::latch::RawLatch;
+use crate::os::map::HUGE_PAGE;
+use crate::os::sync::{AtomicU32, AtomicU64};
+use crate::position::Lsn;
+use crate::shm::{Bytes, Client, Group, Layout, Line, Part, Place, Region, shared_struct};
+
+pub const PAGE: Group = Group { index: 3, name: "page" };
+pub const PARTITION: Group = Group { index: 4, name: "page table" };
+pub const WRITE_BACK: Group = Group { index: 5, name: "write-back" };
+
+const PARTITIONS: usize = 128;
+/// Frames are given space this many at a time.
+pub(super) const CHUNK: usize = HUGE_PAGE / BLOCK;
+pub(super) const COLD_RING: usize = 32;
+pub const MIN_CACHE_SIZE: usize = 256 << 10;
+/// A slot names a latch by its offset, which must be below 16 GiB; so must the descriptors.
+pub const MAX_CACHE_SIZE: usize = 1 << 40;
+
+shared_struct! {
+    /// What changes seldom.
+    pub struct Extent {
+        /// Frames below `used` have been handed out; below `backed`, they have space.
+        pub used: AtomicU32,
+        pub backed: AtomicU32,
+        /// Not zero once the region's filesystem has had no room for more frames.
+        pub starved: AtomicU32,
+        /// Not zero while a failed sync of the page file has not been made good.
+        pub failed: AtomicU32,
+        /// The pages that the file has space for: the first and the end, in units of 32 pages.
+        pub claimed: AtomicU64,
+        /// For the pool on its own: how many pages there are, and were at the last flush.
+        pub page_count: AtomicU64,
+        pub flushed_count: AtomicU64,
+        /// From the file's header.
+        pub redo: AtomicU64,
+    }
+}
+
+shared_struct! {
+    pub struct State {
+        pub extent: Line<Extent>,
+        pub hand: Line<AtomicU64>,
+        pub partitions: [Line<RawLatch>; PARTITIONS],
+        /// Held to write the page file or the double-write file, and to mend torn frames.
+        pub write_latch: RawLatch,
+        /// For the pool on its own: held to add a page.
+        pub grow_latch: RawLatch,
+        /// Not zero while the batch in the double-write file may be only partly in place.
+        pub batch_in_flight: AtomicU32,
+        /// The number of the last checkpoint begun.
+        pub sequence: AtomicU64,
+        pub checkpoints: AtomicU64,
+        pub pages_written: AtomicU64,
+        pub pages_mended: AtomicU64,
+        /// The frames that scans used last, plus one, and the next of them to use again.
+        pub cold: [AtomicU32; COLD_RING],
+        pub cold_cursor: AtomicU32,
+    }
+}
+
+/// Where the pool lies in a region. It comes last, since only its start has space at first.
+pub struct CachePlace {
+    state: Place<State>,
+    buckets: Place<[AtomicU32]>,
+    descriptors: Place<[Descriptor]>,
+    blocks: Place<Bytes>,
+}
+
+impl CachePlace {
+    pub fn lay_out(layout: &mut Layout, cache_size: usize) -> Self {
+        let frames = cache_size / BLOCK;
+        Self {
+            state: layout.one(),
+            buckets: layout.many((2 * frames).next_power_of_two()),
+            descriptors: layout.many_lazy(frames, CHUNK),
+            blocks: layout.bytes(
+                frames * BLOCK,
+                CHUNK * BLOCK,
+                if frames > CHUNK { HUGE_PAGE } else { BLOCK },
+            ),
+        }
+    }
+}
+
+/// What the pool is told of the log that covers its pages.
+pub trait Journal {
+    /// Makes the log durable up to a page's position, before that page is written.
+    fn sync_to(&self, client: Client<'_>, position: Lsn) -> Result<()>;
+
+    /// No page can rightly have a later position than this.
+    fn end(&self) -> Lsn;
+
+    /// Brings torn pages, in page order and as the file has them, up to date from `redo` on.
+    fn rebuild(&self, client: Client<'_>, redo: Lsn, pages: &mut [Torn]) -> Result<()>;
+}
+
+/// A page whose writer died in mid-change.
+pub struct Torn {
+    pub id: PageId,
+    pub block: Box<Block>,
+    /// Whether `block` is a state of the page. The file has none of a page never written.
+    pub is_whole: bool,
+}
+
+/// A buffer pool in a region.
+pub struct Cache {
+    pub(super) state: Part<State>,
+    pub(super) buckets: Part<[AtomicU32]>,
+    pub(super) descriptors: Part<[Descriptor]>,
+    pub(super) blocks: Bytes,
+    pub(super) file: PageFile,
+}
+
+impl Cache {
+    pub fn attach(region: &Arc<Region>, place: &CachePlace, file: PageFile) -> Self {
+        let mapping = region.mapping();
+        Self {
+            state: place.state.within(mapping),
+            buckets: place.buckets.within(mapping),
+            descriptors: place.descriptors.within(mapping),
+            blocks: place.blocks.within(mapping),
+            file,
+        }
+    }
+
+    #[inline]
+    pub(super) fn frame(&self, index: usize) -> Frame<'_> {
+        Frame::new(&self.descriptors[index], &self.blocks, index)
+    }
+
+    pub(super) fn partition(&self, bucket: usize) -> &RawLatch {
+        &self.state.partitions[bucket % PARTITIONS]
+    }
+
+    /// How many frames have ever held a page.
+    #[inline]
+    pub fn frames_used(&self) -> usize {
+        // Pairs with the exchange in `fresh_frame`.
+        self.state.extent.used.load(Acquire) as usize
+    }
+
+    /// How many frames there can be.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        // Relaxed: a size to plan with.
+        let extent = &self.state.extent;
+        if extent.starved.load(Relaxed) == 0 { self.descriptors.len() } else { self.frames_backed() }
+    }
+
+    pub(super) fn frames_backed(&self) -> usize {
+        // Relaxed: the kernel orders a claim against the page faults that follow.
+        (self.state.extent.backed.load(Relaxed) as usize).max(CHUNK).min(self.descriptors.len())
+    }
+
+    /// The log position from which the file's pages need redoing.
+    pub fn redo(&self) -> Lsn {
+        // Pairs with the store in `checkpoint`.
+        Lsn(self.state.extent.redo.load(Acquire))
+    }
+
+    pub fn checkpoints(&self) -> u64 {
+        self.state.checkpoints.load(Relaxed)
+    }
+
+    pub fn file(&self) -> &PageFile {
+        &self.file
+    }
+}
+
+/// One client's access to the pool.
+#[derive(Clone, Copy)]
+pub struct Pages<'a> {
+    pub cache: &'a Cache,
+    pub client: Client<'a>,
+    pub journal: &'a dyn Journal,
+    /// Whether user code may hold frames for good, so that waiting for a free one could be a hang.
+    pub may_run_dry: bool,
+}

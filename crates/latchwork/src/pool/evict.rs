@@ -1,0 +1,130 @@
+//! Finding a frame for another page: a fresh one, or one that the clock sweep gives up.
+//!
+//! A dirty frame is never written on its own. The sweep passes it by, and when it has passed many,
+//! writes a whole batch back.
+
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::time::Duration;
+
+use super::BLOCK;
+use super::cache::{CHUNK, COLD_RING, PAGE, Pages};
+use super::fetch::Heat;
+use super::frame::Latched;
+use crate::latch::Mode;
+use crate::shm::Wait;
+use crate::{Error, Result};
+
+/// How long every frame must stay pinned before that is an error, where it can be one.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+type Victim<'a> = (usize, Latched<'a>);
+
+impl<'a> Pages<'a> {
+    /// A clean frame, latched exclusively, with its index.
+    pub(super) fn victim(self, heat: Heat) -> Result<Victim<'a>> {
+        if let Some(index) = self.fresh_frame()
+            && let Some(victim) = self.take_if_clean(index)?
+        {
+            return Ok(victim);
+        }
+        if heat == Heat::Warm {
+            return self.sweep();
+        }
+        // Scans take turns in a few frames. Relaxed: any frame would do.
+        let state = &self.cache.state;
+        let ring = (self.cache.frames_used() / 8).clamp(1, COLD_RING);
+        let entry = &state.cold[state.cold_cursor.fetch_add(1, Relaxed) as usize % ring];
+        if let Some(index) = (entry.load(Relaxed) as usize).checked_sub(1)
+            && self.cache.descriptors[index].usage.load(Relaxed) == 0
+            && let Some(victim) = self.take_if_clean(index)?
+        {
+            return Ok(victim);
+        }
+        self.sweep().inspect(|(index, _)| entry.store(*index as u32 + 1, Relaxed))
+    }
+
+    /// A frame that has never been used, while the pool may still grow.
+    fn fresh_frame(self) -> Option<usize> {
+        let (cache, region) = (self.cache, self.client.region);
+        let extent = &cache.state.extent;
+        loop {
+            let (used, backed) = (cache.frames_used(), cache.frames_backed());
+            if used >= cache.capacity() {
+                return None;
+            }
+            if used >= backed {
+                region.ask_for_huge_pages();
+                let descriptors = &cache.descriptors[backed..(backed + CHUNK).min(cache.descriptors.len())];
+                let len = descriptors.len() * BLOCK;
+                let claimed = region.claim(descriptors, size_of_val(descriptors));
+                match claimed.and_then(|()| region.claim(cache.blocks.at(backed * BLOCK, len), len)) {
+                    Ok(()) => drop(extent.backed.fetch_max((backed + descriptors.len()) as u32, Relaxed)),
+                    Err(error) => {
+                        tracing::warn!(%error, "the cache stays smaller than was asked");
+                        extent.starved.store(1, Relaxed);
+                        return None;
+                    }
+                }
+            // Pairs with the acquire in `frames_used`.
+            } else if extent.used.compare_exchange(used as u32, used as u32 + 1, AcqRel, Relaxed).is_ok() {
+                return Some(used);
+            }
+        }
+    }
+
+    fn take_if_clean(self, index: usize) -> Result<Option<Victim<'a>>> {
+        let frame = self.cache.frame(index);
+        let guard = frame.descriptor.latch.try_acquire(self.client, Mode::Exclusive)?;
+        let latched = guard.and_then(|guard| Latched::new(frame, guard, true));
+        Ok(latched.filter(|_| !frame.descriptor.is_dirty()).map(|latched| (index, latched)))
+    }
+
+    fn sweep(self) -> Result<Victim<'a>> {
+        let cache = self.cache;
+        let mut wait = Wait::new(self.client, PAGE);
+        let mut failure = None;
+        loop {
+            let frames = cache.frames_used();
+            // Once writing has failed, a clean frame is worth any search.
+            let tolerated = if failure.is_some() { usize::MAX } else { (frames / 4).min(64) };
+            let mut dirty = 0;
+            // Relaxed: the hand and the counts only choose among frames.
+            for pass in (0..5 * frames).map(|step| step / frames) {
+                let index = cache.state.hand.fetch_add(1, Relaxed) as usize % frames;
+                let descriptor = &cache.descriptors[index];
+                let usage = descriptor.usage.load(Relaxed);
+                // Others may keep every frame in use, so the last pass takes what it can get.
+                if usage > 0 && pass < 4 {
+                    descriptor.usage.store(usage - 1, Relaxed);
+                } else if descriptor.is_dirty() {
+                    dirty += 1;
+                    if dirty > tolerated {
+                        break;
+                    }
+                } else if let Some(victim) = self.take_if_clean(index)? {
+                    descriptor.usage.store(0, Relaxed);
+                    return Ok(victim);
+                }
+            }
+            if let Some(error) = failure {
+                return Err(error);
+            }
+            match self.write_ahead_of_clock() {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(error) => {
+                    failure = Some(error);
+                    continue;
+                }
+            }
+            if self.may_run_dry && wait.waited() > PATIENCE {
+                let detail =
+                    format!("all {frames} frames are pinned; drop some guards, or raise the cache size");
+                return Err(Error::limit(self.client.region.path(), frames, detail));
+            }
+            if wait.nap()? {
+                self.mend()?;
+            }
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! The pool on its own: opening it, and the calls that it offers.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::file::side_path;
+use super::options::Hooks;
+use super::{
+    BLOCK, Cache, CachePlace, Checkpoint, Heat, Options, PAGE, PageFile, PageId, PageView, Pages, ReadGuard,
+    WriteGuard,
+};
+use crate::disk::Files;
+use crate::disk::format::Header;
+use crate::error::Context;
+use crate::latch::{self, Mode};
+use crate::os::fork::PerProcess;
+use crate::position::Lsn;
+use crate::shm::{Client, Counter, DEFAULT_MAX_CLIENTS, Door, Home, Patience, Region, RingNote, Shape};
+use crate::{Error, Result, os};
+
+/// A file of pages, and the cache that all its users share. Clones share one attachment, and work
+/// in a forked child.
+///
+/// Beside the file lie two more, with `.lock` and `.double` added to its name. A thread may hold
+/// some 120 guards at once. Threads that hold several must agree on an order, as with any locks.
+#[derive(Clone)]
+pub struct Pool(Arc<PerProcess<Attachment>>);
+
+/// A pool's counters, summed over all processes since the first of them opened it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The cache size in force, in bytes.
+    pub cache_size: u64,
+    /// How much of it has been used.
+    pub cache_used: u64,
+    /// Pages found in the cache.
+    pub hits: u64,
+    /// Pages read from the file.
+    pub misses: u64,
+    /// Pages written to the file.
+    pub pages_written: u64,
+    /// Pages that went back to what the file held, because their writer died or panicked.
+    pub pages_reverted: u64,
+    /// Whether the cache is on huge pages.
+    pub huge_pages: bool,
+}
+
+struct Attachment {
+    region: Arc<Region>,
+    cache: Cache,
+    hooks: Hooks,
+}
+
+impl Attachment {
+    fn open(path: &Path, options: &Options) -> Result<Self> {
+        let files = Files::real();
+        // Every process must find the same lock file, by whichever link it came.
+        let path = &path.canonicalize().or_else(|_| std::path::absolute(path)).during("open", path)?;
+        let not_a_pool =
+            || Error::refused(path, "is not a latchwork page file; name a new file, or one that a pool made");
+        let exists = || {
+            let Some(file) = files.open_if_exists(path, false)? else { return Ok(false) };
+            let mut magic = [0; 16];
+            file.read_at(&mut magic, 0)?;
+            if &magic != Checkpoint::MAGIC || PageFile::open(&files, path)?.1.is_store != 0 {
+                Err(not_a_pool())
+            } else {
+                Ok(true)
+            }
+        };
+        exists()?;
+        let home = Home::named(side_path(path, ".lock"), None, false);
+        let patience = Patience { timeout: options.timeout, interrupt: None };
+        let door = Door::open(path, home, latch::settings(patience, options.huge_pages))?;
+        let first = door.is_first();
+        if first && !exists()? {
+            // What is left of a file that was removed.
+            let _ = files.remove(&side_path(path, ".double"));
+            PageFile::draft(&files, path, &Checkpoint::new(os::random(), false), &mut [])?;
+            PageFile::publish(&files, path)?;
+        }
+        let (file, header) = PageFile::open(&files, path)?;
+        let hooks = Hooks(options.clone());
+        let (region, cache) = door.enter(
+            Shape { max_clients: DEFAULT_MAX_CLIENTS as u64, sizes: [options.cache_size as u64, 0, 0] },
+            |layout, shape| (CachePlace::lay_out(layout, shape.sizes[0] as usize), RingNote::default()),
+            |region, place| {
+                let cache = Cache::attach(region, &place, file);
+                if first {
+                    region.with_spare_client(|client| pages(&cache, &hooks, client).recover(&header))?;
+                }
+                Ok((Arc::clone(region), cache))
+            },
+        )?;
+        Ok(Self { region, cache, hooks })
+    }
+
+    fn close(&self) -> Result<()> {
+        let region = &self.region;
+        region.leave(|| region.with_spare_client(|client| flush(pages(&self.cache, &self.hooks, client))))
+    }
+}
+
+#[inline]
+fn pages<'a>(cache: &'a Cache, hooks: &'a Hooks, client: Client<'a>) -> Pages<'a> {
+    Pages { cache, client, journal: hooks, may_run_dry: true }
+}
+
+#[inline]
+fn page_count(cache: &Cache) -> u64 {
+    // Pairs with the release in `allocate`.
+    cache.state.extent.page_count.load(Acquire)
+}
+
+fn flush(pages: Pages<'_>) -> Result<()> {
+    let count = page_count(pages.cache);
+    pages.write_all(&|| true)?;
+    pages.checkpoint(Lsn(0), Lsn(0), Some(count), [0; _])
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        if let Err(error) = self.close() {
+            tracing::warn!(%error, "closing the pool failed");
+        }
+    }
+}
+
+impl Pool {
+    /// Opens the file at `path`, which is made if it is missing.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Options::new().open(path)
+    }
+
+    pub(super) fn open_with(path: &Path, options: &Options) -> Result<Self> {
+        Ok(Self(Arc::new(PerProcess::new(Attachment::open(path, options)?))))
+    }
+
+    #[inline]
+    fn enter(&self) -> Result<Pages<'_>> {
+        let attachment =
+            self.0.get(|inherited| Attachment::open(inherited.region.path(), &inherited.hooks.0))?;
+        Ok(pages(&attachment.cache, &attachment.hooks, attachment.region.client()?))
+    }
+
+    #[inline]
+    fn enter_for(&self, id: PageId) -> Result<Pages<'_>> {
+        let pages = self.enter()?;
+        if id.0 < page_count(pages.cache) { Ok(pages) } else { Err(no_such_page(pages, id)) }
+    }
+
+    /// Adds a page of zeros at the end of the file.
+    pub fn allocate(&self) -> Result<WriteGuard<'_>> {
+        let pages = self.enter()?;
+        pages.check_writable()?;
+        let state = &pages.cache.state;
+        let _held = state.grow_latch.acquire(pages.client, Mode::Exclusive, PAGE)?;
+        let id = PageId(page_count(pages.cache));
+        pages.claim(id..PageId(id.0 + 1))?;
+        let mut page = WriteGuard::new(id, pages.latch_blank(id, Heat::Warm)?);
+        page.latched().block_mut().fill(0);
+        // After the page is dirty, so that a flush which counts it also writes it. Pairs with the
+        // acquire in `page_count`.
+        state.extent.page_count.store(id.0 + 1, Release);
+        Ok(page)
+    }
+
+    /// How many pages there are.
+    pub fn page_count(&self) -> Result<u64> {
+        Ok(page_count(self.enter()?.cache))
+    }
+
+    /// Waits until nobody is writing the page, and lends it.
+    ///
+    /// If every frame stays pinned by guards, this gives [`Error::Limit`]. If this thread holds the
+    /// page already, it gives [`Error::AlreadyHeld`].
+    #[inline]
+    pub fn read(&self, id: PageId) -> Result<ReadGuard<'_>> {
+        Ok(ReadGuard::new(id, self.enter_for(id)?.latch(id, Mode::Shared, Heat::Warm)?))
+    }
+
+    /// [`read`](Self::read) for scans: however many pages go by, those in use stay in the cache.
+    pub fn read_cold(&self, id: PageId) -> Result<ReadGuard<'_>> {
+        Ok(ReadGuard::new(id, self.enter_for(id)?.latch(id, Mode::Shared, Heat::Cold)?))
+    }
+
+    /// Waits until nobody holds the page, and lends it for writing.
+    #[inline]
+    pub fn write(&self, id: PageId) -> Result<WriteGuard<'_>> {
+        let pages = self.enter_for(id)?;
+        pages.check_writable()?;
+        Ok(WriteGuard::new(id, pages.latch(id, Mode::Exclusive, Heat::Warm)?))
+    }
+
+    /// Reads a page without latching it, so that readers do not slow each other down.
+    ///
+    /// `read` runs again if the page changed under it, and may meanwhile have seen any bytes. Only
+    /// the result of a run that saw one state of the page is returned.
+    #[inline]
+    pub fn read_optimistic<T>(&self, id: PageId, mut read: impl FnMut(PageView<'_>) -> T) -> Result<T> {
+        let pages = self.enter_for(id)?;
+        for _ in 0..4 {
+            let glance = pages.glance(id, Heat::Warm)?;
+            let result = read(glance.view());
+            if glance.is_valid() {
+                return Ok(result);
+            }
+        }
+        Ok(read(PageView::of(&*self.read(id)?)))
+    }
+
+    /// Makes every change so far durable. It waits for pages that are being written.
+    pub fn flush(&self) -> Result<()> {
+        flush(self.enter()?)
+    }
+
+    /// The counters.
+    pub fn stats(&self) -> Result<Stats> {
+        let Pages { cache, client: Client { region, .. }, .. } = self.enter()?;
+        Ok(Stats {
+            cache_size: (cache.capacity() * BLOCK) as u64,
+            cache_used: (cache.frames_used() * BLOCK) as u64,
+            hits: region.total(Counter::Hits),
+            misses: region.total(Counter::Misses),
+            pages_written: cache.state.pages_written.load(Relaxed),
+            pages_reverted: cache.state.pages_mended.load(Relaxed),
+            huge_pages: region.has_huge_pages(),
+        })
+    }
+
+    /// Flushes, and reports what dropping the handle could only log. Dropping flushes only in the
+    /// last process.
+    pub fn close(self) -> Result<()> {
+        self.flush()?;
+        Arc::into_inner(self.0)
+            .and_then(PerProcess::into_current)
+            .map_or(Ok(()), |attachment| attachment.close())
+    }
+}
+
+#[cold]
+fn no_such_page(pages: Pages<'_>, id: PageId) -> Error {
+    let reason =
+        format!("there is no page {id}; the file has {}, and `allocate` adds more", page_count(pages.cache));
+    Error::invalid(pages.client.region.path(), reason)
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pool").field(&self.0.original().region.path()).finish()
+    }
+}

@@ -1,0 +1,138 @@
+//! How a pool is opened, and the hooks that tie it to a log.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cache::{Journal, MAX_CACHE_SIZE, MIN_CACHE_SIZE, Torn};
+use super::{Page, PageId, Pool};
+use crate::position::Lsn;
+use crate::shm::Client;
+use crate::{Error, Result};
+
+type SyncLog = dyn Fn(Lsn) -> Result<()> + Send + Sync;
+type Rebuild = dyn Fn(PageId, &mut Page, Option<Lsn>) -> Result<Option<Lsn>> + Send + Sync;
+
+/// The settings for opening a [`Pool`].
+#[derive(Clone)]
+#[must_use]
+pub struct Options {
+    pub(super) cache_size: usize,
+    pub(super) huge_pages: bool,
+    pub(super) timeout: Option<Duration>,
+    sync_log: Option<Arc<SyncLog>>,
+    rebuild: Option<Arc<Rebuild>>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { cache_size: 256 << 20, huge_pages: true, timeout: None, sync_log: None, rebuild: None }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most shared memory that pages take: at least 256 KiB, by default 256 MiB. The first
+    /// process to open the file decides.
+    pub fn cache_size(mut self, bytes: usize) -> Self {
+        self.cache_size = bytes;
+        self
+    }
+
+    /// Whether to ask for huge pages. By default it does.
+    pub fn huge_pages(mut self, wanted: bool) -> Self {
+        self.huge_pages = wanted;
+        self
+    }
+
+    /// The longest that any one wait for another process may last. By default there is no limit.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Enforces log before page: no page is written until `sync_to` has succeeded for the position
+    /// given to [`WriteGuard::set_lsn`](super::WriteGuard::set_lsn).
+    ///
+    /// Any process may write any page, so each must set this. It must not call the pool.
+    pub fn sync_log_with(mut self, sync_to: impl Fn(Lsn) -> Result<()> + Send + Sync + 'static) -> Self {
+        self.sync_log = Some(Arc::new(sync_to));
+        self
+    }
+
+    /// Brings a page up to date after its writer was killed. `redo` gets the page as the file holds
+    /// it, with the position of its last change, and returns the position of the last that it adds.
+    ///
+    /// Any process may meet such a page, so each must set this. It must not call the pool.
+    pub fn rebuild_with(
+        mut self,
+        redo: impl Fn(PageId, &mut [u8; super::PAGE_SIZE], Option<Lsn>) -> Result<Option<Lsn>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.rebuild = Some(Arc::new(redo));
+        self
+    }
+
+    /// Opens the file at `path`, which is made if it is missing.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Pool> {
+        check_cache_size(path.as_ref(), self.cache_size)?;
+        Pool::open_with(path.as_ref(), self)
+    }
+}
+
+pub(crate) fn check_cache_size(path: &Path, bytes: usize) -> Result<()> {
+    if (MIN_CACHE_SIZE..=MAX_CACHE_SIZE).contains(&bytes) {
+        return Ok(());
+    }
+    Err(Error::invalid(path, format!("the cache size is {bytes} bytes; use from 256 KiB to 1 TiB")))
+}
+
+/// A block holds one more than its user's position, so that zero means "never logged".
+pub(super) fn to_stored(position: Lsn) -> Lsn {
+    position + 1
+}
+
+pub(super) fn from_stored(stored: Lsn) -> Option<Lsn> {
+    stored.0.checked_sub(1).map(Lsn)
+}
+
+/// The user's hooks, as the pool calls them.
+pub(super) struct Hooks(pub Options);
+
+impl Journal for Hooks {
+    fn sync_to(&self, _client: Client<'_>, stored: Lsn) -> Result<()> {
+        self.0
+            .sync_log
+            .as_ref()
+            .zip(from_stored(stored))
+            .map_or(Ok(()), |(sync_to, position)| sync_to(position))
+    }
+
+    fn end(&self) -> Lsn {
+        Lsn(u64::MAX)
+    }
+
+    fn rebuild(&self, _client: Client<'_>, _redo: Lsn, pages: &mut [Torn]) -> Result<()> {
+        let Some(redo) = &self.0.rebuild else { return Ok(()) };
+        for page in pages.iter_mut().filter(|page| page.is_whole) {
+            let before = from_stored(super::lsn_of(&page.block));
+            if let Some(position) = redo(page.id, super::page_of(&mut page.block), before)? {
+                super::set_lsn(&mut page.block, to_stored(position));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options").field("cache_size", &self.cache_size).finish_non_exhaustive()
+    }
+}

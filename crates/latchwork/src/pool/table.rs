@@ -1,0 +1,99 @@
+//! The page table: chains of frames, hashed by page number.
+//!
+//! Rules:
+//! 1. A look-up takes no latch. It may miss wrongly, so a miss is confirmed under the partition's.
+//! 2. Never two partition latches at once: a frame leaves one chain before it joins another.
+//! 3. Each change is one store, and a frame names a page only while it is in that page's chain. So
+//!    a death at any point leaves the table whole.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::PageId;
+use super::cache::{Cache, PARTITION, Pages};
+use super::frame::{Frame, Latched, State};
+use crate::Result;
+use crate::latch::Mode;
+use crate::os::kill_point;
+
+/// A look-up that follows frames from chain to chain gives up after this many.
+const LONGEST_PROBE: usize = 32;
+
+impl Cache {
+    /// Neighbouring pages get neighbouring buckets, and so never collide; the higher bits shift
+    /// each stretch by a different amount.
+    #[inline]
+    fn bucket(&self, page: PageId) -> usize {
+        let buckets = self.buckets.len() as u64;
+        let shift = (page.0 >> buckets.trailing_zeros()).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        (page.0.wrapping_add(shift) & (buckets - 1)) as usize
+    }
+
+    /// The frame that probably holds `page`.
+    #[inline]
+    pub(super) fn look_up(&self, page: PageId) -> Option<Frame<'_>> {
+        self.probe(page, LONGEST_PROBE)
+    }
+
+    #[inline]
+    fn probe(&self, page: PageId, steps: usize) -> Option<Frame<'_>> {
+        // Both pair with the releases in `bind` and `unbind`.
+        let mut link = self.buckets[self.bucket(page)].load(Acquire);
+        for _ in 0..steps {
+            let frame = self.frame((link as usize).checked_sub(1)?);
+            frame.view().prefetch(0);
+            if frame.descriptor.page() == Some(page) {
+                return Some(frame);
+            }
+            link = frame.descriptor.next.load(Acquire);
+        }
+        None
+    }
+}
+
+impl<'a> Pages<'a> {
+    /// Takes a clean frame's page from it.
+    pub(super) fn unbind(self, index: usize, victim: &mut Latched<'a>) -> Result<()> {
+        let (cache, descriptor) = (self.cache, victim.frame.descriptor);
+        victim.set_state(State::Unread);
+        descriptor.set_page(None);
+        // Relaxed: the frame's latch orders `bucket`, and the partition's orders the links.
+        let Some(bucket) = (descriptor.bucket.load(Relaxed) as usize).checked_sub(1) else { return Ok(()) };
+        let _held = cache.partition(bucket).acquire(self.client, Mode::Exclusive, PARTITION)?;
+        kill_point!("pool.unbinding");
+        let mut link = &cache.buckets[bucket];
+        while let Some(next) = (link.load(Relaxed) as usize).checked_sub(1) {
+            if next == index {
+                // Pairs with the acquires in `probe`.
+                link.store(descriptor.next.load(Relaxed), Release);
+                break;
+            }
+            link = &cache.descriptors[next].next;
+        }
+        descriptor.bucket.store(0, Release);
+        Ok(())
+    }
+
+    /// Gives an unbound frame to `page`. False if another client has brought that page in.
+    pub(super) fn bind(self, index: usize, victim: &Latched<'a>, page: PageId) -> Result<bool> {
+        let (cache, descriptor) = (self.cache, victim.frame.descriptor);
+        let bucket = cache.bucket(page);
+        let _held = cache.partition(bucket).acquire(self.client, Mode::Exclusive, PARTITION)?;
+        if cache.probe(page, usize::MAX).is_some() {
+            return Ok(false);
+        }
+        // Releases keep these in order, for `probe` and for whoever follows our death.
+        descriptor.bucket.store(bucket as u32 + 1, Release);
+        descriptor.next.store(cache.buckets[bucket].load(Relaxed), Release);
+        cache.buckets[bucket].store(index as u32 + 1, Release);
+        kill_point!("pool.binding");
+        descriptor.set_page(Some(page));
+        Ok(true)
+    }
+
+    /// The frame that holds `page`, with no false miss.
+    pub(super) fn look_up_surely(self, page: PageId) -> Result<Option<Frame<'a>>> {
+        let _held =
+            self.cache.partition(self.cache.bucket(page)).acquire(self.client, Mode::Shared, PARTITION)?;
+        Ok(self.cache.probe(page, usize::MAX))
+    }
+}

@@ -1,0 +1,210 @@
+//! Writing dirty pages to the file, in sorted batches through the double-write file.
+//!
+//! Rules:
+//! 1. A page reaches the disk only after the log that changed it is durable.
+//! 2. A page is overwritten in place only while a whole, durable copy of it exists. So a batch that
+//!    a death or a failure left in flight is written again before the next takes its place.
+//! 3. A frame stays dirty until its batch is synced, so the file is never read for a page in flight.
+//! 4. The holder of the write latch waits for no page, since a page's holder may be waiting for it.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::cache::{PAGE, Pages, WRITE_BACK};
+use super::file::{Batch, Checkpoint, MOST_IN_BATCH, Note};
+use super::frame::{Latched, State, Version};
+use crate::latch::{Guard, Mode};
+use crate::os::kill_point;
+use crate::position::Lsn;
+use crate::shm::Wait;
+use crate::{Error, Result};
+
+impl<'a> Pages<'a> {
+    pub(super) fn batch_size(self) -> usize {
+        (self.cache.capacity() / 4).clamp(1, MOST_IN_BATCH)
+    }
+
+    /// Takes the write latch, with no batch in flight.
+    pub(super) fn writer(self) -> Result<Guard<'a>> {
+        let held = self.cache.state.write_latch.acquire(self.client, Mode::Exclusive, WRITE_BACK)?;
+        self.settle(&held).map(|()| held)
+    }
+
+    fn settle(self, held: &Guard<'_>) -> Result<()> {
+        let (cache, state) = (self.cache, &self.cache.state);
+        // Relaxed: the write latch orders it.
+        if state.batch_in_flight.load(Relaxed) != 0 {
+            let (batch, _) = cache
+                .file
+                .read_copy(0)?
+                .ok_or_else(|| cache.file.data().damaged(0, "its double-write file has changed"))?;
+            self.put_in_place(held, &batch)?;
+        }
+        Ok(())
+    }
+
+    /// Fails for as long as a failed write of the page file cannot be made good.
+    #[inline]
+    pub fn check_writable(self) -> Result<()> {
+        // Pairs with the releases in `put_in_place`.
+        if self.cache.state.extent.failed.load(Acquire) == 0 { Ok(()) } else { self.writer().map(drop) }
+    }
+
+    fn put_in_place(self, _held: &Guard<'_>, batch: &Batch) -> Result<()> {
+        let state = &self.cache.state;
+        let written = self.cache.file.write_in_place(batch);
+        // Pairs with the acquire in `check_writable`.
+        state.extent.failed.store(written.is_err().into(), Release);
+        written?;
+        state.batch_in_flight.store(0, Release);
+        Ok(())
+    }
+
+    /// Writes those of `frames`, at most a batch, that are dirty and not changing just now.
+    /// Returns the frames that were changing, and how many were written.
+    fn write_frames(self, held: &Guard<'_>, frames: &[usize]) -> Result<(Vec<usize>, usize)> {
+        let (cache, state) = (self.cache, &self.cache.state);
+        let mut batch = Batch::with_room(frames.len());
+        let (mut copied, mut busy) = (Vec::<(usize, Version)>::new(), Vec::new());
+        for &index in frames {
+            let frame = cache.frame(index);
+            if !frame.descriptor.is_dirty() {
+                continue;
+            }
+            // A dirty frame keeps its page, since only we could make it clean.
+            let version = frame.descriptor.version();
+            frame.copy_block(batch.next_block());
+            match frame.descriptor.page() {
+                Some(id) if version.state() == State::Ready && frame.is_still(version) => {
+                    batch.ids.push(id);
+                    copied.push((index, version));
+                }
+                _ => busy.push(index),
+            }
+        }
+        if !copied.is_empty() {
+            self.journal.sync_to(self.client, batch.latest_change())?;
+            cache.file.write_copy(&mut batch, state.sequence.load(Relaxed))?;
+            // Release keeps it ahead of the writes, for whoever follows our death.
+            state.batch_in_flight.store(1, Release);
+            kill_point!("pool.copied");
+            self.put_in_place(held, &batch)?;
+            kill_point!("pool.written");
+            copied.iter().for_each(|&(index, version)| cache.descriptors[index].set_clean(version));
+            state.pages_written.fetch_add(copied.len() as u64, Relaxed);
+        }
+        Ok((busy, copied.len()))
+    }
+
+    fn in_page_order(self, mut frames: Vec<usize>) -> Vec<usize> {
+        frames.sort_by_cached_key(|&index| self.cache.descriptors[index].page());
+        frames
+    }
+
+    /// Cleans the frames that the clock will want next. False if there were none to clean.
+    pub(super) fn write_ahead_of_clock(self) -> Result<bool> {
+        let cache = self.cache;
+        let Some(held) = cache.state.write_latch.acquire_or_wait(Wait::new(self.client, WRITE_BACK))? else {
+            return Ok(true);
+        };
+        self.settle(&held)?;
+        // Relaxed: these only choose among frames.
+        let (hand, frames) = (cache.state.hand.load(Relaxed) as usize, cache.frames_used());
+        let unused_for = |most_usage| {
+            let wanted = |&index: &usize| {
+                let descriptor = &cache.descriptors[index];
+                descriptor.usage.load(Relaxed) <= most_usage
+                    && descriptor.version().state() == State::Ready
+                    && descriptor.is_dirty()
+            };
+            (0..frames)
+                .map(|step| (hand + step) % frames)
+                .filter(wanted)
+                .take(self.batch_size())
+                .collect::<Vec<_>>()
+        };
+        let chosen =
+            Some(unused_for(1)).filter(|chosen| !chosen.is_empty()).unwrap_or_else(|| unused_for(u32::MAX));
+        Ok(self.write_frames(&held, &self.in_page_order(chosen))?.1 > 0)
+    }
+
+    /// Writes every change that was begun before this call. False if `go_on` stopped it.
+    pub fn write_all(self, go_on: &dyn Fn() -> bool) -> Result<bool> {
+        let cache = self.cache;
+        let mut dirty: Vec<_> =
+            (0..cache.frames_used()).filter(|&index| cache.descriptors[index].is_dirty()).collect();
+        while !dirty.is_empty() {
+            let mut busy = Vec::new();
+            for frames in self.in_page_order(dirty).chunks(self.batch_size()) {
+                if !go_on() {
+                    return Ok(false);
+                }
+                busy.extend(self.write_frames(&self.writer()?, frames)?.0);
+            }
+            for frame in busy.iter().map(|&index| cache.frame(index)) {
+                let latch = &frame.descriptor.latch;
+                if latch.is_held_by(self.client) {
+                    return Err(Error::AlreadyHeld { path: self.client.region.path().into() });
+                }
+                if Latched::new(frame, latch.acquire(self.client, Mode::Shared, PAGE)?, false).is_none() {
+                    self.mend()?;
+                }
+            }
+            dirty = busy;
+        }
+        Ok(true)
+    }
+
+    /// Records that the file holds every change before `redo`, which `write_all` has seen to.
+    pub fn checkpoint(self, redo: Lsn, log_end: Lsn, page_count: Option<u64>, note: Note) -> Result<()> {
+        let (cache, state) = (self.cache, &self.cache.state);
+        let _held = self.writer()?;
+        // Relaxed: the write latch orders these. The sequence moves first, so that later batches
+        // count as newer than the header on disk, whether or not this one gets there.
+        let sequence = state.sequence.fetch_add(1, Relaxed) + 1;
+        let flushed = &state.extent.flushed_count;
+        let count = page_count.map_or(0, |count| count.max(flushed.load(Relaxed)));
+        let (identity, is_store) = (cache.file.identity(), page_count.is_none().into());
+        let header = Checkpoint {
+            identity,
+            is_store,
+            sequence,
+            page_count: count,
+            redo: redo.0,
+            log_end: log_end.0,
+            note,
+        };
+        cache.file.write_header(&header)?;
+        kill_point!("checkpoint.header_written");
+        flushed.store(count, Relaxed);
+        // Pairs with the acquire in `Cache::redo`.
+        state.extent.redo.store(redo.0, Release);
+        state.checkpoints.fetch_add(1, Relaxed);
+        Ok(())
+    }
+
+    /// Starts the pool in a new region, finishing the batch that a crash cut short.
+    pub fn recover(self, header: &Checkpoint) -> Result<()> {
+        let (file, state) = (&self.cache.file, &self.cache.state);
+        file.ensure_double()?;
+        let mut sequence = header.sequence;
+        // A batch from before the checkpoint could only hide later damage.
+        if let Some((mut batch, follows)) = file.read_copy(sequence)? {
+            if batch.latest_change() > self.journal.end() {
+                return Err(file.data().damaged(
+                    0,
+                    "its double-write file is newer than the log, as if the files were of two moments",
+                ));
+            }
+            sequence = follows;
+            // The copy itself may be in the page cache alone.
+            file.write_copy(&mut batch, sequence)?;
+            file.write_in_place(&batch)?;
+        }
+        // Relaxed: nobody else is attached until the door opens.
+        state.sequence.store(sequence, Relaxed);
+        state.extent.redo.store(header.redo, Relaxed);
+        state.extent.page_count.store(header.page_count, Relaxed);
+        state.extent.flushed_count.store(header.page_count, Relaxed);
+        Ok(())
+    }
+}

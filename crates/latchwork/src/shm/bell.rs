@@ -1,0 +1,70 @@
+//! A bell: any number of clients sleep on one word, and one call wakes them.
+//!
+//! A sleeper listens, checks its condition, then sleeps. A ringer changes the condition, then
+//! rings. Listeners leave nothing behind that their death could spoil.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use super::{SlotId, Wait, shared_struct};
+use crate::Result;
+use crate::os::sync::{AtomicU32, fence, futex_wake};
+
+const LISTENED_TO: u32 = 1;
+const RING: u32 = 2;
+
+shared_struct! {
+    pub struct Bell {
+        /// The count of rings that anyone listened to, above the `LISTENED_TO` bit.
+        word: AtomicU32,
+    }
+}
+
+impl Bell {
+    /// Returns the token to sleep with.
+    pub fn listen(&self) -> u32 {
+        let token = self.word.fetch_or(LISTENED_TO, SeqCst) | LISTENED_TO;
+        // Pairs with the fence in `strike`: either it sees our bit, or we see its change.
+        fence(SeqCst);
+        token
+    }
+
+    pub fn has_rung_since(&self, token: u32) -> bool {
+        // Pairs with the update in `strike`.
+        self.word.load(SeqCst) != token
+    }
+
+    pub fn sleep(&self, token: u32, wait: &mut Wait<'_>, holder: Option<SlotId>) -> Result<bool> {
+        wait.sleep(&self.word, token, holder)
+    }
+
+    pub fn ring_all(&self) {
+        if self.strike() {
+            self.wake_all();
+        }
+    }
+
+    /// Rings without the system call. If it returns true, `wake_all` must follow.
+    #[inline]
+    pub fn strike(&self) -> bool {
+        self.advance(!LISTENED_TO)
+    }
+
+    pub fn wake_all(&self) {
+        futex_wake(&self.word, u32::MAX);
+    }
+
+    /// Wakes one sleeper, and turns back those about to sleep.
+    pub fn ring_one(&self) {
+        if self.advance(u32::MAX) {
+            futex_wake(&self.word, 1);
+        }
+    }
+
+    #[inline]
+    fn advance(&self, keep: u32) -> bool {
+        // Pairs with the fence in `listen`.
+        fence(SeqCst);
+        let ring = |word: u32| (word & LISTENED_TO != 0).then_some(word.wrapping_add(RING) & keep);
+        self.word.fetch_update(SeqCst, Relaxed, ring).is_ok()
+    }
+}

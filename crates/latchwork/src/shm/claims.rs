@@ -1,0 +1,163 @@
+//! Tables whose entries a process claims, and loses when it dies: the slots and the marks.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::{Arc, PoisonError};
+
+use super::{Layout, Line, Part, Place, Region, Shareable, shared_struct};
+use crate::error::Commas;
+use crate::os::map::Mapping;
+use crate::os::sync::{AtomicU32, AtomicU64};
+use crate::{Error, Result};
+
+/// Entries are given space this many at a time.
+const BATCH: usize = 128;
+
+shared_struct! {
+    struct Extent {
+        /// No entry at or past this index has ever been claimed.
+        used: AtomicU32,
+        /// Entries below this index have space.
+        backed: AtomicU32,
+    }
+}
+
+pub struct ClaimsPlace<T>(Place<Line<Extent>>, Place<[AtomicU32]>, Place<[T]>);
+
+impl<T: Shareable> ClaimsPlace<T> {
+    pub fn lay_out(layout: &mut Layout, count: usize) -> Self {
+        Self(layout.one(), layout.many(count), layout.many_lazy(count, BATCH))
+    }
+
+    pub fn within(&self, mapping: &Arc<Mapping>) -> Claims<T> {
+        Claims {
+            extent: self.0.within(mapping),
+            owners: self.1.within(mapping),
+            entries: self.2.within(mapping),
+        }
+    }
+}
+
+pub struct Claims<T> {
+    extent: Part<Line<Extent>>,
+    /// Each entry's `Region::owner`, or zero.
+    owners: Part<[AtomicU32]>,
+    pub entries: Part<[T]>,
+}
+
+impl<T> Claims<T> {
+    #[inline]
+    pub fn used(&self) -> usize {
+        // Pairs with the `fetch_max` in `claim`: a scan covers every entry stored to before it.
+        (self.extent.used.load(SeqCst) as usize).min(self.owners.len())
+    }
+
+    pub fn owner(&self, index: usize) -> u32 {
+        // Pairs with the exchange in `claim`.
+        self.owners[index].load(Acquire)
+    }
+
+    pub fn owned_by(&self, owner: u32) -> impl Iterator<Item = usize> {
+        (0..self.used()).filter(move |&index| self.owner(index) == owner)
+    }
+
+    /// Takes the lowest free entry from `first` on, clearing up after the dead if there is none.
+    pub fn claim(&self, region: &Region, first: usize) -> Result<Option<usize>> {
+        let owner = region.owner.load(Relaxed);
+        for swept in [false, true] {
+            if swept {
+                region.reap_all();
+            }
+            for (index, entry) in self.owners.iter().enumerate().skip(first) {
+                if entry.load(Relaxed) != 0 {
+                    continue;
+                }
+                self.back(region, index)?;
+                // Before the claim, so that a reaper's scan reaches whatever we own.
+                self.extent.used.fetch_max(index as u32 + 1, SeqCst);
+                // Pairs with the store in `free`.
+                if entry.compare_exchange(0, owner, AcqRel, Relaxed).is_ok() {
+                    return Ok(Some(index));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn back(&self, region: &Region, index: usize) -> Result<()> {
+        // Relaxed: the kernel orders the claim against the page faults that follow.
+        let backed = (self.extent.backed.load(Relaxed) as usize).max(BATCH);
+        if index >= backed {
+            let fresh = &self.entries[backed..(index + BATCH).min(self.entries.len())];
+            region.claim(fresh, size_of_val(fresh))?;
+            self.extent.backed.fetch_max((backed + fresh.len()) as u32, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Frees and clears every entry. Nobody else is attached.
+    pub fn reset(&self, clear: impl Fn(&T)) {
+        for index in 0..self.used() {
+            clear(&self.entries[index]);
+            self.free(index);
+        }
+    }
+
+    pub fn free(&self, index: usize) {
+        // Pairs with the exchange in `claim`.
+        self.owners[index].store(0, Release);
+    }
+}
+
+/// A word that one process publishes to all, and that returns to zero when the process ends.
+pub struct Mark(usize);
+
+impl Region {
+    pub fn claim_mark(&self) -> Result<Mark> {
+        if let Some(index) = self.spare_marks.lock().unwrap_or_else(PoisonError::into_inner).pop() {
+            return Ok(Mark(index));
+        }
+        self.marks.claim(self, 0)?.map(Mark).ok_or_else(|| {
+            let limit = self.marks.entries.len();
+            let detail = format!(
+                "too many open snapshots, iterators and transactions; the limit is {}, four for each of `max_clients`",
+                Commas(limit)
+            );
+            Error::limit(self.path(), limit, detail)
+        })
+    }
+
+    #[inline]
+    pub fn mark(&self, mark: &Mark) -> &AtomicU64 {
+        &self.marks.entries[mark.0]
+    }
+
+    /// Ends a mark, which must not be used again.
+    pub fn release_mark(&self, mark: &Mark) {
+        const KEPT: usize = 3;
+        if self.is_inherited() {
+            return;
+        }
+        // Pairs with the load in `marks`: what was read under the mark was read before it went.
+        self.mark(mark).store(0, Release);
+        let mut spare = self.spare_marks.lock().unwrap_or_else(PoisonError::into_inner);
+        if spare.len() < KEPT { spare.push(mark.0) } else { self.marks.free(mark.0) }
+    }
+
+    /// How many entries a pass over the marks reads.
+    pub fn marks_used(&self) -> usize {
+        self.marks.used()
+    }
+
+    /// Each mark that is not zero, with its index.
+    pub fn marks(&self) -> impl Iterator<Item = (usize, u64)> {
+        // Pairs with the store of whoever publishes the mark, and with `release_mark`.
+        let values = self.marks.entries[..self.marks.used()].iter().map(|mark| mark.load(SeqCst));
+        values.enumerate().filter(|&(_, value)| value != 0)
+    }
+
+    /// The id of the process that holds the mark at `index`, once any dead holder is cleared away.
+    pub fn live_holder_of_mark(&self, index: usize) -> Option<u32> {
+        self.reap(self.marks.owner(index));
+        self.pid(self.marks.owner(index))
+    }
+}

@@ -1,0 +1,181 @@
+//! Laying typed parts out in a region, and reaching them safely.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::os::map::Mapping;
+use crate::os::sync::{AtomicU16, AtomicU32, AtomicU64};
+
+/// A type that may live in a region.
+///
+/// # Safety
+/// It is made of atomics alone, so any bytes are a valid value and other processes may change them.
+pub unsafe trait Shareable: Sync {}
+
+// SAFETY: an atomic.
+unsafe impl Shareable for AtomicU16 {}
+// SAFETY: an atomic.
+unsafe impl Shareable for AtomicU32 {}
+// SAFETY: an atomic.
+unsafe impl Shareable for AtomicU64 {}
+// SAFETY: made of shareable elements alone.
+unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
+// SAFETY: made of one shareable field.
+unsafe impl<T: Shareable> Shareable for Line<T> {}
+
+/// A value with a cache line to itself.
+#[repr(C, align(64))]
+pub struct Line<T>(T);
+
+impl<T> Deref for Line<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// Declares a struct that may live in a region, and checks that each of its fields may.
+macro_rules! shared_struct {
+    ($(#[$meta:meta])* $vis:vis struct $name:ident {
+        $($(#[$field_meta:meta])* $field_vis:vis $field:ident: $type:ty),* $(,)?
+    }) => {
+        #[repr(C)]
+        $(#[$meta])*
+        $vis struct $name { $($(#[$field_meta])* $field_vis $field: $type),* }
+
+        #[allow(unsafe_code)]
+        // SAFETY: the bounds make every field shareable.
+        unsafe impl $crate::shm::Shareable for $name where $($type: $crate::shm::Shareable),* {}
+    };
+}
+pub(crate) use shared_struct;
+
+/// Hands out the offsets of a region's parts. Every process gets the same ones from the same calls.
+#[derive(Default)]
+pub struct Layout {
+    pub(super) size: usize,
+    /// What must have real space before the region is used. The rest is claimed as it is needed.
+    pub(super) eager: Vec<Range<usize>>,
+}
+
+/// Where a part lies in a region.
+pub struct Place<T: ?Sized> {
+    offset: usize,
+    count: usize,
+    part: PhantomData<T>,
+}
+
+impl Layout {
+    pub fn one<T: Shareable>(&mut self) -> Place<T> {
+        let Place { offset, .. } = self.many::<T>(1);
+        Place { offset, count: 1, part: PhantomData }
+    }
+
+    pub fn many<T: Shareable>(&mut self, count: usize) -> Place<[T]> {
+        self.many_lazy(count, count)
+    }
+
+    /// `count` elements, of which only the first `eager` have space until more is claimed.
+    pub fn many_lazy<T: Shareable>(&mut self, count: usize, eager: usize) -> Place<[T]> {
+        let offset = self.take(count * size_of::<T>(), eager * size_of::<T>(), align_of::<T>());
+        Place { offset, count, part: PhantomData }
+    }
+
+    /// `len` plain bytes, of which only the first `eager` have space until more is claimed.
+    pub fn bytes(&mut self, len: usize, eager: usize, align: usize) -> Place<Bytes> {
+        Place { offset: self.take(len, eager, align), count: len, part: PhantomData }
+    }
+
+    fn take(&mut self, len: usize, eager: usize, align: usize) -> usize {
+        let offset = self.size.next_multiple_of(align.max(64));
+        self.size = offset + len;
+        match self.eager.last_mut() {
+            Some(last) if offset - last.end < 4096 => last.end = offset + eager.min(len),
+            _ => self.eager.push(offset..offset + eager.min(len)),
+        }
+        offset
+    }
+}
+
+impl<T: ?Sized> Place<T> {
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+
+    fn address(&self, mapping: &Mapping, len: usize) -> NonNull<u8> {
+        assert!(self.offset + len <= mapping.len(), "a part lies outside its region");
+        NonNull::new(mapping.base().wrapping_add(self.offset)).expect("a mapping is not at zero")
+    }
+}
+
+impl<T: Shareable> Place<T> {
+    pub fn within(&self, mapping: &Arc<Mapping>) -> Part<T> {
+        let pointer = self.address(mapping, size_of::<T>()).cast();
+        Part { pointer, _mapping: Arc::clone(mapping) }
+    }
+}
+
+impl<T: Shareable> Place<[T]> {
+    pub fn within(&self, mapping: &Arc<Mapping>) -> Part<[T]> {
+        let first = self.address(mapping, self.count * size_of::<T>()).cast();
+        Part { pointer: NonNull::slice_from_raw_parts(first, self.count), _mapping: Arc::clone(mapping) }
+    }
+}
+
+impl Place<Bytes> {
+    pub fn within(&self, mapping: &Arc<Mapping>) -> Bytes {
+        let start = self.address(mapping, self.count);
+        Bytes { start, len: self.count, _mapping: Arc::clone(mapping) }
+    }
+}
+
+/// A typed part of a region, which it keeps mapped.
+pub struct Part<T: ?Sized> {
+    pointer: NonNull<T>,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: it acts as a `&T`.
+unsafe impl<T: ?Sized + Sync> Send for Part<T> {}
+// SAFETY: it acts as a `&T`.
+unsafe impl<T: ?Sized + Sync> Sync for Part<T> {}
+
+impl<T: ?Sized> Deref for Part<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: `Place` made it: aligned, inside a mapping that we keep, of a shareable type.
+        unsafe { self.pointer.as_ref() }
+    }
+}
+
+/// Plain bytes of a region, which it keeps mapped. Its owner's protocol says who may touch which.
+pub struct Bytes {
+    start: NonNull<u8>,
+    len: usize,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: it only hands out a raw address.
+unsafe impl Send for Bytes {}
+// SAFETY: it only hands out a raw address.
+unsafe impl Sync for Bytes {}
+
+impl Bytes {
+    /// The address of `len` bytes at `offset`.
+    #[inline]
+    pub fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset + len <= self.len, "bytes lie outside their part");
+        self.start.as_ptr().wrapping_add(offset)
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}

@@ -1,0 +1,256 @@
+//! One process's attachment to a region.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex, Weak};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::claims::{Claims, ClaimsPlace};
+use super::client::{RESERVED_SLOTS, Slot};
+use super::door::Locks;
+use super::{Client, Layout, Line, Part, Patience, Place, shared_struct};
+use crate::Result;
+use crate::disk::format::SECTOR;
+use crate::error::Context;
+use crate::os::fork::Generation;
+use crate::os::map::{HUGE_PAGE, Mapping};
+use crate::os::sync::{AtomicU32, AtomicU64};
+use crate::os::{self, files};
+
+pub const DEFAULT_MAX_CLIENTS: usize = 8192;
+/// Slot numbers are 16 bits.
+pub const MOST_CLIENTS: usize = 65_000;
+const MARKS_PER_CLIENT: usize = 4;
+
+/// The sizes that the first opener chose, from which every process derives the same layout.
+#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Shape {
+    pub max_clients: u64,
+    pub sizes: [u64; 3],
+}
+
+/// Where in a region a log's ring and marks are, for salvage by any version of the library.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RingNote {
+    pub epoch_at: u64,
+    pub durable_at: u64,
+    pub reserved_at: u64,
+    pub ring_at: u64,
+    pub ring_size: u64,
+}
+
+/// Frees the latches of a dead process's slots. False if it must be tried again later.
+pub type Undertaker = fn(&[Client<'_>]) -> bool;
+
+/// What one process chooses for itself.
+#[derive(Clone)]
+pub struct Settings {
+    pub patience: Patience,
+    pub huge_pages: bool,
+    pub undertaker: Undertaker,
+}
+
+shared_struct! {
+    pub struct Common {
+        /// No waiter looks for deaths before this time.
+        pub patrol_after: AtomicU64,
+        pub patrol_cursor: AtomicU32,
+        pub process_cursor: AtomicU32,
+        pub reap_cursor: AtomicU32,
+        /// Processes that died holding, or waiting for, a latch.
+        pub resets: AtomicU64,
+        /// Zero until huge pages are asked for; then `REFUSED` or `GRANTED`.
+        huge: AtomicU32,
+    }
+}
+
+const REFUSED: u32 = 1;
+const GRANTED: u32 = 2;
+
+/// The places of what every region has. The caller lays its own parts out after these.
+pub(super) struct Basics {
+    common: Place<Line<Common>>,
+    processes: Place<[AtomicU32]>,
+    slots: ClaimsPlace<Slot>,
+    marks: ClaimsPlace<Line<AtomicU64>>,
+}
+
+/// The first sector describes the region; the path of its lock file follows.
+pub(super) const LABEL_SIZE: usize = SECTOR + 4096;
+
+impl Basics {
+    pub fn lay_out(layout: &mut Layout, shape: &Shape) -> Self {
+        let clients = shape.max_clients as usize;
+        layout.bytes(LABEL_SIZE, LABEL_SIZE, 1);
+        Self {
+            common: layout.one(),
+            processes: layout.many(clients),
+            slots: ClaimsPlace::lay_out(layout, 1 + RESERVED_SLOTS + clients),
+            marks: ClaimsPlace::lay_out(layout, MARKS_PER_CLIENT * clients),
+        }
+    }
+}
+
+pub struct Region {
+    /// Tells this attachment from all others in this process and its ancestors.
+    pub(super) id: u64,
+    nonce: u64,
+    pub(super) generation: Generation,
+    pub(super) this: Weak<Region>,
+    /// What the user opened, for messages.
+    path: PathBuf,
+    pub(super) backing: Backing,
+    mapping: Arc<Mapping>,
+    eager: Vec<Range<usize>>,
+    pub(super) shape: Shape,
+    pub(super) settings: Settings,
+    pub(super) locks: Locks,
+    /// One more than this process's index in `processes`; zero until it has one, and after leaving.
+    pub(super) owner: std::sync::atomic::AtomicU32,
+    pub(super) common: Part<Line<Common>>,
+    /// The id of each attached process, for messages only; zero where there is none.
+    pub(super) processes: Part<[AtomicU32]>,
+    pub(super) slots: Claims<Slot>,
+    pub(super) marks: Claims<Line<AtomicU64>>,
+    pub(super) spare_marks: Mutex<Vec<usize>>,
+    /// Dead processes that one of our threads is clearing up after. Our threads share one lock
+    /// owner, so the byte lock does not keep them apart.
+    pub(super) reaping: Mutex<Vec<usize>>,
+}
+
+/// The file behind a region.
+pub(super) struct Backing {
+    pub file: File,
+    /// `None` for memory that only this process can reach.
+    pub path: Option<PathBuf>,
+}
+
+impl Region {
+    pub(super) fn map(
+        path: &Path,
+        (backing, nonce): (Backing, u64),
+        (shape, basics, layout): (Shape, Basics, Layout),
+        settings: Settings,
+        locks: Locks,
+    ) -> Result<Arc<Self>> {
+        let mapping = Arc::new(Mapping::new(&backing.file, layout.size).during("map the region", path)?);
+        os::fork::watch();
+        Ok(Arc::new_cyclic(|this| Self {
+            id: os::random() | 1,
+            nonce,
+            generation: Generation::current(),
+            this: this.clone(),
+            path: path.into(),
+            backing,
+            eager: layout.eager,
+            shape,
+            settings,
+            locks,
+            owner: 0.into(),
+            common: basics.common.within(&mapping),
+            processes: basics.processes.within(&mapping),
+            slots: basics.slots.within(&mapping),
+            marks: basics.marks.within(&mapping),
+            spare_marks: Mutex::default(),
+            reaping: Mutex::default(),
+            mapping,
+        }))
+    }
+
+    #[inline]
+    pub fn mapping(&self) -> &Arc<Mapping> {
+        &self.mapping
+    }
+
+    /// Tells this attachment from every other, in any process.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Tells this region from every other. It is the same in each attachment.
+    pub fn nonce(&self) -> u64 {
+        self.nonce
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The file behind the region.
+    pub fn location(&self) -> Option<&Path> {
+        self.backing.path.as_deref()
+    }
+
+    pub fn max_clients(&self) -> usize {
+        self.shape.max_clients as usize
+    }
+
+    /// Whether this attachment belongs to an ancestor of this process, and must not be touched.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.generation.is_inherited()
+    }
+
+    /// Whether this process made the attachment, and has not left.
+    pub fn is_attached(&self) -> bool {
+        !self.is_inherited() && self.owner.load(Relaxed) != 0
+    }
+
+    pub fn resets(&self) -> u64 {
+        self.common.resets.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn offset_of<T: ?Sized>(&self, part: *const T) -> usize {
+        part.addr() - self.mapping.base().addr()
+    }
+
+    /// Gives `len` bytes at `start` real space.
+    pub fn claim<T: ?Sized>(&self, start: *const T, len: usize) -> Result<()> {
+        let offset = self.offset_of(start);
+        let range = offset..offset + len;
+        // Pairs with the release in `ask_for_huge_pages`.
+        if self.common.huge.load(Acquire) == GRANTED {
+            self.collapse(range.clone());
+        }
+        self.allocate(range)
+    }
+
+    fn allocate(&self, range: Range<usize>) -> Result<()> {
+        files::allocate(&self.backing.file, range.start as u64, range.len() as u64)
+            .during("claim shared memory", self.location().unwrap_or(&self.path))
+    }
+
+    /// Moves what is in use to huge pages, and has all later claims follow. Best effort, and slow
+    /// enough to keep off the open path.
+    pub fn ask_for_huge_pages(&self) {
+        let huge = &self.common.huge;
+        if self.settings.huge_pages && huge.compare_exchange(0, REFUSED, Relaxed, Relaxed).is_ok() {
+            let granted = self.eager.iter().filter(|range| self.collapse((*range).clone())).count();
+            if granted > 0 {
+                // Pairs with the acquire in `claim`.
+                huge.store(GRANTED, Release);
+            }
+        }
+    }
+
+    pub fn has_huge_pages(&self) -> bool {
+        self.common.huge.load(Relaxed) == GRANTED
+    }
+
+    fn collapse(&self, range: Range<usize>) -> bool {
+        let collapsed = (range.start / HUGE_PAGE..range.end.div_ceil(HUGE_PAGE)).filter(|index| {
+            let start = index * HUGE_PAGE;
+            // The kernel declines a stretch with no page at all, and is quickest with just one.
+            start + HUGE_PAGE <= self.mapping.len()
+                && self.allocate(start..start + 1).is_ok()
+                && self.mapping.collapse(start..start + HUGE_PAGE)
+        });
+        collapsed.count() > 0
+    }
+}

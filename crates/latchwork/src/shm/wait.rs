@@ -1,0 +1,162 @@
+//! Sleeping. Every sleep is timed, so that the sleeper can notice a death, a timeout or a Ctrl-C.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::client::bump;
+use super::{Client, GROUPS, Group, Region, SlotId};
+use crate::os::sync::{self, AtomicU32, MILLISECOND, SECOND, now};
+use crate::{Error, Result};
+
+/// When a process gives a wait up.
+#[derive(Clone, Default)]
+pub struct Patience {
+    pub timeout: Option<Duration>,
+    pub interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+}
+
+impl Patience {
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupt.as_ref().is_some_and(|interrupt| interrupt())
+    }
+}
+
+/// One wait, of any number of sleeps. It costs nothing until the first.
+pub struct Wait<'r> {
+    client: Client<'r>,
+    group: Group,
+    timeout: Option<Duration>,
+    /// When the first sleep began, or zero.
+    began: u64,
+    next_tick: u64,
+    /// Whether it waits for news rather than for another client, so that nobody is to blame.
+    idle: bool,
+    reported: bool,
+}
+
+impl<'r> Wait<'r> {
+    #[inline]
+    pub fn new(client: Client<'r>, group: Group) -> Self {
+        let timeout = client.region.settings.patience.timeout;
+        Self { client, group, timeout, began: 0, next_tick: 0, idle: false, reported: false }
+    }
+
+    pub fn within(mut self, timeout: Option<Duration>) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Makes this a wait for news, which may rightly never come.
+    pub fn idle(mut self) -> Self {
+        self.idle = true;
+        self
+    }
+
+    pub fn client(&self) -> Client<'r> {
+        self.client
+    }
+
+    /// Sleeps while `word` holds `expected`, or less long. True if a tick has passed, after which
+    /// the caller should doubt that anyone is going to wake it.
+    pub fn sleep(&mut self, word: &AtomicU32, expected: u32, holder: Option<SlotId>) -> Result<bool> {
+        self.pass_time(holder, |nanos| sync::futex_wait(word, expected, nanos))
+    }
+
+    /// Sleeps a moment, for a change that nobody announces.
+    pub fn nap(&mut self) -> Result<bool> {
+        self.pass_time(None, |nanos| sync::nap(nanos.min(MILLISECOND / 5)))
+    }
+
+    pub fn waited(&self) -> Duration {
+        Duration::from_nanos(if self.began == 0 { 0 } else { now() - self.began })
+    }
+
+    fn pass_time(&mut self, holder: Option<SlotId>, sleep: impl FnOnce(u64)) -> Result<bool> {
+        let (region, slot) = (self.client.region, self.client.slot);
+        let time = now();
+        if self.began == 0 {
+            (self.began, self.next_tick) = (time, time + self.tick(time, time));
+        }
+        // The deadline and the ticks are absolute, so a stream of signals postpones neither.
+        let deadline =
+            self.timeout.map_or(u64::MAX, |timeout| self.began.saturating_add(sync::nanos(timeout)));
+        if time >= deadline {
+            region.patrol(holder);
+            let holder = holder.and_then(|slot| region.pid_of(slot));
+            return Err(Error::Timeout {
+                path: region.path().into(),
+                what: self.group.name,
+                waited: self.waited(),
+                holder,
+            });
+        }
+        if time < self.next_tick {
+            // Relaxed: these two are for display, and hints to the patrol.
+            slot.waiting_for.store(holder.map_or(0, |holder| holder.0), Relaxed);
+            slot.waiting_in.store(if self.idle { 0 } else { u16::from(self.group.index) + 1 }, Relaxed);
+            sleep(self.next_tick.min(deadline) - time);
+            slot.waiting_in.store(0, Relaxed);
+            return Ok(false);
+        }
+        self.next_tick = time + self.tick(self.began, time);
+        if region.settings.patience.is_interrupted() {
+            return Err(Error::Interrupted);
+        }
+        if !self.idle {
+            region.patrol(holder);
+            if time - self.began > SECOND && !std::mem::replace(&mut self.reported, true) {
+                let holder = holder.and_then(|slot| region.pid_of(slot));
+                tracing::warn!(path = %region.path().display(), what = self.group.name, holder, "long wait");
+            }
+        }
+        Ok(true)
+    }
+
+    /// The time to the next tick. It grows with the clients, so that their ticks together stay
+    /// rare, and with the wait so far.
+    fn tick(&self, began: u64, time: u64) -> u64 {
+        let region = self.client.region;
+        if self.idle {
+            return if region.settings.patience.interrupt.is_some() { SECOND / 10 } else { SECOND };
+        }
+        let crowd = region.slots.used() as u64 * (MILLISECOND / 10);
+        5 * MILLISECOND + crowd + ((time - began) / 8).min(SECOND / 10)
+    }
+}
+
+impl Drop for Wait<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.began != 0 && !self.idle {
+            let [count, nanos] = &self.client.slot.waits[usize::from(self.group.index) % GROUPS];
+            bump(count, 1);
+            bump(nanos, now() - self.began);
+        }
+    }
+}
+
+impl Region {
+    pub fn timeout(&self) -> Option<Duration> {
+        self.settings.patience.timeout
+    }
+
+    /// Whether the user wants long work given up.
+    pub fn is_interrupted(&self) -> bool {
+        self.settings.patience.is_interrupted()
+    }
+
+    /// How often clients have slept on the group at `index`, and for how long in all.
+    pub fn waits(&self, index: usize) -> (u64, Duration) {
+        let sum = |field: usize| self.slots().map(|(_, slot)| slot.waits[index][field].load(Relaxed)).sum();
+        (sum(0), Duration::from_nanos(sum(1)))
+    }
+
+    /// Each sleeping client's process, the index of its group, and the process that it waits for.
+    pub fn sleepers(&self) -> impl Iterator<Item = (u32, usize, Option<u32>)> {
+        self.slots().filter_map(|(id, slot)| {
+            let group = usize::from(slot.waiting_in.load(Relaxed)).checked_sub(1)?;
+            Some((self.pid_of(id)?, group, self.pid_of(SlotId(slot.waiting_for.load(Relaxed)))))
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! Backups: a snapshot, loaded in key order into a new database that is named only when whole.
+
+use std::fs::{self, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use super::directory::{DATA, Directory};
+use super::{Db, Durability, Options};
+use crate::disk::Files;
+use crate::error::Context;
+use crate::log::Lsn;
+use crate::os::{self, files::parent};
+use crate::pool::PageFile;
+use crate::{Error, Result};
+
+/// How much is copied in one commit, counting what each entry takes in memory.
+const BATCH: usize = 8 << 20;
+const ENTRY_OVERHEAD: usize = 128;
+
+pub fn write(source: &Db, destination: &Path) -> Result<()> {
+    let exists =
+        || Error::refused(destination, "already exists, and a backup never overwrites; name a new directory");
+    let name =
+        destination.file_name().filter(|_| destination.symlink_metadata().is_err()).ok_or_else(exists)?;
+    let files = Files::real();
+    files.create_dir(parent(destination))?;
+    let draft = parent(destination).join(format!("{}.partial-{:08x}", name.display(), os::random() as u32));
+    let draft = Directory { files: files.clone(), path: draft };
+    let written = files.create_dir(&draft.path).and_then(|()| copy(source, &draft)).and_then(|()| {
+        files
+            .rename(&draft.path, destination)
+            .map_err(|error| if error.is_io(ErrorKind::AlreadyExists) { exists() } else { error })
+    });
+    if written.is_err() {
+        let _ = fs::remove_dir_all(&draft.path);
+    }
+    written.and_then(|()| files.sync_name(destination))
+}
+
+fn copy(source: &Db, draft: &Directory) -> Result<()> {
+    // The copy is no more readable than the original.
+    let mode = source.path().metadata().during("measure", source.path())?.permissions().mode();
+    fs::set_permissions(&draft.path, Permissions::from_mode(mode | 0o700))
+        .during("set its mode", &draft.path)?;
+
+    let (engine, snapshot) = (source.engine()?, source.snapshot()?);
+    let mut options = Options::new().durability(Durability::Relaxed).cache_size(32 << 20).max_clients(1);
+    // Through the plain disk, with a region of its own: nobody else has any business here.
+    options.tuning.disk = Some(draft.files.0.clone());
+    let target = options.open(&draft.path)?;
+    for name in snapshot.tables()? {
+        let (mut entries, to) = (snapshot.iter(&source.table(&name)?), target.create_table(&name)?);
+        let (mut batch, mut size) = (target.begin()?, 0);
+        while let Some((key, value)) = entries.next_ref().transpose()? {
+            batch.put(&to, key, value)?;
+            size += key.len() + value.len() + ENTRY_OVERHEAD;
+            if size >= BATCH {
+                batch.commit()?;
+                (batch, size) = (target.begin()?, 0);
+                if engine.region.is_interrupted() {
+                    return Err(Error::Interrupted);
+                }
+            }
+        }
+        batch.commit()?;
+    }
+    target.close()?;
+    shed_log(draft)
+}
+
+/// Moves the closed draft's log on to a segment that does not exist yet, so that it needs none.
+fn shed_log(draft: &Directory) -> Result<()> {
+    let log = draft.log();
+    let mut control = log.read_control()?;
+    let end = Lsn(control.synced).align_up(control.segment_size as usize).0;
+    (control.start, control.synced) = (end, end);
+    log.write_control(&control)?;
+    let (file, mut header) = PageFile::open(&draft.files, &draft.join(DATA))?;
+    (header.redo, header.log_end) = (end, end);
+    file.write_header(&header)?;
+    file.remove_double()?;
+    log.list()?.into_iter().try_for_each(|number| draft.files.remove(&log.segment_path(number)))?;
+    draft.files.sync_dir(&draft.path)
+}

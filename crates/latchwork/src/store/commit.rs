@@ -1,0 +1,235 @@
+//! Committing: in one step if possible, behind the gate if not, and then waiting for the disk.
+
+use std::cell::{Cell, RefCell};
+
+use super::catalog;
+use super::engine::Engine;
+use super::keys::Bounds;
+use super::{Durability, Table};
+use crate::log::Lsn;
+use crate::os::kill_point;
+use crate::shm::Counter;
+use crate::tree::{Access, Attempt, Change, Commit, Cursor, Direction, Large, Move, Span, Write, Writer};
+use crate::{Error, Result};
+
+/// A commit that has been turned back this often, and twice more for each key, closes the gate.
+const PATIENCE: usize = 64;
+
+/// What is to be committed.
+pub struct Request<'r> {
+    /// In key order, one for each key.
+    pub writes: &'r [Write<'r>],
+    /// Each table that is written, and whether anything is put in it.
+    pub tables: &'r [(&'r Table, bool)],
+    pub reads: &'r [Span],
+    pub snapshot: Lsn,
+    pub durability: Durability,
+}
+
+thread_local! {
+    /// The databases whose `transact` this thread is inside.
+    static TRANSACTING: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Marks this thread as inside a database's `transact`, for as long as it lives.
+pub struct Transacting(());
+
+impl Transacting {
+    pub fn enter(engine: &Engine) -> Self {
+        let _ = TRANSACTING.try_with(|databases| databases.borrow_mut().push(engine.region.nonce()));
+        DEPTH.set(DEPTH.get() + 1);
+        Self(())
+    }
+}
+
+impl Drop for Transacting {
+    fn drop(&mut self) {
+        let _ = TRANSACTING.try_with(|databases| databases.borrow_mut().pop());
+        DEPTH.set(DEPTH.get() - 1);
+    }
+}
+
+impl Engine {
+    #[inline]
+    pub fn check_writable(&self) -> Result<()> {
+        if self.options.read_only {
+            return Err(Error::ReadOnly { path: self.path().into() });
+        }
+        if DEPTH.get() > 0
+            && TRANSACTING.try_with(|databases| databases.borrow().contains(&self.region.nonce())) == Ok(true)
+        {
+            let reason = "a write from inside `transact` would conflict with it for ever; write through the transaction";
+            return Err(Error::invalid(self.path(), reason));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn admit(&self) -> Result<Access<'_>> {
+        self.check_writable()?;
+        let access = self.access()?;
+        access.pages().check_writable()?;
+        self.apply_back_pressure(access)?;
+        self.state.turn.defer(access.client)?;
+        Ok(access)
+    }
+
+    #[inline]
+    pub fn commit(&self, request: &Request<'_>) -> Result<()> {
+        let end = self.install(request)?;
+        self.make_durable(end, request.durability)
+    }
+
+    /// Logs and installs a commit, and returns its end. `make_durable` must follow.
+    #[inline]
+    pub fn install(&self, request: &Request<'_>) -> Result<Lsn> {
+        let access = self.admit()?;
+        let struck = Cell::new(false);
+        let announce = || struck.set(self.strike(request.tables) | struck.get());
+        let installed = self.install_somehow(access, request, &announce);
+        if struck.get() {
+            self.wake_watchers(request.tables);
+        }
+        match &installed {
+            Ok(_) => access.client.count(Counter::Commits),
+            Err(Error::Conflict) => access.client.count(Counter::Conflicts),
+            Err(_) => {}
+        }
+        installed
+    }
+
+    #[inline]
+    fn install_somehow(&self, access: Access<'_>, request: &Request<'_>, announce: &dyn Fn()) -> Result<Lsn> {
+        let Request { snapshot, .. } = *request;
+        let reads = if self.options.tuning.validation { request.reads } else { &[] };
+        let durable = request.durability == Durability::Durable;
+        let mut gate_held_open = None;
+        for _ in 0..PATIENCE + 2 * request.writes.len().min(1024) {
+            let Some(writer) = access.writer() else {
+                gate_held_open = Some(access.hold_gate_open()?);
+                continue;
+            };
+            let attempt = |writes: &[Write<'_>]| {
+                writer.try_commit(&Commit { writes, reads, snapshot, durable, announce })
+            };
+            match self.with_catalog_entries(writer, request, attempt)? {
+                Attempt::Done(end) => return Ok(end),
+                Attempt::Conflict => return Err(Error::Conflict),
+                Attempt::Again => {}
+                Attempt::TooLarge => break,
+            }
+        }
+        drop(gate_held_open);
+        let mut large = access.close_gate()?;
+        if !large.is_unchanged(reads, snapshot)? {
+            return Err(Error::Conflict);
+        }
+        self.with_catalog_entries(large.writer(), request, |writes| self.write_large(&mut large, writes))?;
+        large.finish(durable, announce)
+    }
+
+    /// Calls `commit` with the request's writes, after an entry for each table that is new.
+    #[inline]
+    fn with_catalog_entries<T>(
+        &self,
+        writer: Writer<'_>,
+        request: &Request<'_>,
+        commit: impl FnOnce(&[Write<'_>]) -> Result<T>,
+    ) -> Result<T> {
+        let mut new = Vec::new();
+        for (table, _) in request
+            .tables
+            .iter()
+            .filter(|(table, is_put_in)| *is_put_in && !table.was_listed_in(writer.era()))
+        {
+            if self.is_listed(*writer, table.id(), table.name())? {
+                table.note_listed_in(writer.era());
+            } else {
+                new.push((catalog::entry_key(table.id()), table.name()));
+            }
+        }
+        if new.is_empty() {
+            return commit(request.writes);
+        }
+        new.sort_unstable();
+        let entries = new.iter().map(|(key, name)| Write { key, change: Change::Put(name.as_bytes()) });
+        commit(&entries.chain(request.writes.iter().copied()).collect::<Vec<_>>())
+    }
+
+    fn write_large(&self, large: &mut Large<'_>, writes: &[Write<'_>]) -> Result<()> {
+        let steps = Cell::new(0u32);
+        large.write(writes, &|end| {
+            self.notice_growth(end);
+            steps.set(steps.get().wrapping_add(1));
+            if steps.get().is_multiple_of(4096) && self.region.is_interrupted() {
+                Err(Error::Interrupted)
+            } else {
+                Ok(())
+            }
+        })
+    }
+
+    #[inline]
+    fn strike(&self, tables: &[(&Table, bool)]) -> bool {
+        // Pairs with the fence in `Bell::listen`: either we find the watcher, or it finds our pages.
+        crate::os::sync::fence(std::sync::atomic::Ordering::SeqCst);
+        let bells = tables.iter().filter_map(|(table, _)| self.state.watches.find(table.id()));
+        bells.filter(|bell| bell.strike()).count() > 0
+    }
+
+    #[cold]
+    fn wake_watchers(&self, tables: &[(&Table, bool)]) {
+        tables
+            .iter()
+            .filter_map(|(table, _)| self.state.watches.find(table.id()))
+            .for_each(|bell| bell.wake_all());
+    }
+
+    /// Waits, holding nothing, until the commit that ends at `end` is as durable as was asked.
+    #[inline]
+    pub fn make_durable(&self, end: Lsn, durability: Durability) -> Result<()> {
+        kill_point!("commit.installed");
+        let client = self.region.client()?;
+        self.notice_growth(end);
+        match durability {
+            Durability::Durable => self.tree.wal.commit(client, end),
+            Durability::Relaxed => self.sync_later(client),
+        }
+    }
+
+    /// Deletes the keys of `range`, however many, in one commit and little memory; with `unlist`,
+    /// the table too. Returns how many keys there were, and whether the table was listed.
+    pub fn clear(&self, table: &Table, range: &Bounds, unlist: bool) -> Result<(u64, bool)> {
+        const AT_ONCE: usize = 4096;
+        let access = self.admit()?;
+        let mut large = access.close_gate()?;
+        let was_listed = self.is_listed(access, table.id(), table.name())?;
+        if unlist {
+            self.write_large(
+                &mut large,
+                &[Write { key: &catalog::entry_key(table.id()), change: Change::Delete }],
+            )?;
+        }
+        let mut cursor = Cursor::new(&range.start..&range.end, Direction::Forward, large.boundary());
+        let (mut keys, mut count, mut is_done) = (Vec::new(), 0, false);
+        while !is_done {
+            match cursor.advance() {
+                Move::Entry => keys.push(cursor.key().to_vec()),
+                Move::NeedsLeaf => cursor.load(access, false)?,
+                Move::End => is_done = true,
+            }
+            if is_done || keys.len() == AT_ONCE {
+                let writes: Vec<_> = keys.iter().map(|key| Write { key, change: Change::Delete }).collect();
+                self.write_large(&mut large, &writes)?;
+                count += keys.drain(..).count() as u64;
+            }
+        }
+        let tables = [(table, false)];
+        let finished = large.finish(table.durability() == Durability::Durable, &|| _ = self.strike(&tables));
+        self.wake_watchers(&tables);
+        self.make_durable(finished?, table.durability())?;
+        access.client.count(Counter::Commits);
+        Ok((count, was_listed))
+    }
+}

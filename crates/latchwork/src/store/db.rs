@@ -1,0 +1,205 @@
+//! The database handle.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::commit::{Request, Transacting};
+use super::engine::Engine;
+use super::{CheckReport, Options, Snapshot, Stats, Table, Transaction, backup, keys};
+use crate::log::Lsn;
+use crate::os::fork::PerProcess;
+use crate::os::sync;
+use crate::{Error, Result};
+
+/// `transact` queues for a turn after this many conflicts.
+const CONFLICTS_BEFORE_TURN: u32 = 3;
+
+/// An open database.
+///
+/// Clones share one attachment, which ends when the last of them is dropped, along with every
+/// table, snapshot, iterator and transaction. In a forked child, a `Db` and its tables attach anew.
+#[derive(Clone)]
+pub struct Db(Arc<PerProcess<Attachment>>);
+
+struct Attachment(Arc<Engine>);
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.close() {
+            tracing::warn!(%error, "closing the database failed");
+        }
+    }
+}
+
+impl Db {
+    /// Opens the database in the directory `path`, which is made if it is missing.
+    /// See [`Options`] for other ways.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Options::new().open(path)
+    }
+
+    pub(super) fn open_with(path: &Path, options: &Options) -> Result<Self> {
+        Ok(Self(Arc::new(PerProcess::new(Attachment(Engine::open(path, options)?)))))
+    }
+
+    #[inline]
+    pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
+        let attach = |Attachment(inherited): &Attachment| {
+            let fresh = Attachment(Engine::open(inherited.path(), &inherited.options.clone().create(false))?);
+            if fresh.0.tree.wal.identity() != inherited.tree.wal.identity() {
+                return Err(Error::refused(
+                    inherited.path(),
+                    "was replaced since it was opened; open it again",
+                ));
+            }
+            Ok(fresh)
+        };
+        Ok(&self.0.get(attach)?.0)
+    }
+
+    /// The engine of the process that opened the handle, for what never changes.
+    pub(super) fn original(&self) -> &Engine {
+        &self.0.original().0
+    }
+
+    /// Whether both are handles to one database.
+    #[inline]
+    pub(super) fn is(&self, other: &Self) -> bool {
+        let identity = |db: &Self| db.original().tree.wal.identity();
+        Arc::ptr_eq(&self.0, &other.0) || identity(self) == identity(other) && self.path() == other.path()
+    }
+
+    /// The database's directory, as an absolute path.
+    pub fn path(&self) -> &Path {
+        self.original().path()
+    }
+
+    /// The table `name`, of 1 to 255 bytes. This writes nothing: a new table reads as empty, and
+    /// comes to exist when a key is first put in it.
+    pub fn table(&self, name: &str) -> Result<Table> {
+        let engine = self.engine()?;
+        engine.check_name(name)?;
+        let table = Table::new(self, name);
+        engine.with_spare_access(|access| engine.is_listed(access, table.id(), name))?;
+        Ok(table)
+    }
+
+    /// [`table`](Self::table), but the table exists from now on even if it stays empty.
+    pub fn create_table(&self, name: &str) -> Result<Table> {
+        let table = self.table(name)?;
+        let request = Request {
+            writes: &[],
+            tables: &[(&table, true)],
+            reads: &[],
+            snapshot: Lsn(0),
+            durability: table.durability(),
+        };
+        self.engine()?.commit(&request)?;
+        Ok(table)
+    }
+
+    /// The names of the tables that exist, in order.
+    pub fn tables(&self) -> Result<Vec<String>> {
+        self.snapshot()?.tables()
+    }
+
+    /// Deletes a table and all its keys, in one commit, and says whether it existed. Handles to it
+    /// stay usable: they see an empty table.
+    pub fn drop_table(&self, name: &str) -> Result<bool> {
+        let table = self.table(name)?;
+        Ok(self.engine()?.clear(&table, &keys::bounds(table.id(), &..), true)?.1)
+    }
+
+    /// The database as it is now, for as long as the snapshot is kept. It holds no writer up.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        Snapshot::new(self)
+    }
+
+    /// Begins a transaction, whose [`commit`](Transaction::commit) may give [`Error::Conflict`].
+    pub fn begin(&self) -> Result<Transaction> {
+        Transaction::new(self, false)
+    }
+
+    /// Runs `work` in a transaction, and commits if it returns `Ok`.
+    ///
+    /// On a conflict `work` runs again, so it should have no other effects. It always gets through
+    /// in the end. Inside it, a write to this database other than through the transaction is an error.
+    pub fn transact<T, E: From<Error>>(
+        &self,
+        mut work: impl FnMut(&mut Transaction) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let engine = self.engine()?;
+        let (mut turn, mut conflicts, mut pause) = (None, 0, 2);
+        loop {
+            if conflicts >= CONFLICTS_BEFORE_TURN && turn.is_none() {
+                turn = engine.state.turn.take(engine.region.client()?, conflicts - CONFLICTS_BEFORE_TURN)?;
+            }
+            turn.iter_mut().for_each(|turn| turn.renew());
+            let mut transaction = Transaction::new(self, true)?;
+            let outcome = {
+                let _inside = Transacting::enter(engine);
+                work(&mut transaction)
+            };
+            match transaction.install(outcome.is_ok()) {
+                Err(Error::Conflict) => {
+                    conflicts = conflicts.saturating_add(1);
+                    sync::spin(&mut pause);
+                }
+                installed => {
+                    // Others need not wait while we wait for the disk.
+                    drop(turn);
+                    installed?.wait(engine)?;
+                    return outcome;
+                }
+            }
+        }
+    }
+
+    /// Waits until every commit so far, by any process, is on disk.
+    pub fn sync(&self) -> Result<()> {
+        self.engine()?.sync()
+    }
+
+    /// Syncs, and reports what dropping the handle could only log.
+    ///
+    /// If clones, tables, snapshots or iterators are still alive, they go on working, and the last
+    /// of them to be dropped ends the attachment.
+    pub fn close(self) -> Result<()> {
+        match Arc::try_unwrap(self.0) {
+            Ok(last) => last.into_current().map_or(Ok(()), |attachment| attachment.0.close()),
+            Err(shared) => Self(shared).sync(),
+        }
+    }
+
+    /// Sizes, counters, and who is attached. It reads no table, so it is cheap.
+    pub fn stats(&self) -> Result<Stats> {
+        self.engine()?.stats()
+    }
+
+    /// Verifies every checksum, the order of keys, every link, and that each page is used exactly
+    /// once or free. Others may use the database; commits wait during the pass over its tree.
+    pub fn check(&self) -> Result<CheckReport> {
+        self.engine()?.check()
+    }
+
+    /// Writes a consistent, compact copy to the new directory `destination`, while writers go on.
+    /// The copy appears whole or not at all, and never in place of something else.
+    pub fn backup(&self, destination: impl AsRef<Path>) -> Result<()> {
+        backup::write(self, destination.as_ref())
+    }
+
+    /// Gives the space of deleted data and of old log back to the filesystem now. This also happens
+    /// by itself, a moment after writing stops. What an open snapshot sees stays.
+    pub fn reclaim(&self) -> Result<()> {
+        let engine = self.engine()?;
+        engine.check_writable()?;
+        engine.reclaim()
+    }
+}
+
+impl fmt::Debug for Db {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Db").field(&self.path()).finish()
+    }
+}

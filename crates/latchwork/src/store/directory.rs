@@ -1,0 +1,123 @@
+//! A database's directory: recognising one, and making one atomically.
+//!
+//! The data file is drafted first and named last. So a directory with the draft is being made, and
+//! one with a log but neither name has lost its data file.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use crate::disk::Files;
+use crate::disk::format::Header;
+use crate::log::{self, Lsn, Survey};
+use crate::os::{self, kill_point};
+use crate::pool::{Checkpoint, PageFile};
+use crate::tree::Tree;
+use crate::{Error, Result};
+
+pub const LOCK: &str = "latchwork.lock";
+pub const DATA: &str = "data";
+const DRAFT: &str = "data.new";
+
+#[derive(Clone)]
+pub struct Directory {
+    pub files: Files,
+    pub path: PathBuf,
+}
+
+impl Directory {
+    pub fn join(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    pub fn log(&self) -> log::Directory {
+        log::Directory { files: self.files.clone(), path: self.path.clone() }
+    }
+
+    /// Whether it holds a database. It is an error if it holds anything else. Changes nothing.
+    pub fn holds_database(&self) -> Result<bool> {
+        let names = match self.files.list(&self.path) {
+            Err(error) if error.is_io(ErrorKind::NotFound) => return Ok(false),
+            Err(error) if error.is_io(ErrorKind::NotADirectory) => {
+                return Err(self.foreign("it is a file, and a database is a directory"));
+            }
+            other => other?,
+        };
+        let has = |wanted: &str| names.iter().any(|name| name == wanted);
+        // Not by the listing, which can miss a name while it is being changed.
+        let data = match self.files.open_if_exists(&self.join(DATA), false) {
+            Err(error) if error.is_io(ErrorKind::IsADirectory) => {
+                return Err(self.foreign("it holds other files"));
+            }
+            other => other?,
+        };
+        if let Some(data) = data {
+            let mut magic = [0; 16];
+            let is_ours = data.read_at(&mut magic, 0).is_ok() && &magic == Checkpoint::MAGIC;
+            // With its companions there, it is ours and damaged, which opening it will say.
+            return if is_ours || has(LOCK) || has(log::Directory::CONTROL) {
+                Ok(true)
+            } else {
+                Err(self.foreign("it holds other files"))
+            };
+        }
+        // A power cut can take the lock file's name, which is never synced by itself.
+        let being_made = has(DRAFT) && (has(LOCK) || self.is_draft_ours());
+        let is_ours = |name: &&String| {
+            name.starts_with(LOCK)
+                || *name == "lost+found"
+                || being_made && [DRAFT, "log.new", log::Directory::CONTROL].contains(&name.as_str())
+        };
+        match names.iter().find(|name| !is_ours(name)) {
+            None => Ok(false),
+            Some(_) if has(log::Directory::CONTROL) && !has("log.lock") => {
+                Err(Error::damaged(&self.join(DATA), 0, "the file is missing"))
+            }
+            Some(name) => Err(self.foreign(&format!("it holds other files, such as {name:?}"))),
+        }
+    }
+
+    fn is_draft_ours(&self) -> bool {
+        let mut magic = [0; 16];
+        let read = self.files.open(&self.join(DRAFT), false).and_then(|draft| draft.read_at(&mut magic, 0));
+        read.is_ok() && [Checkpoint::MAGIC, &[0; 16]].contains(&&magic)
+    }
+
+    fn foreign(&self, why: &str) -> Error {
+        Error::refused(
+            &self.path,
+            format!("is not a latchwork database: {why}; name a database, or a new or empty directory"),
+        )
+    }
+
+    /// Makes an empty database. The door is held.
+    pub fn create(&self, segment_size: u64) -> Result<()> {
+        let (files, data, identity) = (&self.files, self.join(DATA), os::random());
+        files.sync_name(&self.path)?;
+        // An earlier try may have got as far as the log, which must not outlast its draft.
+        if files.open_if_exists(&self.log().control_path(), false)?.is_some() {
+            files.remove(&self.log().control_path())?;
+            files.sync_dir(&self.path)?;
+        }
+        PageFile::draft(files, &data, &Checkpoint::new(identity, true), &mut Tree::first_pages())?;
+        files.sync_dir(&self.path)?;
+        kill_point!("create.drafted");
+        self.log().create(identity, segment_size)?;
+        kill_point!("create.log_made");
+        PageFile::publish(files, &data)
+    }
+}
+
+/// Refuses a data file and a log that are not of one database at one moment.
+pub fn check_pair(data: &Path, log: &Path, header: &Checkpoint, survey: &Survey) -> Result<()> {
+    let fault = match () {
+        () if header.is_store == 0 => "is a pool's file, not a database's",
+        () if header.identity != survey.identity() => "belongs to another database than the log beside it",
+        () if Lsn(header.redo) < survey.start() => "is older than the log beside it",
+        () if Lsn(header.log_end.max(header.redo)) > survey.end() => "is newer than the log beside it",
+        () => return Ok(()),
+    };
+    Err(Error::refused(
+        data,
+        format!("{fault}, {}; put the files of one database, from one moment, together", log.display()),
+    ))
+}

@@ -1,0 +1,173 @@
+//! Seeing inside a database: its statistics, and the check of its files.
+
+use std::path::PathBuf;
+
+use super::catalog::CATALOG;
+use super::engine::Engine;
+use super::turn::TURN;
+use super::upkeep::UPKEEP;
+use crate::latch::GroupStats;
+use crate::shm::{Counter, Group};
+use crate::{Result, log, pool, tree};
+
+/// Each at its own index.
+const GROUPS: [Group; 10] = [
+    log::LANE,
+    log::SYNC,
+    log::SPACE,
+    pool::PAGE,
+    pool::PARTITION,
+    pool::WRITE_BACK,
+    tree::GATE,
+    tree::SNAPSHOTS,
+    UPKEEP,
+    TURN,
+];
+
+const _: () = {
+    let mut index = 0;
+    while index < GROUPS.len() {
+        assert!(GROUPS[index].index as usize == index);
+        index += 1;
+    }
+};
+
+/// A database's sizes and activity. Counters cover all processes, since the first of those now
+/// attached opened it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The disk space that the data files take.
+    pub data_bytes: u64,
+    /// The disk space that the log takes.
+    pub log_bytes: u64,
+    /// The pages, of 8 KiB, up to the last one in use.
+    pub pages: u64,
+    /// How many of those are free.
+    pub free_pages: u64,
+    /// The bytes of log that recovery would read.
+    pub log_since_checkpoint: u64,
+    /// The cache size in force, in bytes.
+    pub cache_size: u64,
+    /// How much of it has been used.
+    pub cache_used: u64,
+    /// Pages found in the cache.
+    pub cache_hits: u64,
+    /// Pages read from the file.
+    pub cache_misses: u64,
+    /// Commits that wrote, or tried to.
+    pub commits: u64,
+    /// Commits turned back by a conflict.
+    pub conflicts: u64,
+    /// Syncs of the log. Each covers a group of commits.
+    pub syncs: u64,
+    /// Processes that died holding or awaiting a latch, and were cleared up after.
+    pub resets: u64,
+    /// Checkpoints taken.
+    pub checkpoints: u64,
+    /// The limit in force.
+    pub max_clients: u64,
+    /// The file behind the shared memory; `None` if this process has it to itself.
+    pub region: Option<PathBuf>,
+    /// Whether the shared memory is on huge pages. A small database does not ask for them.
+    pub huge_pages: bool,
+    /// The ids of the attached processes, each as its own PID namespace knows it.
+    pub processes: Vec<u32>,
+    /// Who holds the oldest snapshot, iterator or transaction.
+    pub oldest_snapshot: Option<SnapshotHolder>,
+    /// The waits in each group of latches.
+    pub waits: Vec<GroupStats>,
+    /// The clients that are asleep in such a wait now.
+    pub blocked: Vec<Blocked>,
+}
+
+/// The holder of a snapshot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SnapshotHolder {
+    /// Its process.
+    pub pid: u32,
+    /// How much has been logged since the snapshot was taken.
+    pub log_bytes_behind: u64,
+}
+
+/// A client that waits for another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Blocked {
+    /// Its process.
+    pub pid: u32,
+    /// The name of the group of latches that it waits in.
+    pub group: String,
+    /// The process that it waits for, where there is just one.
+    pub holder: Option<u32>,
+}
+
+/// What [`Db::check`](super::Db::check) found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[must_use = "damage is reported in the report, not as an error"]
+pub struct CheckReport {
+    /// The pages, of 8 KiB, up to the last one in use.
+    pub pages: u64,
+    /// How many of those are free.
+    pub free_pages: u64,
+    /// The keys in all tables.
+    pub entries: u64,
+    /// The first hundred faults, each with its file and offset.
+    pub problems: Vec<String>,
+}
+
+impl CheckReport {
+    /// Whether nothing is wrong.
+    pub fn is_ok(&self) -> bool {
+        self.problems.is_empty()
+    }
+}
+
+impl Engine {
+    pub fn stats(&self) -> Result<Stats> {
+        let (region, tree, cache) = (&self.region, &self.tree, &self.tree.cache);
+        region.reap_some();
+        let (pages, free_pages) = self.with_spare_access(|access| access.page_counts())?;
+        let holder = |(pid, position)| SnapshotHolder { pid, log_bytes_behind: tree.wal.end() - position };
+        let blocked = |(pid, group, holder): (_, usize, _)| {
+            Some(Blocked { pid, group: GROUPS.get(group)?.name.into(), holder })
+        };
+        Ok(Stats {
+            data_bytes: cache.file().disk_use()?,
+            log_bytes: tree.wal.disk_use()?,
+            pages,
+            free_pages,
+            log_since_checkpoint: tree.wal.end() - cache.redo(),
+            cache_size: (cache.capacity() * pool::BLOCK) as u64,
+            cache_used: (cache.frames_used() * pool::BLOCK) as u64,
+            cache_hits: region.total(Counter::Hits),
+            cache_misses: region.total(Counter::Misses),
+            commits: region.total(Counter::Commits),
+            conflicts: region.total(Counter::Conflicts),
+            syncs: tree.wal.syncs(),
+            resets: region.resets(),
+            checkpoints: cache.checkpoints(),
+            max_clients: region.max_clients() as u64,
+            region: region.location().map(Into::into),
+            huge_pages: region.has_huge_pages(),
+            oldest_snapshot: tree.oldest_snapshot(region).map(holder),
+            processes: region.pids(),
+            waits: GROUPS
+                .iter()
+                .map(|group| GroupStats::read(region, group.index.into(), group.name))
+                .collect(),
+            blocked: region.sleepers().filter_map(blocked).collect(),
+        })
+    }
+
+    pub fn check(&self) -> Result<CheckReport> {
+        let access = self.access()?;
+        let tree::Findings { entries, problems } = access.check(&(CATALOG + 1).to_be_bytes())?;
+        let (pages, free_pages) = access
+            .page_counts()
+            .or_else(|error| if problems.is_empty() { Err(error) } else { Ok((0, 0)) })?;
+        Ok(CheckReport { pages, free_pages, entries, problems })
+    }
+}

@@ -1,0 +1,247 @@
+//! Iterating over a range from either end, with a transaction's own writes laid over it.
+
+use std::fmt;
+use std::iter::FusedIterator;
+use std::ops::Bound::{Excluded, Included};
+use std::sync::Arc;
+
+use super::keys::{Bounds, PREFIX};
+use super::transaction::{Reads, WriteSet};
+use super::{Entry, Snapshot};
+use crate::log::Lsn;
+use crate::tree::Direction::{self, Backward, Forward};
+use crate::tree::{Cursor, Move, Span, Value};
+use crate::{Error, Result};
+
+/// The entries of a range, as of one moment, from either end. After an error it yields no more.
+///
+/// It borrows nothing, so it can be kept or sent. [`next_ref`](Self::next_ref) lends each entry
+/// instead of allocating it.
+#[must_use = "an iterator reads nothing until it is consumed"]
+pub struct Iter {
+    /// `None` once it has ended.
+    snapshot: Option<Snapshot>,
+    /// What kept it from beginning.
+    error: Option<Error>,
+    /// The keys not yet yielded. While it `is_plain`, the one end in use is left where it began.
+    bounds: Bounds,
+    ends: [Option<End>; 2],
+    transaction: Option<(Arc<WriteSet>, Arc<Reads>)>,
+    /// Whether a cursor alone decides what comes next: one end is in use, and no transaction.
+    is_plain: bool,
+    /// The value last yielded, if it is the transaction's own.
+    own_value: Option<Arc<[u8]>>,
+    overflow: Vec<u8>,
+}
+
+struct End {
+    cursor: Cursor,
+    /// Whether the cursor is at an entry that has not been yielded.
+    is_ahead: bool,
+    /// Its entry among the transaction's reads.
+    span: Option<usize>,
+}
+
+impl End {
+    /// Moves to the next stored entry. False if there is none.
+    #[inline(always)]
+    fn advance(&mut self, snapshot: &Snapshot, reads: Option<&Reads>) -> Result<bool> {
+        let engine = snapshot.engine()?;
+        loop {
+            let found = match self.cursor.advance() {
+                Move::Entry => true,
+                Move::End => false,
+                Move::NeedsLeaf => {
+                    self.cursor.load(engine.access()?, !engine.options.read_only)?;
+                    continue;
+                }
+            };
+            if self.cursor.sync_needed > Lsn(0) {
+                let end = std::mem::take(&mut self.cursor.sync_needed);
+                reads.map_or_else(|| engine.wait_for_sync(end), |reads| reads.need_sync(engine, end))?;
+            }
+            return Ok(found);
+        }
+    }
+}
+
+impl Iter {
+    pub(super) fn new(snapshot: Result<Snapshot>, bounds: Bounds) -> Self {
+        let (snapshot, error) =
+            snapshot.map_or_else(|error| (None, Some(error)), |snapshot| (Some(snapshot), None));
+        Self {
+            snapshot,
+            error,
+            bounds,
+            ends: [None, None],
+            transaction: None,
+            is_plain: true,
+            own_value: None,
+            overflow: Vec::new(),
+        }
+    }
+
+    pub(super) fn within(self, writes: &Arc<WriteSet>, reads: &Arc<Reads>) -> Self {
+        Self { transaction: Some((Arc::clone(writes), Arc::clone(reads))), is_plain: false, ..self }
+    }
+
+    /// The next entry, lent until the next call.
+    #[inline]
+    pub fn next_ref(&mut self) -> Option<Result<(&[u8], &[u8])>> {
+        self.lend(Forward).transpose()
+    }
+
+    /// The next entry from the back, lent until the next call.
+    #[inline]
+    pub fn next_back_ref(&mut self) -> Option<Result<(&[u8], &[u8])>> {
+        self.lend(Backward).transpose()
+    }
+
+    /// The next key, and the length of its value, which is not read.
+    pub(super) fn next_key(&mut self) -> Result<Option<(&[u8], usize)>> {
+        Ok(self.step(Forward)?.then(|| match self.current(Forward) {
+            (key, Value::Overflow(_, len), _) => (key, len),
+            (key, _, value) => (key, value.len()),
+        }))
+    }
+
+    #[inline(always)]
+    fn lend(&mut self, direction: Direction) -> Result<Option<(&[u8], &[u8])>> {
+        if !self.step(direction)? {
+            return Ok(None);
+        }
+        if let (_, Value::Overflow(extent, len), _) = self.current(direction) {
+            let snapshot = self.snapshot.take().ok_or(Error::Forked)?;
+            snapshot.engine()?.access()?.read_overflow(extent, len, &mut self.overflow)?;
+            self.snapshot = Some(snapshot);
+            return Ok(Some((self.current(direction).0, &self.overflow)));
+        }
+        let (key, _, value) = self.current(direction);
+        Ok(Some((key, value)))
+    }
+
+    /// The entry that `step` found.
+    #[inline(always)]
+    fn current(&self, direction: Direction) -> (&[u8], Value, &[u8]) {
+        let (key, (kind, value)) = match (&self.own_value, &self.ends[direction as usize], direction) {
+            (None, Some(End { cursor, .. }), _) => (cursor.key(), cursor.value()),
+            (own, _, Forward) => (
+                &self.bounds.start[..self.bounds.start.len() - 1],
+                (Value::Inline, own.as_deref().unwrap_or_default()),
+            ),
+            (own, _, Backward) => (&self.bounds.end[..], (Value::Inline, own.as_deref().unwrap_or_default())),
+        };
+        (key.get(PREFIX..).unwrap_or_default(), kind, value)
+    }
+
+    #[inline(always)]
+    fn step(&mut self, direction: Direction) -> Result<bool> {
+        let stepped = match (&self.snapshot, &mut self.ends[direction as usize]) {
+            (Some(snapshot), Some(end)) if self.is_plain => end.advance(snapshot, None),
+            _ => self.step_slowly(direction),
+        };
+        if !matches!(stepped, Ok(true)) {
+            // Old versions need not be kept for an iterator that has ended.
+            (self.snapshot, self.transaction) = (None, None);
+        }
+        stepped
+    }
+
+    #[inline(never)]
+    fn step_slowly(&mut self, direction: Direction) -> Result<bool> {
+        let Some(snapshot) = &self.snapshot else { return self.error.take().map_or(Ok(false), Err) };
+        // Before any lock is taken: a forked child may have inherited it held.
+        snapshot.engine()?;
+        let (bounds, other) = (&mut self.bounds, if direction == Forward { Backward } else { Forward });
+        if let (true, Some(end)) = (self.is_plain, &self.ends[other as usize]) {
+            pass(bounds, other, end.cursor.key());
+            self.is_plain = false;
+        }
+        let end = self.ends[direction as usize].get_or_insert_with(|| End {
+            cursor: Cursor::new(&bounds.start..&bounds.end, direction, snapshot.position()),
+            is_ahead: false,
+            span: None,
+        });
+        if self.is_plain {
+            return end.advance(snapshot, None);
+        }
+        let (writes, reads) = self.transaction.as_ref().map(|(writes, reads)| (&**writes, &**reads)).unzip();
+        if let (Some(reads), None) = (reads, end.span) {
+            let from = if direction == Forward { &bounds.start } else { &bounds.end };
+            let spans = &mut reads.seen().spans;
+            end.span = Some(spans.len());
+            spans.push(Span { start: from.clone(), end: Some(from.clone()) });
+        }
+        let found = loop {
+            end.is_ahead = end.is_ahead || end.advance(snapshot, reads)?;
+            let remaining = bounds.start.as_slice()..bounds.end.as_slice();
+            let stored = end.is_ahead.then(|| end.cursor.key()).filter(|key| remaining.contains(key));
+            let own = writes.and_then(|writes| {
+                let mut own = writes.range::<[u8], _>((Included(remaining.start), Excluded(remaining.end)));
+                if direction == Forward { own.next() } else { own.next_back() }
+            });
+            let comes_first =
+                |own: &[u8], stored: &[u8]| if direction == Forward { own <= stored } else { own >= stored };
+            match (own.filter(|(own, _)| stored.is_none_or(|stored| comes_first(own, stored))), stored) {
+                (Some((key, value)), _) => {
+                    end.is_ahead &= stored != Some(key);
+                    pass(bounds, direction, key);
+                    self.own_value.clone_from(value);
+                    if value.is_some() {
+                        break true;
+                    }
+                }
+                (None, Some(key)) => {
+                    pass(bounds, direction, key);
+                    (end.is_ahead, self.own_value) = (false, None);
+                    break true;
+                }
+                (None, None) => break false,
+            }
+        };
+        if let (Some(reads), Some(span)) = (reads, end.span) {
+            let span = &mut reads.seen().spans[span];
+            // With no entry left, all that remained has been seen to be empty.
+            let reached = if found == (direction == Forward) { &bounds.start } else { &bounds.end };
+            if direction == Forward { span.end.get_or_insert_default() } else { &mut span.start }
+                .clone_from(reached);
+        }
+        Ok(found)
+    }
+}
+
+/// Takes `key`, and all before it in this direction, out of `bounds`.
+fn pass(bounds: &mut Bounds, direction: Direction, key: &[u8]) {
+    if direction == Forward {
+        key.clone_into(&mut bounds.start);
+        bounds.start.push(0);
+    } else {
+        key.clone_into(&mut bounds.end);
+    }
+}
+
+fn to_owned(entry: Result<(&[u8], &[u8])>) -> Result<Entry> {
+    entry.map(|(key, value)| (key.to_vec(), value.to_vec()))
+}
+
+impl Iterator for Iter {
+    type Item = Result<(Vec<u8>, Vec<u8>)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.next_ref().map(to_owned)
+    }
+}
+
+impl DoubleEndedIterator for Iter {
+    fn next_back(&mut self) -> Option<Self::Item> {
+        self.next_back_ref().map(to_owned)
+    }
+}
+
+impl FusedIterator for Iter {}
+
+impl fmt::Debug for Iter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Iter").field("snapshot", &self.snapshot).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,33 @@
+//! The store: databases, tables, transactions, and the upkeep that keeps them bounded.
+
+mod backup;
+mod catalog;
+mod commit;
+mod db;
+mod directory;
+mod engine;
+mod inspect;
+mod iter;
+mod keys;
+mod options;
+mod relaxed;
+mod snapshot;
+mod table;
+mod transaction;
+mod turn;
+mod upkeep;
+mod watch;
+mod worker;
+
+pub use db::Db;
+pub use inspect::{Blocked, CheckReport, SnapshotHolder, Stats};
+pub use iter::Iter;
+pub use keys::{KeyRange, MAX_KEY_SIZE, MAX_TRANSACTION_SIZE, MAX_VALUE_SIZE};
+pub use options::{Durability, Options};
+pub use snapshot::Snapshot;
+pub use table::{Table, TableSize};
+pub use transaction::Transaction;
+pub use watch::Watcher;
+
+/// A key and its value.
+type Entry = (Vec<u8>, Vec<u8>);

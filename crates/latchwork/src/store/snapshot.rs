@@ -1,0 +1,150 @@
+//! Snapshots: the whole database at one moment.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::engine::Engine;
+use super::keys::{self, Bounds, FullKey, KeyRange};
+use super::{Db, Entry, Iter, Table, catalog};
+use crate::log::Lsn;
+use crate::shm::Mark;
+use crate::tree::Value;
+use crate::{Error, Result};
+
+/// Every table as it was at one moment, whatever is committed afterwards.
+///
+/// It holds no writer up and no log back. The database keeps the old versions that it sees until
+/// it, its clones and its iterators are dropped. In a forked child it gives [`Error::Forked`].
+#[derive(Clone)]
+pub struct Snapshot(Arc<Open>);
+
+struct Open {
+    engine: Arc<Engine>,
+    mark: Mark,
+    position: Lsn,
+    /// Keeps the process attached.
+    db: Db,
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.engine.region.release_mark(&self.mark);
+    }
+}
+
+impl Snapshot {
+    pub(super) fn new(db: &Db) -> Result<Self> {
+        let engine = db.engine()?;
+        let (mark, position) = engine.tree.take_snapshot(&engine.region)?;
+        Ok(Self(Arc::new(Open { engine: Arc::clone(engine), mark, position, db: db.clone() })))
+    }
+
+    #[inline]
+    pub(super) fn engine(&self) -> Result<&Engine> {
+        if self.0.engine.region.is_inherited() { Err(Error::Forked) } else { Ok(&self.0.engine) }
+    }
+
+    /// The engine, if `table` is of its database.
+    #[inline]
+    pub(super) fn engine_for(&self, table: &Table) -> Result<&Engine> {
+        if !self.0.db.is(table.db()) {
+            let reason = format!(
+                "the table {:?} belongs to {}; get it from this database",
+                table.name(),
+                table.db().path().display()
+            );
+            return Err(Error::invalid(self.0.db.path(), reason));
+        }
+        self.engine()
+    }
+
+    pub(super) fn db(&self) -> &Db {
+        &self.0.db
+    }
+
+    #[inline]
+    pub(super) fn position(&self) -> Lsn {
+        self.0.position
+    }
+
+    /// Reads a key that has its prefix. Also returns what must be durable before that is acted on.
+    pub(super) fn read(&self, key: &[u8], out: &mut Vec<u8>, whole: bool) -> Result<(bool, Lsn)> {
+        let access = self.engine()?.access()?;
+        let (value, sync_needed) = access.get(key, Some(self.position()), out)?;
+        if let (Value::Overflow(extent, len), true) = (value, whole) {
+            access.read_overflow(extent, len, out)?;
+        }
+        Ok((!matches!(value, Value::Absent), sync_needed))
+    }
+
+    fn read_durably(&self, table: &Table, key: &[u8], out: &mut Vec<u8>, whole: bool) -> Result<bool> {
+        let (engine, mut full) = (self.engine_for(table)?, FullKey::new());
+        table.full_key(key, &mut full)?;
+        let (found, sync_needed) = self.read(&full, out, whole)?;
+        engine.wait_for_sync(sync_needed).map(|()| found)
+    }
+
+    pub(super) fn iter_over(&self, table: &Table, bounds: Bounds) -> Iter {
+        Iter::new(self.engine_for(table).map(|_| self.clone()), bounds)
+    }
+
+    /// The names of the tables that existed, in order.
+    pub fn tables(&self) -> Result<Vec<String>> {
+        catalog::names(self)
+    }
+
+    /// The value of `key`.
+    pub fn get(&self, table: &Table, key: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>> {
+        let mut value = Vec::new();
+        Ok(self.get_into(table, key, &mut value)?.then_some(value))
+    }
+
+    /// Puts the value of `key` in `buffer`, and says whether there is one. If not, `buffer` is empty.
+    pub fn get_into(&self, table: &Table, key: impl AsRef<[u8]>, buffer: &mut Vec<u8>) -> Result<bool> {
+        self.read_durably(table, key.as_ref(), buffer, true)
+    }
+
+    /// Whether `key` has a value. A large value is not read.
+    pub fn contains_key(&self, table: &Table, key: impl AsRef<[u8]>) -> Result<bool> {
+        self.read_durably(table, key.as_ref(), &mut Vec::new(), false)
+    }
+
+    /// Every entry, in key order.
+    pub fn iter(&self, table: &Table) -> Iter {
+        self.range(table, ..)
+    }
+
+    /// The entries whose keys are in `range`.
+    pub fn range(&self, table: &Table, range: impl KeyRange) -> Iter {
+        self.iter_over(table, keys::bounds(table.id(), &range))
+    }
+
+    /// The entries whose keys begin with `prefix`.
+    pub fn prefix(&self, table: &Table, prefix: impl AsRef<[u8]>) -> Iter {
+        self.iter_over(table, keys::prefix_bounds(table.id(), prefix.as_ref()))
+    }
+
+    /// The entry with the lowest key.
+    pub fn first(&self, table: &Table) -> Result<Option<Entry>> {
+        self.iter(table).next().transpose()
+    }
+
+    /// The entry with the highest key.
+    pub fn last(&self, table: &Table) -> Result<Option<Entry>> {
+        self.iter(table).next_back().transpose()
+    }
+}
+
+impl Engine {
+    /// Waits until a `Durable` commit that has been read is on disk.
+    #[inline]
+    pub fn wait_for_sync(&self, end: Lsn) -> Result<()> {
+        if end <= self.tree.wal.durable() { Ok(()) } else { self.tree.wal.flush(self.region.client()?, end) }
+    }
+}
+
+impl fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Snapshot").field("db", &self.0.db.path()).field("position", &self.position()).finish()
+    }
+}

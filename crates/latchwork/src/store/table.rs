@@ -1,0 +1,250 @@
+//! A table, and the operations that are each a commit or a snapshot of their own.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::commit::Request;
+use super::keys::{self, FullKey, KeyRange, MAX_KEY_SIZE, MAX_VALUE_SIZE};
+use super::{Db, Durability, Entry, Iter, Watcher, catalog};
+use crate::log::Lsn;
+use crate::tree::{Change, Value, Write};
+use crate::{Error, Result};
+
+/// Deleting a range of more keys than this takes the gate rather than a transaction's memory.
+const FEW_KEYS: usize = 1000;
+
+/// An ordered map from byte strings to byte strings. Each call is a transaction of its own.
+#[derive(Clone)]
+pub struct Table {
+    shared: Arc<Shared>,
+    id: u64,
+    durability: Durability,
+}
+
+struct Shared {
+    db: Db,
+    name: Box<str>,
+    /// One more than the gate's era in which the table was last seen in the catalog. Dropping a
+    /// table ends the era. Relaxed: it only saves a look-up.
+    listed_in: AtomicU64,
+}
+
+/// How much a table holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TableSize {
+    /// The number of keys.
+    pub entries: u64,
+    /// The length of all keys together.
+    pub key_bytes: u64,
+    /// The length of all values together.
+    pub value_bytes: u64,
+}
+
+impl Table {
+    pub(super) fn new(db: &Db, name: &str) -> Self {
+        let engine = db.original();
+        let shared = Arc::new(Shared { db: db.clone(), name: name.into(), listed_in: AtomicU64::new(0) });
+        Self {
+            shared,
+            id: catalog::table_id(engine.tree.wal.identity(), name),
+            durability: engine.options.durability,
+        }
+    }
+
+    #[inline]
+    pub(super) fn db(&self) -> &Db {
+        &self.shared.db
+    }
+
+    /// The prefix of its keys.
+    #[inline]
+    pub(super) fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub(super) fn durability(&self) -> Durability {
+        self.durability
+    }
+
+    #[inline]
+    pub(super) fn was_listed_in(&self, era: Option<u64>) -> bool {
+        era.is_some_and(|era| self.shared.listed_in.load(Relaxed) == era + 1)
+    }
+
+    pub(super) fn note_listed_in(&self, era: Option<u64>) {
+        era.inspect(|era| self.shared.listed_in.store(era + 1, Relaxed));
+    }
+
+    /// Puts the prefix and `key` in `full`, which is empty.
+    #[inline]
+    pub(super) fn full_key(&self, key: &[u8], full: &mut FullKey) -> Result<()> {
+        let fits =
+            full.try_extend_from_slice(&self.id.to_be_bytes()).and_then(|()| full.try_extend_from_slice(key));
+        fits.map_err(|_| Error::too_large(self.db().path(), "key", key.len(), MAX_KEY_SIZE))
+    }
+
+    #[inline]
+    pub(super) fn check_value(&self, value: &[u8]) -> Result<()> {
+        if value.len() <= MAX_VALUE_SIZE {
+            Ok(())
+        } else {
+            Err(Error::too_large(self.db().path(), "value", value.len(), MAX_VALUE_SIZE))
+        }
+    }
+
+    /// The table's name.
+    pub fn name(&self) -> &str {
+        &self.shared.name
+    }
+
+    /// A handle to the same table whose own writes have this durability.
+    #[must_use]
+    pub fn with_durability(&self, durability: Durability) -> Self {
+        Self { durability, ..self.clone() }
+    }
+
+    /// The value of `key`.
+    pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>> {
+        let mut value = Vec::new();
+        Ok(self.read(key.as_ref(), &mut value, true)?.then_some(value))
+    }
+
+    /// Puts the value of `key` in `buffer`, and says whether there is one. If not, `buffer` is empty.
+    pub fn get_into(&self, key: impl AsRef<[u8]>, buffer: &mut Vec<u8>) -> Result<bool> {
+        self.read(key.as_ref(), buffer, true)
+    }
+
+    /// Whether `key` has a value. A large value is not read.
+    pub fn contains_key(&self, key: impl AsRef<[u8]>) -> Result<bool> {
+        self.read(key.as_ref(), &mut Vec::new(), false)
+    }
+
+    fn read(&self, key: &[u8], out: &mut Vec<u8>, whole: bool) -> Result<bool> {
+        let mut full = FullKey::new();
+        self.full_key(key, &mut full)?;
+        let engine = self.db().engine()?;
+        let access = engine.access()?;
+        let (value, sync_needed) = access.get(&full, None, out)?;
+        if whole && matches!(value, Value::Overflow(..)) {
+            // Only a snapshot keeps its pages from being reused as we read them.
+            return self.db().snapshot()?.get_into(self, key, out);
+        }
+        engine.tree.wal.flush(access.client, sync_needed)?;
+        Ok(!matches!(value, Value::Absent))
+    }
+
+    /// Sets the value of `key`.
+    pub fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<()> {
+        self.check_value(value.as_ref())?;
+        self.write(key.as_ref(), Change::Put(value.as_ref()))
+    }
+
+    /// Removes `key`, if it is there.
+    pub fn delete(&self, key: impl AsRef<[u8]>) -> Result<()> {
+        self.write(key.as_ref(), Change::Delete)
+    }
+
+    /// Adds `amount` to the value of `key`, which is decimal text, and returns the sum.
+    ///
+    /// A missing key counts as 0. However many clients add to one key, none conflicts or runs again.
+    /// A value that is no 64-bit integer, or a sum that overflows one, is [`Error::Invalid`].
+    pub fn add(&self, key: impl AsRef<[u8]>, amount: i64) -> Result<i64> {
+        let sum = Cell::new(0);
+        self.write(key.as_ref(), Change::Add(amount, &sum)).map(|()| sum.get())
+    }
+
+    fn write(&self, key: &[u8], change: Change<'_>) -> Result<()> {
+        let mut full = FullKey::new();
+        self.full_key(key, &mut full)?;
+        self.db().engine()?.commit(&Request {
+            writes: &[Write { key: &full, change }],
+            tables: &[(self, !matches!(change, Change::Delete))],
+            reads: &[],
+            snapshot: Lsn(0),
+            durability: self.durability,
+        })
+    }
+
+    /// Sets `key` to `new` if its value is `expected`, and says whether it was. `None` is no value.
+    pub fn compare_and_swap(
+        &self,
+        key: impl AsRef<[u8]>,
+        expected: Option<&[u8]>,
+        new: Option<&[u8]>,
+    ) -> Result<bool> {
+        let key = key.as_ref();
+        self.db().engine()?.check_writable()?;
+        self.db().transact(|transaction| {
+            transaction.set_durability(self.durability);
+            if transaction.get(self, key)?.as_deref() != expected {
+                return Ok(false);
+            }
+            match new {
+                Some(value) => transaction.put(self, key, value),
+                None => transaction.delete(self, key),
+            }
+            .map(|()| true)
+        })
+    }
+
+    /// Removes every key of `range`, in one commit of any size, and returns how many there were.
+    pub fn delete_range(&self, range: impl KeyRange) -> Result<u64> {
+        let (engine, bounds) = (self.db().engine()?, keys::bounds(self.id, &range));
+        engine.check_writable()?;
+        let few = self.db().transact(|transaction| {
+            transaction.set_durability(self.durability);
+            transaction.delete_up_to(self, bounds.clone(), FEW_KEYS)
+        })?;
+        few.map_or_else(|| Ok(engine.clear(self, &bounds, false)?.0), Ok)
+    }
+
+    /// Every entry, in key order, as of now. Use `.rev()` for the other direction.
+    pub fn iter(&self) -> Iter {
+        self.range(..)
+    }
+
+    /// The entries whose keys are in `range`, as of now.
+    pub fn range(&self, range: impl KeyRange) -> Iter {
+        Iter::new(self.db().snapshot(), keys::bounds(self.id, &range))
+    }
+
+    /// The entries whose keys begin with `prefix`, as of now.
+    pub fn prefix(&self, prefix: impl AsRef<[u8]>) -> Iter {
+        Iter::new(self.db().snapshot(), keys::prefix_bounds(self.id, prefix.as_ref()))
+    }
+
+    /// The entry with the lowest key.
+    pub fn first(&self) -> Result<Option<Entry>> {
+        self.iter().next().transpose()
+    }
+
+    /// The entry with the highest key.
+    pub fn last(&self) -> Result<Option<Entry>> {
+        self.iter().next_back().transpose()
+    }
+
+    /// Counts the entries and their bytes, by reading every key.
+    pub fn size(&self) -> Result<TableSize> {
+        let (mut size, mut entries) = (TableSize::default(), self.iter());
+        while let Some((key, value_len)) = entries.next_key()? {
+            size.entries += 1;
+            size.key_bytes += key.len() as u64;
+            size.value_bytes += value_len as u64;
+        }
+        Ok(size)
+    }
+
+    /// Begins to watch for commits to this table, by any process.
+    pub fn watch(&self) -> Result<Watcher> {
+        Watcher::new(self)
+    }
+}
+
+impl fmt::Debug for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Table").field("db", &self.db().path()).field("name", &self.name()).finish()
+    }
+}

@@ -1,0 +1,96 @@
+//! Turns: how a transaction that keeps losing conflicts gets to finish.
+//!
+//! Rules:
+//! 1. While a transaction has the turn, each other commit defers to it once, and for no longer than
+//!    its budget, which doubles with each of its attempts.
+//! 2. User code runs during a turn, so nobody waits for one whose budget is spent.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::latch::{Guard, Mode, RawLatch};
+use crate::os::sync::{self, AtomicU64, MILLISECOND, now};
+use crate::shm::{Client, Group, Line, Wait, shared_struct};
+use crate::{Error, Result};
+
+pub const TURN: Group = Group { index: 9, name: "turn" };
+
+const FIRST_BUDGET: u64 = 2 * MILLISECOND;
+/// How far past its budget a turn is still queued for; its holder may merely be descheduled.
+const GRACE: u64 = 200 * MILLISECOND;
+
+shared_struct! {
+    pub struct Turn {
+        /// When the holder's budget ends, or zero. Relaxed: turns only make conflicts rarer.
+        until: Line<AtomicU64>,
+        latch: RawLatch,
+    }
+}
+
+pub struct HeldTurn<'a> {
+    turn: &'a Turn,
+    budget: u64,
+    /// `None` only while it is dropped.
+    held: Option<Guard<'a>>,
+}
+
+impl Turn {
+    /// Queues for the turn. `None` if its holder is taking too long.
+    pub fn take<'a>(&'a self, client: Client<'a>, attempts: u32) -> Result<Option<HeldTurn<'a>>> {
+        if self.latch.is_held_by(client) {
+            return Ok(None);
+        }
+        let is_moving = || match self.until.load(Relaxed) {
+            0 => true,
+            until => now() < until + GRACE,
+        };
+        let held = match self.latch.acquire_while(client, Mode::Exclusive, TURN, &is_moving) {
+            Err(Error::Timeout { .. }) => None,
+            other => other?,
+        };
+        let budget = FIRST_BUDGET << attempts.min(8) >> 1;
+        Ok(held.map(|held| HeldTurn { turn: self, budget, held: Some(held) }))
+    }
+
+    #[inline]
+    pub fn defer(&self, client: Client<'_>) -> Result<()> {
+        match self.until.load(Relaxed) {
+            0 => Ok(()),
+            until => self.wait_until(client, until),
+        }
+    }
+
+    #[cold]
+    fn wait_until(&self, client: Client<'_>, until: u64) -> Result<()> {
+        let budget = Duration::from_nanos(until.saturating_sub(now()));
+        if budget.is_zero() || self.latch.is_held_by(client) {
+            return Ok(());
+        }
+        let timeout = client.region.timeout().map_or(budget, |timeout| timeout.min(budget));
+        match self.latch.acquire_or_wait(Wait::new(client, TURN).within(Some(timeout))) {
+            // The turn has ended, perhaps by a death.
+            Ok(Some(_held)) => self.until.store(0, Relaxed),
+            Ok(None) | Err(Error::Timeout { .. }) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}
+
+impl HeldTurn<'_> {
+    /// Begins an attempt.
+    pub fn renew(&mut self) {
+        self.budget = self.budget.saturating_mul(2).min(3600 * sync::SECOND);
+        self.turn.until.store(now() + self.budget, Relaxed);
+    }
+}
+
+impl Drop for HeldTurn<'_> {
+    fn drop(&mut self) {
+        // User code may have forked, and the child must leave the parent's turn alone.
+        match self.held.take() {
+            Some(held) if held.client().region.is_inherited() => std::mem::forget(held),
+            _held => self.turn.until.store(0, Relaxed),
+        }
+    }
+}

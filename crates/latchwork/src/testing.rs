@@ -1,0 +1,54 @@
+//! What this crate's own tests need from inside it. Not a stable API.
+
+use std::sync::Arc;
+
+pub use crate::disk::format::{checksum, checksum_at};
+pub use crate::disk::{Disk, RawFile};
+pub use crate::os::kill::{Fate, arm};
+use crate::{Db, Options, Result};
+
+/// Settings that only tests change.
+pub trait TestOptions: Sized {
+    /// The log's ring and segments: powers of two, from 64 KiB.
+    fn log_sizes(self, ring: usize, segment: u64) -> Self;
+    /// Takes a checkpoint after this much log.
+    fn checkpoint_every(self, bytes: u64) -> Self;
+    /// Starts no thread: clients do all upkeep, and only they sync `Relaxed` commits.
+    fn without_threads(self) -> Self;
+    /// Commits without checking what was read, to show that the checker notices.
+    fn without_validation(self) -> Self;
+    /// Keeps the files on `disk`, with a region that no other handle shares.
+    fn disk(self, disk: Arc<dyn Disk>) -> Self;
+}
+
+impl TestOptions for Options {
+    fn log_sizes(mut self, ring: usize, segment: u64) -> Self {
+        (self.tuning.ring_size, self.tuning.segment_size) = (ring, segment);
+        self
+    }
+
+    fn checkpoint_every(mut self, bytes: u64) -> Self {
+        self.tuning.checkpoint_interval = bytes..=bytes;
+        self
+    }
+
+    fn without_threads(mut self) -> Self {
+        self.tuning.threads = false;
+        self
+    }
+
+    fn without_validation(mut self) -> Self {
+        self.tuning.validation = false;
+        self
+    }
+
+    fn disk(mut self, disk: Arc<dyn Disk>) -> Self {
+        self.tuning.disk = Some(disk);
+        self
+    }
+}
+
+/// Takes a checkpoint now, and nothing else.
+pub fn checkpoint(db: &Db) -> Result<()> {
+    db.engine()?.checkpoint_now()
+}
