@@ -2,25 +2,66 @@
 //! benchmarks can share code with it: nothing here is a stable interface.
 #![doc(hidden)]
 
+mod args;
+mod commands;
+mod database;
+mod dump_format;
+mod escape;
+mod failure;
+mod import;
+mod input;
+mod interrupt;
+mod output;
+mod progress;
+mod repeats;
+mod top;
+mod units;
+
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser};
 
-/// An embedded key-value store that many processes write at once.
-#[derive(Parser)]
-#[command(name = "latchwork", version, arg_required_else_help = true)]
-struct Cli {
-    #[command(subcommand)]
-    command: Option<Command>,
-}
-
-#[derive(Subcommand)]
-enum Command {}
+use args::{Cli, Command};
+use commands::{dump, keys, load, maintenance, restore, scan, stat};
+use failure::Result;
 
 /// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
     match Cli::parse().command {
-        Some(command) => match command {},
-        None => ExitCode::SUCCESS,
+        Command::Put(args) => run(keys::put, args),
+        Command::Get(args) => run(keys::get, args),
+        Command::Del(args) => run(keys::del, args),
+        Command::Incr(args) => run(keys::incr, args),
+        Command::Scan(args) => run(scan::run, args),
+        Command::Load(args) => run(load::run, args),
+        Command::Dump(args) => run(dump::run, args),
+        Command::Restore(args) => run(restore::run, args),
+        Command::Stat(args) => run(stat::run, args),
+        Command::Top(args) => run(top::run, args),
+        Command::Check(args) => run(maintenance::check, args),
+        Command::Backup(args) => run(maintenance::backup, args),
+        Command::Completions { shell } => run(completions, shell),
     }
+}
+
+/// Runs a command with Ctrl-C under control, and reports how it ended.
+fn run<A>(command: fn(A) -> Result<()>, args: A) -> ExitCode {
+    interrupt::install();
+    let status = command(args).map_or_else(
+        |failure| {
+            if !failure.message.is_empty() {
+                output::remark(&failure.message);
+            }
+            failure.exit_status()
+        },
+        |()| 0,
+    );
+    interrupt::pass_on();
+    status.into()
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "latchwork", &mut script);
+    output::print(script)
 }

@@ -1,0 +1,132 @@
+//! The list of commands, and the help that goes with each.
+
+use crate::commands::{dump, keys, load, maintenance, restore, scan, stat};
+use crate::database::Database;
+use crate::top;
+
+/// An embedded key-value store that many processes write at once
+#[derive(clap::Parser)]
+#[command(name = "latchwork", version, max_term_width = 100)]
+#[command(after_help = "\
+Example:
+  latchwork put app.db greeting hello
+  latchwork get app.db greeting
+
+Exit status: 0 done, 1 not found or check failed, 2 any other error, 3 outcome unknown")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Store a value under a key
+    #[command(after_help = "\
+Examples:
+  latchwork put app.db greeting hello
+  latchwork put app.db logo --table images < logo.png")]
+    Put(keys::Put),
+
+    /// Print a key's value
+    #[command(after_help = "\
+A file or pipe gets the exact bytes. A terminal gets control codes as \\xNN.
+
+Examples:
+  latchwork get app.db greeting
+  latchwork get app.db logo --table images --raw > logo.png")]
+    Get(keys::Get),
+
+    /// Delete a key, if it is there
+    #[command(after_help = "\
+Example:
+  latchwork del app.db greeting")]
+    Del(keys::Target),
+
+    /// Add to a number atomically, and print the result
+    #[command(after_help = "\
+The value is decimal text, and a missing key counts as 0.
+
+Examples:
+  latchwork incr app.db visits
+  latchwork incr app.db stock -5")]
+    Incr(keys::Incr),
+
+    /// Print entries in key order
+    #[command(after_help = "\
+Text is key, tab, value, with the escapes \\\\ \\t \\n \\r and \\xNN. JSON Lines has \"key\" and \"value\", \
+or \"key_hex\" and \"value_hex\" for bytes that are not UTF-8. CSV is for spreadsheets: it puts ' \
+before what they would run as a formula.
+
+Examples:
+  latchwork scan app.db --prefix user: --limit 10
+  latchwork scan app.db --from 2024-01 --to 2024-02 --format csv > january.csv")]
+    Scan(scan::Args),
+
+    /// Store the rows of a CSV, TSV, JSON Lines or JSON file
+    #[command(after_help = "\
+Each row is stored under its key, as a JSON object. A repeated key keeps its last row. A bad file \
+stores nothing; from a pipe, the error says how many rows were stored.
+
+Examples:
+  latchwork load app.db customers.csv --key id --table customers
+  latchwork load app.db prices.tsv --no-header --key 1 --value 2
+  zcat events.jsonl.gz | latchwork load app.db - --key event_id")]
+    Load(load::Args),
+
+    /// Write every table as text, in the format of mdb_dump and db_dump
+    #[command(after_help = "\
+Examples:
+  latchwork dump app.db > app.dump
+  latchwork dump app.db | mdb_load -n app.mdb
+  latchwork dump app.db --no-mapsize | db_load app.bdb")]
+    Dump(dump::Args),
+
+    /// Store the tables of a dump from latchwork, mdb_dump or db_dump
+    #[command(after_help = "\
+Keys that the dump does not have are left as they are. A bad file stores nothing; from a pipe, the \
+error says how many entries were stored.
+
+Examples:
+  latchwork restore new.db app.dump
+  mdb_dump -a lmdb-directory | latchwork restore new.db -")]
+    Restore(restore::Args),
+
+    /// Show what a database holds, and who is using it
+    #[command(after_help = "\
+Counters run from when the first of the attached processes opened the database.
+
+Examples:
+  latchwork stat app.db
+  latchwork stat app.db --json --no-tables")]
+    Stat(stat::Args),
+
+    /// Watch a database's rates and waits, live
+    #[command(after_help = "\
+Example:
+  latchwork top app.db --interval 0.5")]
+    Top(top::Args),
+
+    /// Look for damage in a database
+    #[command(after_help = "\
+Example:
+  latchwork check app.db")]
+    Check(Database),
+
+    /// Make a consistent, compact copy while writers run
+    #[command(after_help = "\
+The copy is a database. It appears whole or not at all.
+
+Example:
+  latchwork backup app.db monday.db")]
+    Backup(maintenance::Backup),
+
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "\
+Examples:
+  latchwork completions bash > ~/.local/share/bash-completion/completions/latchwork
+  latchwork completions fish > ~/.config/fish/completions/latchwork.fish")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}

@@ -1,0 +1,61 @@
+//! `load`: stores the rows of a CSV, TSV or JSON file.
+
+use std::path::PathBuf;
+
+use crate::database::{Database, TableName};
+use crate::failure::{Failure, Result};
+use crate::input::source::Source;
+use crate::repeats::Repeats;
+use crate::units::counted;
+use crate::{escape, import, input, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    database: Database,
+    /// The file, or - for standard input
+    #[arg(value_hint = clap::ValueHint::FilePath)]
+    file: PathBuf,
+    #[command(flatten)]
+    input: input::Options,
+    #[command(flatten)]
+    table: TableName,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let source = Source::open(&args.file)?;
+    let scratch_failed = |error| {
+        let cause = format!("cannot use a scratch file: {}", output::describe(&error));
+        Failure::new(cause).within(args.database.path.display())
+    };
+    let ((notes, tally), rows) = import::run(&args.database, &source, "row", |bytes, sink| {
+        let mut repeats = Repeats::new(&args.database.path);
+        sink.select(&args.table.name)?;
+        let notes = input::read_rows(bytes, &args.file, &args.input, &mut |row| {
+            sink.put(row.line, row.key, row.value)?;
+            if sink.is_checking() {
+                return Ok(());
+            }
+            sink.writing(|_| repeats.add(row.key).map_err(scratch_failed))
+        })?;
+        Ok((
+            notes,
+            sink.writing(|_| repeats.tally().map_err(scratch_failed))?,
+        ))
+    })?;
+    for note in notes {
+        output::remark(&format!("note: {}: {note}", source.name));
+    }
+    output::print(format!(
+        "{} stored in table {}: {}, {} repeated{}\n",
+        counted(rows, "row"),
+        escape::one_line(&args.table.name),
+        counted(tally.distinct, "key"),
+        tally.repeated,
+        if tally.repeated > 0 {
+            " (the last row of each was kept)"
+        } else {
+            ""
+        },
+    ))
+}

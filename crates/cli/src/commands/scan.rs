@@ -1,0 +1,142 @@
+//! `scan`: prints or counts a range of entries, from one snapshot.
+
+use std::ffi::OsString;
+use std::ops::Bound;
+use std::os::unix::ffi::OsStrExt;
+
+use crate::database::{Database, TableName};
+use crate::failure::Result;
+use crate::output::{self, Output};
+use crate::progress::Progress;
+use crate::{escape, interrupt};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    database: Database,
+    #[command(flatten)]
+    table: TableName,
+    /// Only keys that start with this
+    #[arg(long, allow_negative_numbers = true)]
+    prefix: Option<OsString>,
+    /// Only keys from this one on
+    #[arg(long, value_name = "KEY", allow_negative_numbers = true)]
+    from: Option<OsString>,
+    /// Only keys before this one
+    #[arg(long, value_name = "KEY", allow_negative_numbers = true)]
+    to: Option<OsString>,
+    /// Go through the same keys from last to first
+    #[arg(long)]
+    reverse: bool,
+    /// Stop after this many entries
+    #[arg(long, value_name = "N")]
+    limit: Option<u64>,
+    /// Print only the number of entries
+    #[arg(long)]
+    count: bool,
+    /// How to print the entries
+    #[arg(long, default_value = "text")]
+    format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Jsonl,
+    Csv,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let db = args.database.open_to_read()?;
+    let mut entries = db.table(&args.table.name)?.range(args.bounds());
+    let mut output = Output::default();
+    if args.format == Format::Csv && !args.count {
+        output.append(|out| out.extend_from_slice(b"key,value\n"))?;
+    }
+    let progress = match args.count || output::goes_to_file() {
+        true => Progress::bytes("scanning", None),
+        false => Progress::default(),
+    };
+    let mut count = 0;
+    while args.limit != Some(count) {
+        interrupt::check()?;
+        let entry = if args.reverse {
+            entries.next_back_ref()
+        } else {
+            entries.next_ref()
+        };
+        let (key, value) = match entry {
+            None => break,
+            Some(Ok(entry)) => entry,
+            Some(Err(error)) => return output.flush().and(Err(error.into())),
+        };
+        count += 1;
+        progress.advance(key.len() + value.len());
+        if !args.count {
+            output.append(|out| args.format.write(key, value, out))?;
+        }
+    }
+    drop((progress, entries));
+    if args.count {
+        output.append(|out| out.extend(format!("{count}\n").bytes()))?;
+    }
+    output.flush()?;
+    Ok(db.close()?)
+}
+
+impl Args {
+    /// The keys that all of `--prefix`, `--from` and `--to` allow.
+    fn bounds(&self) -> (Bound<Vec<u8>>, Bound<Vec<u8>>) {
+        let [prefix, from, to] = [&self.prefix, &self.from, &self.to]
+            .map(|key| key.as_ref().map(|key| key.as_bytes().to_vec()));
+        let past_prefix = prefix.as_deref().and_then(successor);
+        let start = prefix.max(from).unwrap_or_default();
+        let end = past_prefix.into_iter().chain(to).min();
+        let end = end.map_or(Bound::Unbounded, |end| {
+            Bound::Excluded(end.max(start.clone()))
+        });
+        (Bound::Included(start), end)
+    }
+}
+
+/// The first key after all those that start with `prefix`.
+fn successor(prefix: &[u8]) -> Option<Vec<u8>> {
+    let last = prefix.iter().rposition(|&byte| byte != u8::MAX)?;
+    Some([&prefix[..last], &[prefix[last] + 1]].concat())
+}
+
+impl Format {
+    fn write(self, key: &[u8], value: &[u8], out: &mut Vec<u8>) {
+        match self {
+            Self::Text => {
+                escape::reversible(key, out);
+                out.push(b'\t');
+                escape::reversible(value, out);
+            }
+            Self::Csv => {
+                escape::csv_cell(key, out);
+                out.push(b',');
+                escape::csv_cell(value, out);
+            }
+            Self::Jsonl => {
+                json_member(b"{\"key", key, out);
+                json_member(b",\"value", value, out);
+                out.push(b'}');
+            }
+        }
+        out.push(b'\n');
+    }
+}
+
+/// JSON strings hold only text, so other bytes go in hexadecimal, under another name.
+fn json_member(opening: &[u8], bytes: &[u8], out: &mut Vec<u8>) {
+    out.extend_from_slice(opening);
+    if let Ok(text) = str::from_utf8(bytes) {
+        out.extend_from_slice(b"\":");
+        escape::json_string(text, out);
+    } else {
+        out.extend_from_slice(b"_hex\":\"");
+        escape::hex(bytes, out);
+        out.push(b'"');
+    }
+}

@@ -1,0 +1,90 @@
+//! The arguments that name a database and a table, and opening what they name.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use latchwork::{Db, Options};
+
+use crate::failure::Result;
+use crate::{interrupt, units};
+
+#[derive(clap::Args)]
+pub struct Database {
+    /// The database's directory
+    #[arg(value_name = "DB", value_hint = clap::ValueHint::DirPath)]
+    pub path: PathBuf,
+    /// Size of the shared cache, such as 128M, if no other process has the database open
+    /// [default: up to 256M]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, display_order = 100)]
+    cache_size: Option<usize>,
+    /// Give up when another process holds this one up for so long [default: never]
+    #[arg(long, value_name = "SECONDS", value_parser = units::parse_seconds, display_order = 101)]
+    timeout: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+pub struct TableName {
+    /// The table
+    #[arg(
+        long = "table",
+        id = "table",
+        value_name = "NAME",
+        default_value = "main"
+    )]
+    #[arg(value_parser = parse_table_name)]
+    pub name: String,
+}
+
+/// Checks a name before a database is made for it.
+pub fn parse_table_name(name: &str) -> Result<String, String> {
+    match name.len() {
+        1..=255 => Ok(name.into()),
+        length => Err(format!(
+            "a table name is 1 to 255 bytes, and this is {length}"
+        )),
+    }
+}
+
+impl Database {
+    pub fn open_to_read(&self) -> Result<Db> {
+        Ok(self.try_open_to_read()?)
+    }
+
+    /// For a caller that tells the library's errors apart.
+    pub fn try_open_to_read(&self) -> latchwork::Result<Db> {
+        self.options().read_only(true).open(&self.path)
+    }
+
+    pub fn open_existing(&self) -> Result<Db> {
+        Ok(self.options().create(false).open(&self.path)?)
+    }
+
+    pub fn open_or_create(&self) -> Result<Db> {
+        Ok(self.options().open(&self.path)?)
+    }
+
+    fn options(&self) -> Options {
+        let mut options = Options::new().interrupt_when(interrupt::requested);
+        if let Some(size) = self.cache_size {
+            options = options.cache_size(size);
+        }
+        if let Some(timeout) = self.timeout {
+            options = options.timeout(timeout);
+        }
+        options
+    }
+}
+
+/// Refuses an entry that the store would refuse, before anything has been written.
+pub fn check_sizes(key: &[u8], value: &[u8]) -> Result<(), String> {
+    for (what, size, limit) in [
+        ("key", key.len(), latchwork::MAX_KEY_SIZE),
+        ("value", value.len(), latchwork::MAX_VALUE_SIZE),
+    ] {
+        if size > limit {
+            let [size, limit] = [size, limit].map(|number| units::grouped(number as u64));
+            return Err(format!("{what} is {size} bytes; the limit is {limit}"));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,13 @@
+//! Tests of the `latchwork` command, run as a user runs it. They share one binary, to link once.
+//!
+//! They need `python3`, `tmux`, and Debian's `lmdb-utils`, `db-util` and `ieee-data`.
+
+mod dump;
+mod keys;
+mod load_faults;
+mod load_forms;
+mod load_scale;
+mod manners;
+mod operate;
+mod support;
+mod terminal;
