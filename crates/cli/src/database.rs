@@ -25,12 +25,7 @@ pub struct Database {
 #[derive(clap::Args)]
 pub struct TableName {
     /// The table
-    #[arg(
-        long = "table",
-        id = "table",
-        value_name = "NAME",
-        default_value = "main"
-    )]
+    #[arg(long = "table", id = "table", value_name = "NAME", default_value = "main")]
     #[arg(value_parser = parse_table_name)]
     pub name: String,
 }
@@ -39,9 +34,7 @@ pub struct TableName {
 pub fn parse_table_name(name: &str) -> Result<String, String> {
     match name.len() {
         1..=255 => Ok(name.into()),
-        length => Err(format!(
-            "a table name is 1 to 255 bytes, and this is {length}"
-        )),
+        length => Err(format!("a table name is 1 to 255 bytes, and this is {length}")),
     }
 }
 
@@ -77,10 +70,9 @@ impl Database {
 
 /// Refuses an entry that the store would refuse, before anything has been written.
 pub fn check_sizes(key: &[u8], value: &[u8]) -> Result<(), String> {
-    for (what, size, limit) in [
-        ("key", key.len(), latchwork::MAX_KEY_SIZE),
-        ("value", value.len(), latchwork::MAX_VALUE_SIZE),
-    ] {
+    for (what, size, limit) in
+        [("key", key.len(), latchwork::MAX_KEY_SIZE), ("value", value.len(), latchwork::MAX_VALUE_SIZE)]
+    {
         if size > limit {
             let [size, limit] = [size, limit].map(|number| units::grouped(number as u64));
             return Err(format!("{what} is {size} bytes; the limit is {limit}"));

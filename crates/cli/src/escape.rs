@@ -75,9 +75,7 @@ fn layout(c: char, after: &str) -> Option<&'static str> {
 
 pub fn one_line(text: &str) -> String {
     let mut out = Vec::new();
-    escape(text.as_bytes(), &mut out, |c, _| {
-        (c == '\n').then_some("\\n")
-    });
+    escape(text.as_bytes(), &mut out, |c, _| (c == '\n').then_some("\\n"));
     String::from_utf8_lossy(&out).into_owned()
 }
 
@@ -161,10 +159,7 @@ mod tests {
 
     #[test]
     fn readable_form_keeps_lines_but_not_a_return_that_would_overwrite_one() {
-        assert_eq!(
-            through(readable, b"a\r\nb\rc\t\\\x07"),
-            "a\r\nb\\x0dc\t\\\\x07"
-        );
+        assert_eq!(through(readable, b"a\r\nb\rc\t\\\x07"), "a\r\nb\\x0dc\t\\\\x07");
     }
 
     #[test]
@@ -197,9 +192,6 @@ mod tests {
 
     #[test]
     fn long_names_are_cut_between_characters() {
-        assert_eq!(
-            quoted("é".repeat(500)),
-            format!("\"{}...\"", "é".repeat(60))
-        );
+        assert_eq!(quoted("é".repeat(500)), format!("\"{}...\"", "é".repeat(60)));
     }
 }

@@ -75,9 +75,7 @@ impl From<latchwork::Error> for Failure {
     fn from(error: latchwork::Error) -> Self {
         match error {
             latchwork::Error::Interrupted => Self::quiet(Kind::Interrupted),
-            latchwork::Error::OutcomeUnknown { .. } => {
-                Self::of_kind(Kind::OutcomeUnknown, error.to_string())
-            }
+            latchwork::Error::OutcomeUnknown { .. } => Self::of_kind(Kind::OutcomeUnknown, error.to_string()),
             _ => Self::new(error.to_string()),
         }
     }

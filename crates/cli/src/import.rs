@@ -36,11 +36,7 @@ pub fn run<T>(
         failed: false,
     };
     // A path that is not a database is refused before a long check, but none is made before it.
-    if database
-        .path
-        .read_dir()
-        .map_or(database.path.exists(), |mut list| list.next().is_some())
-    {
+    if database.path.read_dir().map_or(database.path.exists(), |mut list| list.next().is_some()) {
         sink.db()?;
     }
     let mut passes = || {
@@ -66,14 +62,12 @@ pub fn run<T>(
             _ => failure.leaving(format!("the first {first} may not all be on disk")),
         });
     }
-    outcome
-        .map(|outcome| (outcome, stored))
-        .map_err(|failure| match (failure.kind, stored) {
-            (Kind::OutcomeUnknown, _) => failure.leaving(format!("at least {first} stored")),
-            (_, 0) if source.can_be_read_twice() => failure.leaving("nothing was stored"),
-            (_, 0) => failure.leaving(format!("{first} stored")),
-            _ => failure.leaving(format!("{first} stored, from the start of the input")),
-        })
+    outcome.map(|outcome| (outcome, stored)).map_err(|failure| match (failure.kind, stored) {
+        (Kind::OutcomeUnknown, _) => failure.leaving(format!("at least {first} stored")),
+        (_, 0) if source.can_be_read_twice() => failure.leaving("nothing was stored"),
+        (_, 0) => failure.leaving(format!("{first} stored")),
+        _ => failure.leaving(format!("{first} stored, from the start of the input")),
+    })
 }
 
 /// Takes the entries of one pass.
@@ -144,12 +138,7 @@ impl Sink<'_> {
                 let table = db.table(&self.table_name)?;
                 let mut transaction = db.begin()?;
                 transaction.set_durability(Durability::Relaxed);
-                self.batch.insert(Batch {
-                    transaction,
-                    table,
-                    entries: 0,
-                    size: 0,
-                })
+                self.batch.insert(Batch { transaction, table, entries: 0, size: 0 })
             }
         };
         batch.transaction.put(&batch.table, key, value)?;

@@ -61,8 +61,7 @@ impl Repeats {
         hasher.write(key);
         let high = hasher.finish();
         hasher.write_u8(0);
-        self.run
-            .push((u128::from(high) << 64 | u128::from(hasher.finish())).to_ne_bytes());
+        self.run.push((u128::from(high) << 64 | u128::from(hasher.finish())).to_ne_bytes());
         Ok(())
     }
 
@@ -74,26 +73,16 @@ impl Repeats {
             on_disk: index * self.run_length..(index + 1) * self.run_length,
         });
         let mut runs: Vec<_> = spilled.collect();
-        runs.push(Run {
-            loaded: self.run.into_iter(),
-            on_disk: 0..0,
-        });
+        runs.push(Run { loaded: self.run.into_iter(), on_disk: 0..0 });
 
         let mut heads = BinaryHeap::new();
         for (index, run) in runs.iter_mut().enumerate() {
-            heads.extend(
-                run.next(self.spill.as_ref(), block)?
-                    .map(|hash| Reverse((hash, index))),
-            );
+            heads.extend(run.next(self.spill.as_ref(), block)?.map(|hash| Reverse((hash, index))));
         }
         let mut tally = Tally::default();
         let (mut previous, mut copies) = (None, 0u64);
         while let Some(Reverse((hash, index))) = heads.pop() {
-            copies = if previous == Some(hash) {
-                copies + 1
-            } else {
-                1
-            };
+            copies = if previous == Some(hash) { copies + 1 } else { 1 };
             previous = Some(hash);
             tally.distinct += u64::from(copies == 1);
             tally.repeated += u64::from(copies == 2);
@@ -136,20 +125,11 @@ mod tests {
     #[test]
     fn the_tally_is_exact_however_the_keys_fall_into_runs() {
         for run_length in [1, 7, 100, 1300, RUN_LENGTH] {
-            let mut repeats = Repeats {
-                run_length,
-                ..Repeats::new(&std::env::temp_dir())
-            };
+            let mut repeats = Repeats { run_length, ..Repeats::new(&std::env::temp_dir()) };
             for key in (0..1000).chain(0..200).chain(0..100) {
                 repeats.add(key.to_string().as_bytes()).unwrap();
             }
-            assert_eq!(
-                repeats.tally().unwrap(),
-                Tally {
-                    distinct: 1000,
-                    repeated: 200
-                }
-            );
+            assert_eq!(repeats.tally().unwrap(), Tally { distinct: 1000, repeated: 200 });
         }
     }
 }

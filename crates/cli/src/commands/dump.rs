@@ -38,10 +38,7 @@ fn dump(db: &Db, args: &Args) -> Result<()> {
     let mut names = snapshot.tables()?;
     if let Some(name) = &args.table {
         if !names.contains(name) {
-            let cause = format!(
-                "table {} not found; latchwork stat lists the tables",
-                escape::quoted(name)
-            );
+            let cause = format!("table {} not found; latchwork stat lists the tables", escape::quoted(name));
             return Err(Failure::of_kind(Kind::Negative, cause));
         }
         names = vec![name.clone()];
@@ -53,18 +50,11 @@ fn dump(db: &Db, args: &Args) -> Result<()> {
     let (mut total, mut map_size) = (None, None);
     if !args.no_mapsize {
         let (entries, bytes) = measure(db, &snapshot, &names, &progress("measuring", None))?;
-        (total, map_size) = (
-            Some(bytes),
-            write::map_size(names.len() as u64, entries, bytes),
-        );
+        (total, map_size) = (Some(bytes), write::map_size(names.len() as u64, entries, bytes));
     }
 
     let progress = progress("dumping", total);
-    let form = if args.printable {
-        Form::Printable
-    } else {
-        Form::Hex
-    };
+    let form = if args.printable { Form::Printable } else { Form::Hex };
     let mut output = Output::default();
     for name in &names {
         let name_shown = (!args.unnamed).then_some(name.as_str());
@@ -87,12 +77,7 @@ fn dump(db: &Db, args: &Args) -> Result<()> {
 }
 
 /// Counts the entries and bytes that the dump will hold.
-fn measure(
-    db: &Db,
-    snapshot: &Snapshot,
-    names: &[String],
-    progress: &Progress,
-) -> Result<(u64, u64)> {
+fn measure(db: &Db, snapshot: &Snapshot, names: &[String], progress: &Progress) -> Result<(u64, u64)> {
     let (mut count, mut bytes) = (0, 0);
     for name in names {
         let mut entries = snapshot.iter(&db.table(name)?);

@@ -27,8 +27,7 @@ pub struct Target {
 impl Target {
     fn key(&self) -> Result<&[u8]> {
         let key = self.key.as_bytes();
-        check_sizes(key, &[])
-            .map_err(|cause| Failure::new(cause).within(self.database.path.display()))?;
+        check_sizes(key, &[]).map_err(|cause| Failure::new(cause).within(self.database.path.display()))?;
         Ok(key)
     }
 }
@@ -82,9 +81,7 @@ fn read_value() -> Result<Vec<u8>> {
             let more = bytes.append_to(&mut value, 64 << 10)?;
             if value.len() > MAX_VALUE_SIZE {
                 let limit = units::grouped(MAX_VALUE_SIZE as u64);
-                return Err(Failure::new(format!(
-                    "the value is longer than the limit of {limit} bytes"
-                )));
+                return Err(Failure::new(format!("the value is longer than the limit of {limit} bytes")));
             }
             if !more {
                 return Ok(value);
@@ -101,10 +98,7 @@ pub fn get(Get { target, raw }: Get) -> Result<()> {
     db.close()?;
     let Some(value) = value else {
         let (key, table) = (escape::quoted(key), escape::quoted(&target.table.name));
-        return Err(Failure::of_kind(
-            Kind::Negative,
-            format!("key {key} not found in table {table}"),
-        ));
+        return Err(Failure::of_kind(Kind::Negative, format!("key {key} not found in table {table}")));
     };
     let mut output = Output::default();
     if std::io::stdout().is_terminal() {

@@ -38,10 +38,7 @@ pub fn run(args: Args) -> Result<()> {
             }
             sink.writing(|_| repeats.add(row.key).map_err(scratch_failed))
         })?;
-        Ok((
-            notes,
-            sink.writing(|_| repeats.tally().map_err(scratch_failed))?,
-        ))
+        Ok((notes, sink.writing(|_| repeats.tally().map_err(scratch_failed))?))
     })?;
     for note in notes {
         output::remark(&format!("note: {}: {note}", source.name));
@@ -52,10 +49,6 @@ pub fn run(args: Args) -> Result<()> {
         escape::one_line(&args.table.name),
         counted(tally.distinct, "key"),
         tally.repeated,
-        if tally.repeated > 0 {
-            " (the last row of each was kept)"
-        } else {
-            ""
-        },
+        if tally.repeated > 0 { " (the last row of each was kept)" } else { "" },
     ))
 }

@@ -35,14 +35,8 @@ pub fn check(database: Database) -> Result<()> {
     drop(progress);
     let problems = match checked {
         Ok(report) if report.is_ok() => {
-            let (entries, pages) = (
-                counted(report.entries, "entry"),
-                counted(report.pages, "page"),
-            );
-            return output::print(format!(
-                "ok: {entries}, {pages}, {} free\n",
-                report.free_pages
-            ));
+            let (entries, pages) = (counted(report.entries, "entry"), counted(report.pages, "page"));
+            return output::print(format!("ok: {entries}, {pages}, {} free\n", report.free_pages));
         }
         Ok(report) => report.problems,
         // Damage that stops the check from starting is a finding like any other.
@@ -50,15 +44,7 @@ pub fn check(database: Database) -> Result<()> {
         Err(error) => return Err(error.into()),
     };
     // The verdict stands even if nobody reads the list.
-    _ = output::print(String::from_iter(
-        problems.iter().map(|line| escape::one_line(line) + "\n"),
-    ));
-    let (path, found) = (
-        database.path.display(),
-        counted(problems.len() as u64, "problem"),
-    );
-    Err(Failure::of_kind(
-        Kind::Negative,
-        format!("{path}: the check found {found}; restore from a backup"),
-    ))
+    _ = output::print(String::from_iter(problems.iter().map(|line| escape::one_line(line) + "\n")));
+    let (path, found) = (database.path.display(), counted(problems.len() as u64, "problem"));
+    Err(Failure::of_kind(Kind::Negative, format!("{path}: the check found {found}; restore from a backup")))
 }

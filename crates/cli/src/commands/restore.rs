@@ -24,37 +24,28 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let source = Source::open(&args.file)?;
-    let ((tables, doubtful_line), entries) = import::run(
-        &args.database,
-        &source,
-        "entry",
-        |bytes, sink| {
-            let mut reader = Reader::new(bytes);
-            let mut tables = BTreeSet::new();
-            while let Some(section) = reader.next_section()? {
-                tables.insert(section.table.clone().unwrap_or("main".into()));
-                if args.table.is_some() && tables.len() > 1 {
-                    let cause = "a second table starts here, and --table would mix it with the first; leave out --table";
-                    return Err(Failure::at_line(section.line, cause));
-                }
-                sink.select(
-                    args.table
-                        .as_deref()
-                        .or(section.table.as_deref())
-                        .unwrap_or("main"),
-                )?;
-                let mut is_empty = true;
-                while let Some(entry) = reader.next_entry(&section)? {
-                    sink.put(entry.line, entry.key, entry.value)?;
-                    is_empty = false;
-                }
-                if is_empty {
-                    sink.create_table()?;
-                }
+    let ((tables, doubtful_line), entries) = import::run(&args.database, &source, "entry", |bytes, sink| {
+        let mut reader = Reader::new(bytes);
+        let mut tables = BTreeSet::new();
+        while let Some(section) = reader.next_section()? {
+            tables.insert(section.table.clone().unwrap_or("main".into()));
+            if args.table.is_some() && tables.len() > 1 {
+                let cause =
+                    "a second table starts here, and --table would mix it with the first; leave out --table";
+                return Err(Failure::at_line(section.line, cause));
             }
-            Ok((tables.len() as u64, reader.doubtful_line))
-        },
-    )?;
+            sink.select(args.table.as_deref().or(section.table.as_deref()).unwrap_or("main"))?;
+            let mut is_empty = true;
+            while let Some(entry) = reader.next_entry(&section)? {
+                sink.put(entry.line, entry.key, entry.value)?;
+                is_empty = false;
+            }
+            if is_empty {
+                sink.create_table()?;
+            }
+        }
+        Ok((tables.len() as u64, reader.doubtful_line))
+    })?;
     if tables == 0 {
         output::remark(&format!("note: {}: the dump is empty", source.name));
     }
@@ -65,9 +56,5 @@ pub fn run(args: Args) -> Result<()> {
             source.name
         ));
     }
-    output::print(format!(
-        "{} stored in {}\n",
-        counted(entries, "entry"),
-        counted(tables, "table")
-    ))
+    output::print(format!("{} stored in {}\n", counted(entries, "entry"), counted(tables, "table")))
 }

@@ -60,11 +60,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut count = 0;
     while args.limit != Some(count) {
         interrupt::check()?;
-        let entry = if args.reverse {
-            entries.next_back_ref()
-        } else {
-            entries.next_ref()
-        };
+        let entry = if args.reverse { entries.next_back_ref() } else { entries.next_ref() };
         let (key, value) = match entry {
             None => break,
             Some(Ok(entry)) => entry,
@@ -87,14 +83,12 @@ pub fn run(args: Args) -> Result<()> {
 impl Args {
     /// The keys that all of `--prefix`, `--from` and `--to` allow.
     fn bounds(&self) -> (Bound<Vec<u8>>, Bound<Vec<u8>>) {
-        let [prefix, from, to] = [&self.prefix, &self.from, &self.to]
-            .map(|key| key.as_ref().map(|key| key.as_bytes().to_vec()));
+        let [prefix, from, to] =
+            [&self.prefix, &self.from, &self.to].map(|key| key.as_ref().map(|key| key.as_bytes().to_vec()));
         let past_prefix = prefix.as_deref().and_then(successor);
         let start = prefix.max(from).unwrap_or_default();
         let end = past_prefix.into_iter().chain(to).min();
-        let end = end.map_or(Bound::Unbounded, |end| {
-            Bound::Excluded(end.max(start.clone()))
-        });
+        let end = end.map_or(Bound::Unbounded, |end| Bound::Excluded(end.max(start.clone())));
         (Bound::Included(start), end)
     }
 }

@@ -36,12 +36,7 @@ pub fn run(args: Args) -> Result<()> {
             let size = db.table(&name)?.size()?;
             Ok((name, size))
         };
-        tables = Some(
-            db.tables()?
-                .into_iter()
-                .map(measure)
-                .collect::<Result<Tables>>()?,
-        );
+        tables = Some(db.tables()?.into_iter().map(measure).collect::<Result<Tables>>()?);
     }
     db.close()?;
     output::print(match args.json {
@@ -63,9 +58,9 @@ fn as_json(stats: &Stats, tables: Option<&Tables>) -> Value {
             "value_bytes": size.value_bytes,
         })
     };
-    let waits = stats.waits.iter().map(|group| {
-        json!({"group": group.name, "waits": group.waits, "seconds": group.wait_time.as_secs_f64()})
-    });
+    let waits = stats.waits.iter().map(
+        |group| json!({"group": group.name, "waits": group.waits, "seconds": group.wait_time.as_secs_f64()}),
+    );
     let blocked = stats
         .blocked
         .iter()
@@ -118,51 +113,23 @@ fn as_text(stats: &Stats, tables: Option<&Tables>) -> String {
     };
     let or_none = |value: Option<String>| value.unwrap_or("none".into());
     let (pages, free) = (grouped(stats.pages), grouped(stats.free_pages));
-    line(
-        "data file",
-        format!("{}, {pages} pages, {free} free", size(stats.data_bytes)),
-    );
+    line("data file", format!("{}, {pages} pages, {free} free", size(stats.data_bytes)));
     line("log files", size(stats.log_bytes));
     line("log since checkpoint", size(stats.log_since_checkpoint));
-    line(
-        "cache",
-        format!(
-            "{} of {} used",
-            size(stats.cache_used),
-            size(stats.cache_size)
-        ),
-    );
-    line(
-        "cache hit rate",
-        hit_rate(stats).map_or("-".into(), |rate| format!("{:.1}%", 100.0 * rate)),
-    );
+    line("cache", format!("{} of {} used", size(stats.cache_used), size(stats.cache_size)));
+    line("cache hit rate", hit_rate(stats).map_or("-".into(), |rate| format!("{:.1}%", 100.0 * rate)));
     line("commits", grouped(stats.commits));
     line("conflicts", grouped(stats.conflicts));
     let group_size = ratio(stats.commits, stats.syncs);
-    line(
-        "group size",
-        group_size.map_or("-".into(), |size| format!("{size:.1} commits a sync")),
-    );
+    line("group size", group_size.map_or("-".into(), |size| format!("{size:.1} commits a sync")));
     line("checkpoints", grouped(stats.checkpoints));
     line("resets", grouped(stats.resets));
-    line(
-        "region",
-        or_none(stats.region.as_ref().map(|path| path.display().to_string())),
-    );
-    line(
-        "huge pages",
-        if stats.huge_pages { "yes" } else { "no" }.into(),
-    );
+    line("region", or_none(stats.region.as_ref().map(|path| path.display().to_string())));
+    line("huge pages", if stats.huge_pages { "yes" } else { "no" }.into());
     line("max clients", grouped(stats.max_clients));
     line("processes", processes(&stats.processes));
     let holder = stats.oldest_snapshot.as_ref();
-    let holder = holder.map(|it| {
-        format!(
-            "process {}, {} of log behind",
-            it.pid,
-            size(it.log_bytes_behind)
-        )
-    });
+    let holder = holder.map(|it| format!("process {}, {} of log behind", it.pid, size(it.log_bytes_behind)));
     line("oldest snapshot", or_none(holder));
     for group in stats.waits.iter().filter(|group| group.waits > 0) {
         let (waits, time) = (grouped(group.waits), units::time(group.wait_time));
@@ -177,17 +144,9 @@ fn tables_as_text(tables: &Tables) -> String {
     }
     let mut rows = vec![["table", "entries", "keys", "values"].map(String::from)];
     rows.extend(tables.iter().map(|(name, table)| {
-        [
-            escape::one_line(name),
-            grouped(table.entries),
-            size(table.key_bytes),
-            size(table.value_bytes),
-        ]
+        [escape::one_line(name), grouped(table.entries), size(table.key_bytes), size(table.value_bytes)]
     }));
-    let width = rows
-        .iter()
-        .map(|[name, ..]| name.chars().count())
-        .fold(0, usize::max);
+    let width = rows.iter().map(|[name, ..]| name.chars().count()).fold(0, usize::max);
     let lines = rows.iter().map(|[name, entries, keys, values]| {
         format!("{name:<width$} {entries:>14} {keys:>11} {values:>11}\n")
     });
@@ -204,10 +163,7 @@ fn processes(pids: &[u32]) -> String {
     match pids.len() {
         0 => return "none".into(),
         1..=LISTED => {}
-        all => list.push(format!(
-            "and more: --json lists all {}",
-            counted(all as u64, "process")
-        )),
+        all => list.push(format!("and more: --json lists all {}", counted(all as u64, "process"))),
     }
     list.join(", ")
 }

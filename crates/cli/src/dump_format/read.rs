@@ -35,20 +35,8 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(bytes: Bytes<'a>) -> Self {
-        let lines = Lines {
-            bytes,
-            buffer: Vec::new(),
-            at: 0,
-            ended: false,
-            line: 0,
-        };
-        Self {
-            lines,
-            key: Vec::new(),
-            previous_key: None,
-            value: Vec::new(),
-            doubtful_line: None,
-        }
+        let lines = Lines { bytes, buffer: Vec::new(), at: 0, ended: false, line: 0 };
+        Self { lines, key: Vec::new(), previous_key: None, value: Vec::new(), doubtful_line: None }
     }
 
     pub fn next_section(&mut self) -> Result<Option<Section>> {
@@ -62,14 +50,12 @@ impl<'a> Reader<'a> {
         match first.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&first) {
             b"VERSION=2" | b"VERSION=3" => {}
             other if other.starts_with(b"VERSION=") => {
-                return Err(self.lines.fault(format!(
-                    "{} is not supported; expected VERSION=3",
-                    escape::quoted(other)
-                )));
+                return Err(self
+                    .lines
+                    .fault(format!("{} is not supported; expected VERSION=3", escape::quoted(other))));
             }
             _ => {
-                let cause =
-                    "expected VERSION=3, which starts a dump; for CSV or JSON, use latchwork load";
+                let cause = "expected VERSION=3, which starts a dump; for CSV or JSON, use latchwork load";
                 return Err(self.lines.fault(cause));
             }
         }
@@ -78,18 +64,10 @@ impl<'a> Reader<'a> {
     }
 
     fn header(&mut self) -> Result<Section> {
-        let mut section = Section {
-            line: self.lines.line,
-            table: None,
-            form: Form::Hex,
-            from_lmdb: false,
-        };
+        let mut section = Section { line: self.lines.line, table: None, form: Form::Hex, from_lmdb: false };
         let (mut name, mut numbered, mut has_keys) = (None, false, false);
         loop {
-            let line = self
-                .lines
-                .text_line()?
-                .ok_or_else(|| self.lines.cut_short("HEADER=END"))?;
+            let line = self.lines.text_line()?.ok_or_else(|| self.lines.cut_short("HEADER=END"))?;
             let unsupported = || format!("{} is not supported", escape::quoted(&line));
             let Some(equals) = memchr::memchr(b'=', &line) else {
                 return Err(self.lines.fault("expected a setting or HEADER=END"));
@@ -111,21 +89,16 @@ impl<'a> Reader<'a> {
         }
         let at_start = |cause: &str| Failure::at_line(section.line, cause);
         if numbered && !has_keys {
-            return Err(at_start(
-                "these records have no keys; dump them with db_dump -k",
-            ));
+            return Err(at_start("these records have no keys; dump them with db_dump -k"));
         }
         if let Some(mut name) = name {
             if !section.from_lmdb {
                 let mut decoded = Vec::new();
-                if Decoder::new(Form::Printable, false).feed(&name, &mut decoded)
-                    == Some(name.len())
-                {
+                if Decoder::new(Form::Printable, false).feed(&name, &mut decoded) == Some(name.len()) {
                     name = decoded;
                 }
             }
-            let name =
-                String::from_utf8(name).map_err(|_| at_start("the table's name is not UTF-8"))?;
+            let name = String::from_utf8(name).map_err(|_| at_start("the table's name is not UTF-8"))?;
             section.table = Some(parse_table_name(&name).map_err(|cause| at_start(&cause))?);
         }
         Ok(section)
@@ -133,10 +106,7 @@ impl<'a> Reader<'a> {
 
     pub fn next_entry(&mut self, section: &Section) -> Result<Option<Entry<'_>>> {
         let mut decoder = Decoder::new(section.form, section.from_lmdb);
-        if !self
-            .lines
-            .data_line(&mut decoder, &mut self.key, "key", MAX_KEY_SIZE)?
-        {
+        if !self.lines.data_line(&mut decoder, &mut self.key, "key", MAX_KEY_SIZE)? {
             return match self.lines.text_line()? {
                 Some(line) if line == b"DATA=END" => Ok(None),
                 Some(_) => Err(self.lines.fault("expected a space and a key, or DATA=END")),
@@ -144,13 +114,8 @@ impl<'a> Reader<'a> {
             };
         }
         let line = self.lines.line;
-        if !self
-            .lines
-            .data_line(&mut decoder, &mut self.value, "value", MAX_VALUE_SIZE)?
-        {
-            return Err(self
-                .lines
-                .fault("this key has no value; the dump may have been cut short"));
+        if !self.lines.data_line(&mut decoder, &mut self.value, "value", MAX_VALUE_SIZE)? {
+            return Err(self.lines.fault("this key has no value; the dump may have been cut short"));
         }
         if self.previous_key.as_ref() == Some(&self.key) {
             let key = escape::quoted(&self.key);
@@ -159,17 +124,11 @@ impl<'a> Reader<'a> {
             );
             return Err(Failure::at_line(line, cause));
         }
-        self.previous_key
-            .get_or_insert_default()
-            .clone_from(&self.key);
+        self.previous_key.get_or_insert_default().clone_from(&self.key);
         if decoder.doubtful {
             self.doubtful_line.get_or_insert(line);
         }
-        Ok(Some(Entry {
-            line,
-            key: &self.key,
-            value: &self.value,
-        }))
+        Ok(Some(Entry { line, key: &self.key, value: &self.value }))
     }
 }
 
@@ -236,15 +195,11 @@ impl Lines<'_> {
             }
             let part = &self.rest()[..end.unwrap_or(self.rest().len())];
             let part = part.strip_suffix(b"\r").unwrap_or(part);
-            let used = decoder
-                .feed(part, out)
-                .filter(|&used| end.is_none() || used == part.len());
+            let used = decoder.feed(part, out).filter(|&used| end.is_none() || used == part.len());
             let used = used.ok_or_else(|| self.fault(decoder.complaint()))?;
             if out.len() > limit {
                 let limit = units::grouped(limit as u64);
-                return Err(self.fault(format!(
-                    "this {what} is longer than the limit of {limit} bytes"
-                )));
+                return Err(self.fault(format!("this {what} is longer than the limit of {limit} bytes")));
             }
             self.at += end.map_or(used, |end| end + 1);
             if end.is_some() {
@@ -258,9 +213,7 @@ impl Lines<'_> {
     }
 
     fn cut_short(&self, marker: &str) -> Failure {
-        self.fault(format!(
-            "the dump ends before {marker}, so it has been cut short"
-        ))
+        self.fault(format!("the dump ends before {marker}, so it has been cut short"))
     }
 }
 
@@ -272,11 +225,7 @@ struct Decoder {
 
 impl Decoder {
     fn new(form: Form, from_lmdb: bool) -> Self {
-        Self {
-            form,
-            from_lmdb,
-            doubtful: false,
-        }
+        Self { form, from_lmdb, doubtful: false }
     }
 
     /// Decodes all but an unfinished byte at the end, and returns how much of `text` that took.
@@ -303,8 +252,7 @@ impl Decoder {
                     let byte = unhex(high, low)?;
                     // `mdb_dump` escapes nothing printable and uses no capitals, so such an
                     // escape is really a bare backslash.
-                    let is_bare =
-                        matches!(byte, b' '..=b'~') || [high, low] != escape::hex_digits(byte);
+                    let is_bare = matches!(byte, b' '..=b'~') || [high, low] != escape::hex_digits(byte);
                     if self.from_lmdb && is_bare {
                         return None;
                     }
@@ -323,9 +271,7 @@ impl Decoder {
                 "this version of mdb_dump -p does not escape backslashes, so its output is \
                  ambiguous; dump again without -p"
             }
-            Form::Printable => {
-                "a backslash must be followed by another, or by two hexadecimal digits"
-            }
+            Form::Printable => "a backslash must be followed by another, or by two hexadecimal digits",
         }
     }
 }

@@ -143,11 +143,7 @@ impl Cells {
 mod tests {
     use super::*;
 
-    const CSV: Dialect = Dialect {
-        delimiter: b',',
-        quotes: true,
-        padded: false,
-    };
+    const CSV: Dialect = Dialect { delimiter: b',', quotes: true, padded: false };
 
     #[test]
     fn a_row_cut_anywhere_asks_for_more() {
@@ -157,18 +153,12 @@ mod tests {
             assert_eq!(cells.split(&row[..cut], false, CSV), Err(Fault::Incomplete));
         }
         assert_eq!(cells.split(row, false, CSV), Ok(row.len()));
-        assert_eq!(
-            Vec::from_iter(cells.iter()),
-            ["a", "b,\"c\"\r\né", "5\" disk", ""]
-        );
+        assert_eq!(Vec::from_iter(cells.iter()), ["a", "b,\"c\"\r\né", "5\" disk", ""]);
     }
 
     #[test]
     fn a_row_of_nothing_but_delimiters_is_bounded() {
         let row = ",".repeat(MAX_COLUMNS);
-        assert_eq!(
-            Cells::default().split(&row, true, CSV),
-            Err(Fault::TooManyCells)
-        );
+        assert_eq!(Cells::default().split(&row, true, CSV), Err(Fault::TooManyCells));
     }
 }

@@ -11,9 +11,8 @@ pub fn parse_label(label: &str) -> Result<&'static Encoding, String> {
         "cp932" => "shift_jis",
         label => label,
     };
-    Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
-        "expected an encoding such as utf-8, utf-16le, windows-1252, shift_jis or gbk".into()
-    })
+    Encoding::for_label_no_replacement(label.as_bytes())
+        .ok_or_else(|| "expected an encoding such as utf-8, utf-16le, windows-1252, shift_jis or gbk".into())
 }
 
 /// Says what a file is, and what to do about it, if it is plainly no text that we read.
@@ -29,14 +28,8 @@ pub fn recognise_foreign(start: &[u8]) -> Option<&'static str> {
         (b"\xfd7zXZ\0", COMPRESSED),
         (b"\xff\xfe\0\0", UTF_32),
         (b"\0\0\xfe\xff", UTF_32),
-        (
-            b"SQLite format 3\0",
-            "this is an SQLite database; export it as CSV or JSON",
-        ),
-        (
-            b"VERSION=3\nformat=",
-            "this is a dump; use latchwork restore",
-        ),
+        (b"SQLite format 3\0", "this is an SQLite database; export it as CSV or JSON"),
+        (b"VERSION=3\nformat=", "this is a dump; use latchwork restore"),
     ];
     let found = signatures.iter().find(|(mark, _)| start.starts_with(mark));
     found.map(|&(_, what)| what)
@@ -87,10 +80,7 @@ fn looks_western(bytes: &[u8]) -> bool {
     for run in bytes.split(u8::is_ascii) {
         all += run.len();
         odd += match run.len() {
-            0..4 => run
-                .iter()
-                .filter(|b| matches!(b, 0x82 | 0x83 | 0x86..=0x89 | 0x98))
-                .count(),
+            0..4 => run.iter().filter(|b| matches!(b, 0x82 | 0x83 | 0x86..=0x89 | 0x98)).count(),
             length => length,
         };
     }

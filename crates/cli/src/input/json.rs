@@ -25,11 +25,7 @@ enum Place {
     AfterElement,
 }
 
-pub fn read(
-    text: &mut Text,
-    options: &Options,
-    each: &mut dyn FnMut(Row) -> Result<()>,
-) -> Result<Notes> {
+pub fn read(text: &mut Text, options: &Options, each: &mut dyn FnMut(Row) -> Result<()>) -> Result<Notes> {
     let mut place = Place::Outside;
     let mut compacted = String::new();
     while let Some(next) = skip_space(text)? {
@@ -44,9 +40,7 @@ pub fn read(
             }
             (b'[', Place::Outside) | (b',', Place::AfterElement) => Place::BeforeElement,
             // Lines cut out of an array keep their commas.
-            (b',', Place::Outside) | (b']', Place::BeforeElement | Place::AfterElement) => {
-                Place::Outside
-            }
+            (b',', Place::Outside) | (b']', Place::BeforeElement | Place::AfterElement) => Place::Outside,
             _ => return Err(unexpected(text, place)),
         };
         text.consume(1);
@@ -61,9 +55,7 @@ pub fn read(
 /// Returns the next byte that matters. Files joined with `cat` have byte-order marks inside.
 fn skip_space(text: &mut Text) -> Result<Option<u8>> {
     loop {
-        let rest = text
-            .rest()
-            .trim_start_matches([' ', '\t', '\r', '\n', '\u{feff}']);
+        let rest = text.rest().trim_start_matches([' ', '\t', '\r', '\n', '\u{feff}']);
         let next = rest.bytes().next();
         text.consume(text.rest().len() - rest.len());
         if next.is_some() || text.ended() {
@@ -83,9 +75,7 @@ fn unexpected(text: &Text, place: Place) -> Failure {
         format!("expected a comma or ] before {}", escape::quoted(found))
     } else {
         let found = escape::quoted(found);
-        format!(
-            "each row must be a JSON object, but this is {found}; if the file is not JSON, use --format"
-        )
+        format!("each row must be a JSON object, but this is {found}; if the file is not JSON, use --format")
     };
     Failure::at_line(text.line(), cause)
 }
@@ -112,11 +102,7 @@ fn read_object(
         Some(name) => unquote(fields.get(name, "--value").map_err(at_line)?).map_err(at_line)?,
         None => object.into(),
     };
-    each(Row {
-        line,
-        key: key.as_bytes(),
-        value: value.as_bytes(),
-    })?;
+    each(Row { line, key: key.as_bytes(), value: value.as_bytes() })?;
     Ok(length)
 }
 
@@ -178,10 +164,7 @@ fn find_end(bytes: &[u8]) -> (usize, End) {
 
 /// The offset just past the closing quote of the string that `at` is inside, or the end.
 fn string_end(bytes: &[u8], mut at: usize) -> usize {
-    while let Some(found) = bytes
-        .get(at..)
-        .and_then(|rest| memchr::memchr2(b'"', b'\\', rest))
-    {
+    while let Some(found) = bytes.get(at..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
         if bytes[at + found] == b'"' {
             return at + found + 1;
         }
@@ -204,9 +187,7 @@ fn compact(mut json: &str, out: &mut String) {
 
 /// The offset just past the byte that `error` is about.
 fn error_offset(json: &str, error: &serde_json::Error) -> usize {
-    let lines_before = json
-        .split_inclusive('\n')
-        .take(error.line().saturating_sub(1));
+    let lines_before = json.split_inclusive('\n').take(error.line().saturating_sub(1));
     (lines_before.map(str::len).sum::<usize>() + error.column()).min(json.len())
 }
 
@@ -216,22 +197,14 @@ fn invalid(text: &Text, object: &str, error: &serde_json::Error) -> Failure {
         return Failure::at_line(text.line(), cause);
     }
     let at = error_offset(object, error).saturating_sub(1);
-    let from_start = |end| {
-        (0..=end)
-            .rev()
-            .find(|&i| object.is_char_boundary(i))
-            .unwrap_or(0)
-    };
+    let from_start = |end| (0..=end).rev().find(|&i| object.is_char_boundary(i)).unwrap_or(0);
     let near = object[from_start(at.saturating_sub(15))..].trim_start();
     let near = escape::quoted(near.lines().next().unwrap_or_default());
     let message = error.to_string();
     let cause = message.split(" at line ").next().unwrap_or(&message);
     let cause = match text.line_at(at) {
         _ if error.is_data() => cause.into(),
-        _ if [&b"NaN"[..], b"Infinity"]
-            .iter()
-            .any(|word| object.as_bytes()[at..].starts_with(word)) =>
-        {
+        _ if [&b"NaN"[..], b"Infinity"].iter().any(|word| object.as_bytes()[at..].starts_with(word)) => {
             format!("JSON has no NaN or Infinity; write null or a string, near {near}")
         }
         line if line == text.line() => format!("invalid JSON: {cause}, near {near}"),
@@ -247,12 +220,8 @@ fn unquote(json: &str) -> Result<Cow<'_, str>, String> {
     } else if !json.contains('\\') {
         Ok(json[1..json.len() - 1].into())
     } else {
-        let unpaired = |_| {
-            format!(
-                "{} has half of a surrogate pair, so it is not text",
-                escape::quoted(json)
-            )
-        };
+        let unpaired =
+            |_| format!("{} has half of a surrogate pair, so it is not text", escape::quoted(json));
         serde_json::from_str(json).map(Cow::Owned).map_err(unpaired)
     }
 }
@@ -283,9 +252,7 @@ impl<'a> Fields<'a> {
             _ => return unquote(json),
         };
         let name = escape::quoted(name);
-        Err(format!(
-            "the key field {name} is {what}; give it a string or a number, or choose another --key"
-        ))
+        Err(format!("the key field {name} is {what}; give it a string or a number, or choose another --key"))
     }
 }
 

@@ -32,49 +32,26 @@ pub fn find(text: &mut Text, format: Format, options: &Options) -> Result<Layout
     let declared = take_separator_line(text)?;
     let given = options.delimiter.or(declared);
     let given = given.or(options.format.and((format == Format::Tsv).then_some(b'\t')));
-    let likeliest_first = if format == Format::Tsv {
-        b"\t,;|"
-    } else {
-        b",\t;|"
-    };
-    let delimiters = given
-        .as_ref()
-        .map_or(&likeliest_first[..], std::slice::from_ref);
+    let likeliest_first = if format == Format::Tsv { b"\t,;|" } else { b",\t;|" };
+    let delimiters = given.as_ref().map_or(&likeliest_first[..], std::slice::from_ref);
     // Spaces after a delimiter are passed over until the first row shows whether they matter.
     let read = |&delimiter: &u8| {
         let (quotes, padded) = (!options.no_quotes, delimiter != b' ');
-        Reading::new(
-            text,
-            Dialect {
-                delimiter,
-                quotes,
-                padded,
-            },
-        )
+        Reading::new(text, Dialect { delimiter, quotes, padded })
     };
     let readings: Vec<_> = delimiters.iter().map(read).collect();
 
     if options.no_header {
         let reading = most_regular(&readings, format)?;
         let padded = (0..reading.rows.len()).all(|row| reading.is_padded(row, text));
-        return Ok(Layout {
-            dialect: Dialect {
-                padded,
-                ..reading.dialect
-            },
-            preamble: 0,
-            row_width: None,
-        });
+        return Ok(Layout { dialect: Dialect { padded, ..reading.dialect }, preamble: 0, row_width: None });
     }
     let headed = readings.iter().filter_map(|reading| {
         let header = reading.find_header(options)?;
         Some((reading, header))
     });
     // Reversed, so that the likelier delimiter wins a tie.
-    match headed
-        .rev()
-        .max_by_key(|(reading, header)| reading.rows[*header].1.len())
-    {
+    match headed.rev().max_by_key(|(reading, header)| reading.rows[*header].1.len()) {
         Some((reading, header)) => {
             reading.check_preamble(header, text, options)?;
             Ok(reading.layout(header, text))
@@ -84,10 +61,7 @@ pub fn find(text: &mut Text, format: Format, options: &Options) -> Result<Layout
             text.check_decodable()?;
             let reading = widest(&readings);
             let mut layout = reading.layout(reading.likeliest_header(options), text);
-            if reading
-                .passed_over
-                .is_some_and(|offset| offset < layout.preamble)
-            {
+            if reading.passed_over.is_some_and(|offset| offset < layout.preamble) {
                 // That line may be the header, and its fault the reason.
                 layout.preamble = 0;
             }
@@ -99,9 +73,7 @@ pub fn find(text: &mut Text, format: Format, options: &Options) -> Result<Layout
 /// Takes the `sep=;` line that tells Excel the delimiter.
 fn take_separator_line(text: &mut Text) -> Result<Option<u8>> {
     match *text.rest().as_bytes() {
-        [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..]
-            if !b"\"\r\n".contains(&delimiter) =>
-        {
+        [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] if !b"\"\r\n".contains(&delimiter) => {
             text.skip_lines(1)?;
             Ok(Some(delimiter))
         }
@@ -121,8 +93,7 @@ fn most_regular(readings: &[Reading], format: Format) -> Result<&Reading> {
         [only] => Ok(only),
         [a, b, ..] => {
             let [a, b] = [a, b].map(|reading| escape::quoted([reading.dialect.delimiter]));
-            let cause =
-                format!("cells could be separated by {a} or by {b}; say which with --delimiter");
+            let cause = format!("cells could be separated by {a} or by {b}; say which with --delimiter");
             Err(Failure::new(cause))
         }
         [] => Ok(widest(readings)),
@@ -149,34 +120,21 @@ impl Reading {
                     offset += length;
                 }
                 // A title need not be valid CSV: `"Spring" price list`.
-                Err(Fault::TextAfterQuote { closed, .. })
-                    if !rest[..closed].contains(['\r', '\n']) =>
-                {
+                Err(Fault::TextAfterQuote { closed, .. }) if !rest[..closed].contains(['\r', '\n']) => {
                     passed_over.get_or_insert(offset);
                     offset += rest.find(['\r', '\n']).unwrap_or(rest.len());
                 }
                 Err(_) => break,
             }
         }
-        Self {
-            dialect,
-            rows,
-            passed_over,
-        }
+        Self { dialect, rows, passed_over }
     }
 
     fn find_header(&self, options: &Options) -> Option<usize> {
         let cells = |index: usize| &self.rows[index].1;
-        let searched = if options.skip.is_some() {
-            1
-        } else {
-            SAMPLE_ROWS
-        };
-        let mut named = (0..self.rows.len().min(searched)).filter(|&index| {
-            cells(index)
-                .iter()
-                .any(|cell| names::alike(cell, &options.key))
-        });
+        let searched = if options.skip.is_some() { 1 } else { SAMPLE_ROWS };
+        let mut named = (0..self.rows.len().min(searched))
+            .filter(|&index| cells(index).iter().any(|cell| names::alike(cell, &options.key)));
         let first = named.next()?;
         // A title may happen to be the key's name, or to hold it: `Name`, or `Sorted by,Name`.
         let is_narrow = cells(first).len() < self.usual_width();
@@ -187,8 +145,7 @@ impl Reading {
 
     fn likeliest_header(&self, options: &Options) -> usize {
         let width = self.usual_width();
-        let is_full =
-            |(_, cells): &(usize, Cells)| cells.len() >= width && cells.filled() * 2 > width;
+        let is_full = |(_, cells): &(usize, Cells)| cells.len() >= width && cells.filled() * 2 > width;
         let found = self.rows.iter().position(is_full);
         found.filter(|_| options.skip.is_none()).unwrap_or(0)
     }
@@ -224,9 +181,7 @@ impl Reading {
 
     fn width_from(&self, first: usize) -> Option<usize> {
         let mut widths = self.rows.iter().skip(first).map(|(_, cells)| cells.len());
-        widths
-            .next()
-            .filter(|&width| widths.all(|other| other == width))
+        widths.next().filter(|&width| widths.all(|other| other == width))
     }
 
     /// Whether a space follows every delimiter in a row, as in `id, name, price`.
@@ -235,25 +190,17 @@ impl Reading {
             return false;
         };
         let mut exact = Cells::default();
-        let dialect = Dialect {
-            padded: false,
-            ..self.dialect
-        };
+        let dialect = Dialect { padded: false, ..self.dialect };
         self.dialect.padded
             && cells.filled() > 1
-            && exact
-                .split(&text.rest()[*offset..], text.ended(), dialect)
-                .is_ok()
+            && exact.split(&text.rest()[*offset..], text.ended(), dialect).is_ok()
             && exact.iter().skip(1).all(|cell| cell.starts_with(' '))
     }
 
     fn layout(&self, header: usize, text: &Text) -> Layout {
         let padded = self.is_padded(header, text);
         Layout {
-            dialect: Dialect {
-                padded,
-                ..self.dialect
-            },
+            dialect: Dialect { padded, ..self.dialect },
             preamble: self.rows.get(header).map_or(0, |&(offset, _)| offset),
             row_width: self.width_from(header + 1),
         }

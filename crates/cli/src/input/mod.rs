@@ -107,9 +107,7 @@ fn detect_format(sample: &str, path: &Path, options: &Options) -> Format {
     let is_table = options.delimiter.is_some() || options.no_header || options.no_quotes;
     let is_preamble = |line: &&str| line.starts_with("//") || line.starts_with("```");
     let lines = sample.lines().skip_while(is_preamble);
-    let mut marks = lines
-        .flat_map(str::bytes)
-        .filter(|b| !b.is_ascii_whitespace());
+    let mut marks = lines.flat_map(str::bytes).filter(|b| !b.is_ascii_whitespace());
     match ([marks.next(), marks.next()], extension.to_str()) {
         ([Some(b'{'), Some(b'"' | b'}')] | [Some(b'['), Some(b'{' | b']')], _)
         | (_, Some("json" | "jsonl" | "ndjson"))

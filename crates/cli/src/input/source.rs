@@ -15,10 +15,7 @@ use crate::progress::Progress;
 use crate::{interrupt, output};
 
 /// How long a signal that just misses a wait can go unnoticed.
-const SIGNAL_CHECK: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 200_000_000,
-};
+const SIGNAL_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 pub struct Source {
     file: File,
@@ -66,16 +63,9 @@ impl Source {
             (&self.file).seek(start).map_err(unreadable)?;
             left = Some(extent.end.saturating_sub(extent.start));
         }
-        let progress = if self.file.is_terminal() {
-            Progress::default()
-        } else {
-            Progress::bytes(label, left)
-        };
-        Ok(Bytes {
-            file: &self.file,
-            left,
-            progress,
-        })
+        let progress =
+            if self.file.is_terminal() { Progress::default() } else { Progress::bytes(label, left) };
+        Ok(Bytes { file: &self.file, left, progress })
     }
 }
 
@@ -89,9 +79,7 @@ impl Bytes<'_> {
     /// Appends `count` bytes to `buffer`. Returns false if the input ended first.
     pub fn append_to(&mut self, buffer: &mut Vec<u8>, count: usize) -> Result<bool> {
         let mut filled = buffer.len();
-        let wanted = self
-            .left
-            .map_or(count, |left| left.min(count as u64) as usize);
+        let wanted = self.left.map_or(count, |left| left.min(count as u64) as usize);
         buffer.resize(filled + wanted, 0);
         while filled < buffer.len() {
             match self.read(&mut buffer[filled..])? {
@@ -114,10 +102,7 @@ impl Bytes<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         loop {
             interrupt::check()?;
-            match poll(
-                &mut [PollFd::new(self.file, PollFlags::IN)],
-                Some(&SIGNAL_CHECK),
-            ) {
+            match poll(&mut [PollFd::new(self.file, PollFlags::IN)], Some(&SIGNAL_CHECK)) {
                 Ok(0) | Err(Errno::INTR) => continue,
                 _ => {}
             }

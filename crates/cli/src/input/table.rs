@@ -26,9 +26,7 @@ pub fn read(
     let columns = Columns::new(&cells, layout.row_width, options)
         .map_err(|cause| Failure::at_line(first_line, cause))?;
     if has_title {
-        notes.push(format!(
-            "took line {first_line} for the header, and ignored what is above it"
-        ));
+        notes.push(format!("took line {first_line} for the header, and ignored what is above it"));
     }
 
     let mut next = match options.no_header {
@@ -38,9 +36,7 @@ pub fn read(
     let mut object = Vec::new();
     let (mut repeated_header, mut totals) = (None, None);
     while let Some(line) = next {
-        columns
-            .check(&cells)
-            .map_err(|cause| Failure::at_line(line, cause))?;
+        columns.check(&cells).map_err(|cause| Failure::at_line(line, cause))?;
         let value = match columns.value {
             Some(index) => cells.get(index).as_bytes(),
             None => columns.write_object(&cells, &mut object),
@@ -53,13 +49,8 @@ pub fn read(
         totals = is_totals(&cells).then_some(line);
         next = next_row(text, layout.dialect, &mut cells)?;
     }
-    for (line, oddity) in [
-        (repeated_header, "repeats the header"),
-        (totals, "looks like a row of totals"),
-    ] {
-        notes.extend(
-            line.map(|line| format!("line {line} {oddity}, and was stored like any other row")),
-        );
+    for (line, oddity) in [(repeated_header, "repeats the header"), (totals, "looks like a row of totals")] {
+        notes.extend(line.map(|line| format!("line {line} {oddity}, and was stored like any other row")));
     }
     Ok(notes)
 }
@@ -101,10 +92,7 @@ fn next_row(text: &mut Text, dialect: Dialect, cells: &mut Cells) -> Result<Opti
             }
             Err(Fault::TooManyCells) => {
                 let limit = units::grouped(MAX_COLUMNS as u64);
-                (
-                    line,
-                    format!("this row has more cells than the limit of {limit}"),
-                )
+                (line, format!("this row has more cells than the limit of {limit}"))
             }
         };
         return Err(Failure::at_line(line, cause));
@@ -135,10 +123,7 @@ struct Columns {
 impl Columns {
     fn new(first_row: &Cells, row_width: Option<usize>, options: &Options) -> Result<Self, String> {
         let has_header = !options.no_header;
-        let unnamed: Vec<_> = first_row
-            .iter()
-            .map(|cell| has_header && cell.trim().is_empty())
-            .collect();
+        let unnamed: Vec<_> = first_row.iter().map(|cell| has_header && cell.trim().is_empty()).collect();
         let name = |(index, cell): (usize, &str)| match has_header && !unnamed[index] {
             true => cell.trim().to_owned(),
             false => (index + 1).to_string(),
@@ -155,10 +140,7 @@ impl Columns {
                 false => cause,
             }
         })?;
-        let value = options
-            .value
-            .as_ref()
-            .map(|name| names::find(&names, name, "column", "--value"));
+        let value = options.value.as_ref().map(|name| names::find(&names, name, "column", "--value"));
         let mut seen = HashSet::new();
         if let (None, Some(name)) = (&value, names.iter().find(|&name| !seen.insert(name))) {
             let name = escape::quoted(name);
@@ -194,18 +176,12 @@ impl Columns {
                 return Err("this is a Markdown code fence, not a row; remove it".into());
             }
             let found = units::counted(cells.len() as u64, "cell");
-            let model = if self.has_header {
-                "the header"
-            } else {
-                "the first row"
-            };
+            let model = if self.has_header { "the header" } else { "the first row" };
             let remedy = match cells.len() > width {
                 true => "put quotes around a cell that holds the delimiter, or check --delimiter",
                 false => "complete the row or remove it",
             };
-            return Err(format!(
-                "this row has {found}, but {model} has {width}; {remedy}"
-            ));
+            return Err(format!("this row has {found}, but {model} has {width}; {remedy}"));
         }
         if cells.get(self.key).trim_start().is_empty() {
             let name = escape::quoted(&self.names[self.key]);
@@ -219,10 +195,7 @@ impl Columns {
 
     fn is_header(&self, cells: &Cells) -> bool {
         self.has_header
-            && cells
-                .iter()
-                .zip(&self.names)
-                .all(|(cell, name)| cell.trim_start_matches('\u{feff}') == name)
+            && cells.iter().zip(&self.names).all(|(cell, name)| cell.trim_start_matches('\u{feff}') == name)
     }
 
     fn write_object<'a>(&self, cells: &Cells, object: &'a mut Vec<u8>) -> &'a [u8] {

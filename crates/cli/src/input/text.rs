@@ -38,20 +38,14 @@ pub struct Text<'a> {
 }
 
 impl<'a> Text<'a> {
-    pub fn new(
-        mut bytes: Bytes<'a>,
-        given: Option<&'static Encoding>,
-        max_row_size: usize,
-    ) -> Result<Self> {
+    pub fn new(mut bytes: Bytes<'a>, given: Option<&'static Encoding>, max_row_size: usize) -> Result<Self> {
         let mut start = Vec::new();
         let bytes_ended = !bytes.append_to(&mut start, LOOKAHEAD)?;
         if let Some(what) = encoding::recognise_foreign(&start) {
             return Err(Failure::new(what));
         }
         let marked = Encoding::for_bom(&start).map(|(encoding, _)| encoding);
-        let known = marked
-            .or(given)
-            .or_else(|| encoding::unmarked_utf16(&start));
+        let known = marked.or(given).or_else(|| encoding::unmarked_utf16(&start));
         Ok(Self {
             bytes,
             undecoded: start,
@@ -145,8 +139,7 @@ impl<'a> Text<'a> {
             return Ok(());
         }
         let limit = units::size(self.max_row_size as u64);
-        let cause =
-            format!("this row runs past the limit of {limit}; {suspect}, or raise --max-row-size");
+        let cause = format!("this row runs past the limit of {limit}; {suspect}, or raise --max-row-size");
         Err(Failure::at_line(self.line, cause))
     }
 
@@ -156,11 +149,7 @@ impl<'a> Text<'a> {
     }
 
     fn guessed_windows_1252(&self) -> bool {
-        self.guessed
-            && self
-                .decoder
-                .as_ref()
-                .is_some_and(|d| d.encoding() == WINDOWS_1252)
+        self.guessed && self.decoder.as_ref().is_some_and(|d| d.encoding() == WINDOWS_1252)
     }
 
     fn decode_chunk(&mut self) -> Result<()> {
@@ -197,8 +186,7 @@ impl<'a> Text<'a> {
             return self.window.push_str(&String::from_utf8_lossy(bytes));
         };
         let room = decoder.max_utf8_buffer_length_without_replacement(length);
-        self.window
-            .reserve(room.expect("a chunk is far too short to overflow"));
+        self.window.reserve(room.expect("a chunk is far too short to overflow"));
         let (result, _) =
             decoder.decode_to_string_without_replacement(bytes, &mut self.window, self.bytes_ended);
         if let DecoderResult::Malformed(..) = result {
@@ -218,12 +206,8 @@ impl<'a> Text<'a> {
 /// Counts line ends of all three kinds. `after_return` says that a CR came just before.
 pub fn count_lines(bytes: &[u8], after_return: bool) -> u64 {
     let ends_line = |&at: &usize| {
-        let follows_return = at
-            .checked_sub(1)
-            .map_or(after_return, |i| bytes[i] == b'\r');
+        let follows_return = at.checked_sub(1).map_or(after_return, |i| bytes[i] == b'\r');
         bytes[at] == b'\r' || !follows_return
     };
-    memchr::memchr2_iter(b'\r', b'\n', bytes)
-        .filter(ends_line)
-        .count() as u64
+    memchr::memchr2_iter(b'\r', b'\n', bytes).filter(ends_line).count() as u64
 }

@@ -62,23 +62,9 @@ impl From<latchwork::Stats> for Sample {
             syncs: stats.syncs,
             resets: stats.resets,
             checkpoints: stats.checkpoints,
-            oldest_snapshot: stats
-                .oldest_snapshot
-                .map(|it| (it.pid, it.log_bytes_behind)),
-            groups: groups
-                .map(|it| Group {
-                    name: it.name,
-                    waits: it.waits,
-                    time: it.wait_time,
-                })
-                .collect(),
-            waiters: waiters
-                .map(|it| Waiter {
-                    pid: it.pid,
-                    group: it.group,
-                    holder: it.holder,
-                })
-                .collect(),
+            oldest_snapshot: stats.oldest_snapshot.map(|it| (it.pid, it.log_bytes_behind)),
+            groups: groups.map(|it| Group { name: it.name, waits: it.waits, time: it.wait_time }).collect(),
+            waiters: waiters.map(|it| Waiter { pid: it.pid, group: it.group, holder: it.holder }).collect(),
         }
     }
 }
@@ -104,10 +90,7 @@ pub struct History {
 
 impl History {
     pub fn new(latest: Sample) -> Self {
-        Self {
-            latest,
-            rates: VecDeque::new(),
-        }
+        Self { latest, rates: VecDeque::new() }
     }
 
     pub fn push(&mut self, sample: Sample, elapsed: Duration) {

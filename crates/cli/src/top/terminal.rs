@@ -27,9 +27,7 @@ pub struct Terminal {
 impl Terminal {
     pub fn enter() -> Result<Self> {
         if !stdout().is_terminal() || std::env::var_os("TERM").is_some_and(|term| term == "dumb") {
-            return Err(Failure::new(
-                "top needs a terminal; in a script, use latchwork stat --json",
-            ));
+            return Err(Failure::new("top needs a terminal; in a script, use latchwork stat --json"));
         }
         let keyboard = termios::tcgetattr(stdin()).ok();
         if let Some(mut raw) = keyboard.clone() {
@@ -39,10 +37,7 @@ impl Terminal {
             // If this fails, keys need Enter after them, and Ctrl-C comes as a signal.
             _ = termios::tcsetattr(stdin(), OptionalActions::Now, &raw);
         }
-        let terminal = Self {
-            keyboard,
-            shown: Default::default(),
-        };
+        let terminal = Self { keyboard, shown: Default::default() };
         output::print(ENTER)?;
         Ok(terminal)
     }
@@ -50,9 +45,7 @@ impl Terminal {
     /// Columns and rows.
     pub fn size(&self) -> (usize, usize) {
         match termios::tcgetwinsize(stdout()) {
-            Ok(size) if size.ws_col > 0 && size.ws_row > 0 => {
-                (size.ws_col.into(), size.ws_row.into())
-            }
+            Ok(size) if size.ws_col > 0 && size.ws_row > 0 => (size.ws_col.into(), size.ws_row.into()),
             _ => (80, 24),
         }
     }
@@ -97,9 +90,7 @@ impl Terminal {
 impl Drop for Terminal {
     fn drop(&mut self) {
         // Not through `output`, which writes nothing once a signal has come.
-        _ = stdout()
-            .write_all(LEAVE.as_bytes())
-            .and_then(|()| stdout().flush());
+        _ = stdout().write_all(LEAVE.as_bytes()).and_then(|()| stdout().flush());
         if let Some(settings) = &self.keyboard {
             _ = termios::tcsetattr(stdin(), OptionalActions::Now, settings);
         }

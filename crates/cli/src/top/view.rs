@@ -22,9 +22,7 @@ pub struct Style {
 impl Style {
     pub fn from_environment() -> Self {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let locale = ["LC_ALL", "LC_CTYPE", "LANG"]
-            .into_iter()
-            .find_map(variable);
+        let locale = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().find_map(variable);
         Self {
             colour: variable("NO_COLOR").is_none(),
             unicode: locale.is_some_and(|name| name.to_ascii_lowercase().contains("utf")),
@@ -52,39 +50,23 @@ struct Line {
 
 impl Line {
     fn plain(text: String) -> Self {
-        Self {
-            text,
-            ..Self::default()
-        }
+        Self { text, ..Self::default() }
     }
 
     fn heading(text: String) -> Self {
-        Self {
-            is_heading: true,
-            ..Self::plain(text)
-        }
+        Self { is_heading: true, ..Self::plain(text) }
     }
 
     /// Cuts or pads the line to `width` columns.
     fn draw(&self, width: usize, style: Style) -> String {
         let text: String = escape::one_line(&self.text).chars().take(width).collect();
         let padding = width.saturating_sub(text.chars().count() + self.graph.chars().count());
-        let text = if self.is_heading {
-            style.paint(BOLD, &text)
-        } else {
-            text
-        };
+        let text = if self.is_heading { style.paint(BOLD, &text) } else { text };
         format!("{text}{}{:padding$}", style.paint(CYAN, &self.graph), "")
     }
 }
 
-pub fn render(
-    title: &str,
-    history: &History,
-    columns: usize,
-    rows: usize,
-    style: Style,
-) -> Vec<String> {
+pub fn render(title: &str, history: &History, columns: usize, rows: usize, style: Style) -> Vec<String> {
     let mut upper = vec![title_line(title, columns)];
     upper.extend(summary(&history.latest, columns));
     upper.push(Line::default());
@@ -101,21 +83,12 @@ pub fn render(
             let line: Option<&Line> = panel.get(row);
             line.unwrap_or(&Line::default()).draw(width, style)
         };
-        let join = |row| {
-            format!(
-                "{}   {}",
-                cell(&groups, row, left),
-                cell(&waiters, row, right)
-            )
-        };
+        let join = |row| format!("{}   {}", cell(&groups, row, left), cell(&waiters, row, right));
         lines.extend((0..groups.len().max(waiters.len())).map(join));
     } else {
         let waiters = waiters(&history.latest, columns);
         let kept_for_waiters = waiters.len().min(room / 2) + 1;
-        let mut lower = fit(
-            waits(history, columns, style),
-            room.saturating_sub(kept_for_waiters),
-        );
+        let mut lower = fit(waits(history, columns, style), room.saturating_sub(kept_for_waiters));
         lower.push(Line::default());
         lower.extend(fit(waiters, room.saturating_sub(lower.len())));
         lines.extend(lower.iter().map(|line| line.draw(columns, style)));
@@ -140,10 +113,7 @@ fn title_line(title: &str, columns: usize) -> Line {
     // The end of a path says most.
     let title: String = match title.chars().count().checked_sub(room) {
         None | Some(0) => title.into(),
-        Some(excess) => "..."
-            .chars()
-            .chain(title.chars().skip(excess + 3))
-            .collect(),
+        Some(excess) => "...".chars().chain(title.chars().skip(excess + 3)).collect(),
     };
     Line::heading(format!("{title:<room$}{HINT}"))
 }
@@ -154,11 +124,7 @@ fn summary(sample: &Sample, columns: usize) -> Vec<Line> {
         counted(sample.processes, "process"),
         format!("data {}", size(sample.data_bytes)),
         format!("log {}", size(sample.log_bytes)),
-        format!(
-            "cache {} of {}",
-            size(sample.cache_used),
-            size(sample.cache_size)
-        ),
+        format!("cache {} of {}", size(sample.cache_used), size(sample.cache_size)),
         counted(sample.checkpoints, "checkpoint"),
         counted(sample.resets, "reset"),
     ];
@@ -167,9 +133,7 @@ fn summary(sample: &Sample, columns: usize) -> Vec<Line> {
     let mut lines: Vec<Line> = Vec::new();
     for fact in facts {
         match lines.last_mut() {
-            Some(line) if line.text.len() + 3 + fact.len() <= columns => {
-                line.text += &format!("   {fact}")
-            }
+            Some(line) if line.text.len() + 3 + fact.len() <= columns => line.text += &format!("   {fact}"),
             _ => lines.push(Line::plain(fact)),
         }
     }
@@ -181,10 +145,7 @@ fn rates(history: &History, columns: usize, style: Style) -> [Line; 7] {
         let figure = history.rates.back().and_then(pick).map_or("-".into(), show);
         let text = format!("{label:<LABEL$}{figure:>FIGURE$} ");
         let values = history.rates.iter().map(pick).collect();
-        Line {
-            graph: graph(values, columns.saturating_sub(text.len()), style),
-            ..Line::plain(text)
-        }
+        Line { graph: graph(values, columns.saturating_sub(text.len()), style), ..Line::plain(text) }
     };
     [
         line("commits/s", |r| Some(r.commits), compact),
@@ -192,16 +153,8 @@ fn rates(history: &History, columns: usize, style: Style) -> [Line; 7] {
         line("syncs/s", |r| Some(r.syncs), compact),
         line("group size", |r| r.group_size, compact),
         line("page reads/s", |r| Some(r.page_reads), compact),
-        line(
-            "cache hit rate",
-            |r| r.hit_rate,
-            |rate| format!("{:.1}%", 100.0 * rate),
-        ),
-        line(
-            "log to redo",
-            |r| Some(r.log_since_checkpoint),
-            |bytes| size(bytes as u64),
-        ),
+        line("cache hit rate", |r| r.hit_rate, |rate| format!("{:.1}%", 100.0 * rate)),
+        line("log to redo", |r| Some(r.log_since_checkpoint), |bytes| size(bytes as u64)),
     ]
 }
 
@@ -212,10 +165,7 @@ fn graph(values: Vec<Option<f64>>, width: usize, style: Style) -> String {
         false => ['_', '.', '-', '=', '+', '*', '#'],
     };
     let shown = &values[values.len().saturating_sub(width)..];
-    let peak = shown
-        .iter()
-        .flatten()
-        .fold(f64::MIN_POSITIVE, |a, &b| a.max(b));
+    let peak = shown.iter().flatten().fold(f64::MIN_POSITIVE, |a, &b| a.max(b));
     let mark = |value: f64| marks[(value / peak * (marks.len() - 1) as f64).ceil() as usize];
     shown.iter().map(|value| value.map_or(' ', mark)).collect()
 }
@@ -226,23 +176,11 @@ fn waits(history: &History, width: usize, style: Style) -> Vec<Line> {
         let found = rates.waits.iter().find(|(group, ..)| group == name);
         found.map(|&(_, waits, seconds)| (waits, seconds))
     };
-    let mut names: Vec<_> = history
-        .latest
-        .groups
-        .iter()
-        .map(|group| group.name.as_str())
-        .collect();
+    let mut names: Vec<_> = history.latest.groups.iter().map(|group| group.name.as_str()).collect();
     // Over several samples, so that the rows do not jump about.
     names.sort_by_cached_key(|name| {
-        let recent = history
-            .rates
-            .iter()
-            .rev()
-            .take(10)
-            .filter_map(|rates| rates_of(rates, name));
-        Reverse(Duration::from_secs_f64(
-            recent.map(|(_, seconds)| seconds).fold(0.0, |a, b| a + b),
-        ))
+        let recent = history.rates.iter().rev().take(10).filter_map(|rates| rates_of(rates, name));
+        Reverse(Duration::from_secs_f64(recent.map(|(_, seconds)| seconds).fold(0.0, |a, b| a + b)))
     });
     let row = |name: &str, waits: &str, time: &str| {
         format!("{name:<LABEL$.LABEL$}{waits:>FIGURE$}{time:>FIGURE$} ")
@@ -250,38 +188,23 @@ fn waits(history: &History, width: usize, style: Style) -> Vec<Line> {
     let line = |name: &str| {
         let text = match history.rates.back().and_then(|rates| rates_of(rates, name)) {
             Some((0.0, 0.0)) => row(name, "0", "0"),
-            Some((waits, seconds)) => row(
-                name,
-                &compact(waits),
-                &units::time(Duration::from_secs_f64(seconds)),
-            ),
+            Some((waits, seconds)) => {
+                row(name, &compact(waits), &units::time(Duration::from_secs_f64(seconds)))
+            }
             None => row(name, "-", "-"),
         };
-        let times = history
-            .rates
-            .iter()
-            .map(|rates| Some(rates_of(rates, name)?.1))
-            .collect();
-        Line {
-            graph: graph(times, width.saturating_sub(text.len()), style),
-            ..Line::plain(text)
-        }
+        let times = history.rates.iter().map(|rates| Some(rates_of(rates, name)?.1)).collect();
+        Line { graph: graph(times, width.saturating_sub(text.len()), style), ..Line::plain(text) }
     };
     let heading = Line::heading(row("latch group", "waits/s", "waited/s"));
-    [heading]
-        .into_iter()
-        .chain(names.into_iter().map(line))
-        .collect()
+    [heading].into_iter().chain(names.into_iter().map(line)).collect()
 }
 
 /// Who waits for whom: a line for each holder and latch group, the most awaited first.
 fn waiters(sample: &Sample, width: usize) -> Vec<Line> {
     let mut queues = BTreeMap::<_, Vec<u32>>::new();
     for waiter in &sample.waiters {
-        queues
-            .entry((waiter.holder, &waiter.group))
-            .or_default()
-            .push(waiter.pid);
+        queues.entry((waiter.holder, &waiter.group)).or_default().push(waiter.pid);
     }
     let mut queues = Vec::from_iter(queues);
     queues.sort_by_key(|(_, pids)| Reverse(pids.len()));
@@ -321,10 +244,7 @@ mod tests {
     use super::super::history::{Group, Waiter};
     use super::*;
 
-    const PLAIN: Style = Style {
-        colour: false,
-        unicode: true,
-    };
+    const PLAIN: Style = Style { colour: false, unicode: true };
 
     /// Three samples, two seconds apart, with a queue of 40 behind process 77.
     fn busy() -> History {
@@ -341,11 +261,7 @@ mod tests {
                 })
                 .collect(),
             waiters: (100..140)
-                .map(|pid| Waiter {
-                    pid,
-                    group: "log write".into(),
-                    holder: Some(77),
-                })
+                .map(|pid| Waiter { pid, group: "log write".into(), holder: Some(77) })
                 .collect(),
             ..Sample::default()
         };
@@ -374,13 +290,7 @@ mod tests {
         let history = busy();
         for columns in 1..140 {
             for rows in [1, 5, 12, 15, 24] {
-                let lines = render(
-                    "a/long/path/\x1b[2J/to/app.db",
-                    &history,
-                    columns,
-                    rows,
-                    PLAIN,
-                );
+                let lines = render("a/long/path/\x1b[2J/to/app.db", &history, columns, rows, PLAIN);
                 assert!(lines.len() <= rows);
                 for line in lines {
                     assert!(line.chars().count() <= columns, "{columns} columns: {line}");

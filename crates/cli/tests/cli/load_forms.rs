@@ -9,10 +9,7 @@ const CSV_ROWS: [(&str, &str); 3] = [
     ("c3", r#"{"id":"c3","name":"Zoë €","price":""}"#),
 ];
 const JSON_ROWS: [(&str, &str); 2] = [
-    (
-        "12345678901234567890123",
-        r#"{"id":12345678901234567890123,"n":1.50,"t":[{"a b":"} \" ]"}]}"#,
-    ),
+    ("12345678901234567890123", r#"{"id":12345678901234567890123,"n":1.50,"t":[{"a b":"} \" ]"}]}"#),
     ("zoë", r#"{"id":"zo\u00eb","n":1E400,"name":"Zoë €"}"#),
 ];
 
@@ -40,8 +37,7 @@ fn assert_like_clean_csv(content: impl AsRef<[u8]>) -> String {
 }
 
 fn with_delimiter(delimiter: &str) -> String {
-    CSV.replace(',', delimiter)
-        .replace(&format!("Müller{delimiter}"), "Müller,")
+    CSV.replace(',', delimiter).replace(&format!("Müller{delimiter}"), "Müller,")
 }
 
 fn utf16(text: &str, order: fn(u16) -> [u8; 2]) -> Vec<u8> {
@@ -54,11 +50,7 @@ fn cells_are_never_retyped_and_json_is_kept_as_given() {
     assert_eq!(assert_loads(jsonl(), "--key id", &JSON_ROWS), "");
     let spaced = r#"{ "id": 1.0,  "a": [1, 2] }"#;
     assert_loads(spaced, "--key id", &[("1.0", spaced)]);
-    assert_loads(
-        "id,a\n k , v \n",
-        "--key id",
-        &[(" k ", r#"{"id":" k ","a":" v "}"#)],
-    );
+    assert_loads("id,a\n k , v \n", "--key id", &[(" k ", r#"{"id":" k ","a":" v "}"#)]);
 }
 
 #[test]
@@ -77,10 +69,7 @@ fn marks_and_utf16_change_nothing() {
 fn windows_1252_is_read_and_noted() {
     for (text, rows) in [(CSV, &CSV_ROWS[..]), (&jsonl(), &JSON_ROWS)] {
         let notes = assert_loads(encoding_rs::WINDOWS_1252.encode(text).0, "--key id", rows);
-        assert!(
-            notes.contains("Windows-1252") && notes.contains("--encoding"),
-            "{notes}"
-        );
+        assert!(notes.contains("Windows-1252") && notes.contains("--encoding"), "{notes}");
     }
 }
 
@@ -88,22 +77,14 @@ fn windows_1252_is_read_and_noted() {
 fn an_encoding_is_still_found_after_megabytes_of_ascii() {
     let start = format!("k,v\n{}", format!("a,{}\n", "x".repeat(1000)).repeat(2000));
     for last in [&b"a,caf\xe9"[..], "a,café".as_bytes()] {
-        assert_loads(
-            [start.as_bytes(), last].concat(),
-            "--key k --value v",
-            &[("a", "café")],
-        );
+        assert_loads([start.as_bytes(), last].concat(), "--key k --value v", &[("a", "café")]);
     }
 }
 
 #[test]
 fn a_named_encoding_is_used() {
     let bytes = encoding_rs::SHIFT_JIS.encode("k,v\n表,ソ\n").0;
-    assert_loads(
-        bytes,
-        "--key k --value v --encoding shift_jis",
-        &[("表", "ソ")],
-    );
+    assert_loads(bytes, "--key k --value v --encoding shift_jis", &[("表", "ソ")]);
 }
 
 #[test]
@@ -113,10 +94,7 @@ fn line_ends_and_empty_rows_change_nothing() {
         assert_loads(jsonl().replace('\n', end), "--key id", &JSON_ROWS);
     }
     assert_like_clean_csv(CSV.trim_end());
-    assert_eq!(
-        assert_like_clean_csv(format!("\n{}", CSV.replace('\n', "\n,,\n"))),
-        ""
-    );
+    assert_eq!(assert_like_clean_csv(format!("\n{}", CSV.replace('\n', "\n,,\n"))), "");
 }
 
 #[test]
@@ -126,11 +104,7 @@ fn the_delimiter_is_found() {
     }
     assert_like_clean_csv(format!("sep=:\r\n{}", with_delimiter(":")));
     assert_loads(with_delimiter("^"), "--key id --delimiter ^", &CSV_ROWS);
-    assert_loads(
-        "id;a, b, c\n1;2,5\n",
-        "--key id",
-        &[("1", r#"{"id":"1","a, b, c":"2,5"}"#)],
-    );
+    assert_loads("id;a, b, c\n1;2,5\n", "--key id", &[("1", r#"{"id":"1","a, b, c":"2,5"}"#)]);
 }
 
 #[test]
@@ -146,20 +120,10 @@ fn a_title_above_the_header_is_passed_over_and_noted() {
     ] {
         let notes = assert_like_clean_csv(format!("{title}{CSV}"));
         let line = title.lines().count() + 1;
-        assert!(
-            notes.contains(&format!("line {line} for the header")),
-            "{notes}"
-        );
+        assert!(notes.contains(&format!("line {line} for the header")), "{notes}");
     }
-    assert_like_clean_csv(format!(
-        "Prices, in euros, net, 2024\n{}",
-        with_delimiter(";")
-    ));
-    assert_loads(
-        format!("a,\"b,c\r\nd,e,f\r\n{CSV}"),
-        "--key id --skip 2",
-        &CSV_ROWS,
-    );
+    assert_like_clean_csv(format!("Prices, in euros, net, 2024\n{}", with_delimiter(";")));
+    assert_loads(format!("a,\"b,c\r\nd,e,f\r\n{CSV}"), "--key id --skip 2", &CSV_ROWS);
 }
 
 #[test]
@@ -175,19 +139,13 @@ fn empty_columns_at_the_edges_are_left_out() {
     assert_like_clean_csv(CSV.replace('\n', ",\n"));
     assert_like_clean_csv(CSV.replace('\n', ",\n").replace("price,", "price"));
     assert_like_clean_csv(CSV.replace("price", "price,,"));
-    assert_like_clean_csv(String::from_iter(
-        CSV.lines().map(|line| format!(",{line}\n")),
-    ));
+    assert_like_clean_csv(String::from_iter(CSV.lines().map(|line| format!(",{line}\n"))));
     assert_loads(",id\n0,a\n", "--key id", &[("a", r#"{"1":"0","id":"a"}"#)]);
 }
 
 #[test]
 fn columns_keep_the_order_of_the_file_wherever_the_key_is() {
-    assert_loads(
-        "z,a,id\n1,2,k\n",
-        "--key id",
-        &[("k", r#"{"z":"1","a":"2","id":"k"}"#)],
-    );
+    assert_loads("z,a,id\n1,2,k\n", "--key id", &[("k", r#"{"z":"1","a":"2","id":"k"}"#)]);
 }
 
 #[test]
@@ -195,44 +153,27 @@ fn a_json_array_loads_like_its_lines() {
     let [a, b] = JSON_ROWS.map(|(_, row)| row);
     assert_loads(format!("[{a},{b}]"), "--key id", &JSON_ROWS);
     assert_loads(format!("{a},\n\u{feff}{b},\n"), "--key id", &JSON_ROWS);
-    let indented = format!("[\r\n  {a},\r\n  {b}\r\n]")
-        .replace("\":", "\": ")
-        .replace(",\"", ",\r\n    \"");
+    let indented = format!("[\r\n  {a},\r\n  {b}\r\n]").replace("\":", "\": ").replace(",\"", ",\r\n    \"");
     assert_loads(indented, "--key id", &JSON_ROWS);
 }
 
 #[test]
 fn a_file_with_no_header_has_numbered_columns() {
-    let rows = [
-        ("a", r#"{"1":"a","2":"1"}"#),
-        ("b", r#"{"1":"b","2":"2,5"}"#),
-    ];
+    let rows = [("a", r#"{"1":"a","2":"1"}"#), ("b", r#"{"1":"b","2":"2,5"}"#)];
     assert_loads("a;1\nb;2,5\n", "--no-header --key 1", &rows);
-    assert_loads(
-        "a\nb\n",
-        "--no-header --key 1 --value 1",
-        &[("a", "a"), ("b", "b")],
-    );
+    assert_loads("a\nb\n", "--no-header --key 1 --value 1", &[("a", "a"), ("b", "b")]);
 }
 
 #[test]
 fn one_column_can_be_the_value() {
-    assert_loads(
-        CSV,
-        "--key id --value Price",
-        &[("007", "1.50"), ("b2", "1e3"), ("c3", "")],
-    );
+    assert_loads(CSV, "--key id --value Price", &[("007", "1.50"), ("b2", "1e3"), ("c3", "")]);
     let json = r#"{"k":"a","v":"x\ny"} {"k":"b","v":[1.10]}"#;
     assert_loads(json, "--key k --value v", &[("a", "x\ny"), ("b", "[1.10]")]);
 }
 
 #[test]
 fn quotes_can_be_ordinary_characters() {
-    assert_loads(
-        "k\tv\na\t\"Hi\" she said\n",
-        "--key k --value v --no-quotes",
-        &[("a", "\"Hi\" she said")],
-    );
+    assert_loads("k\tv\na\t\"Hi\" she said\n", "--key k --value v --no-quotes", &[("a", "\"Hi\" she said")]);
 }
 
 #[test]
@@ -243,10 +184,7 @@ fn rows_that_may_not_be_data_are_stored_and_noted() {
         &[("Total", "1"), ("a", "1"), ("k", "v")],
     );
     assert!(notes.contains("line 3 repeats the header"), "{notes}");
-    assert!(
-        notes.contains("line 4 looks like a row of totals"),
-        "{notes}"
-    );
+    assert!(notes.contains("line 4 looks like a row of totals"), "{notes}");
 }
 
 #[test]
@@ -258,56 +196,24 @@ fn a_header_or_an_array_with_no_rows_stores_none() {
 #[test]
 fn a_repeated_key_keeps_its_last_row_and_is_reported() {
     let scratch = Scratch::new();
-    let report = scratch
-        .run_piped("load db - --key k --value v", "k,v\na,1\nb,2\na,3\na,4\n")
-        .ok();
-    assert_eq!(
-        report,
-        "4 rows stored in table main: 2 keys, 1 repeated (the last row of each was kept)\n"
-    );
+    let report = scratch.run_piped("load db - --key k --value v", "k,v\na,1\nb,2\na,3\na,4\n").ok();
+    assert_eq!(report, "4 rows stored in table main: 2 keys, 1 repeated (the last row of each was kept)\n");
     assert_eq!(scratch.rows("db"), pairs(&[("a", "4"), ("b", "2")]));
 }
 
 #[test]
 fn random_cells_survive_wherever_the_buffers_end() {
     let mut random = seeded();
-    let pieces = [
-        "\"",
-        ",",
-        "\r\n",
-        "\n",
-        "\r",
-        "é",
-        "😀",
-        "\\",
-        " ",
-        "}",
-        "\0",
-        "plain text",
-    ];
+    let pieces = ["\"", ",", "\r\n", "\n", "\r", "é", "😀", "\\", " ", "}", "\0", "plain text"];
     let mut row = |index| {
-        let length = if random.u8(..) == 0 {
-            20_000
-        } else {
-            random.usize(..200)
-        };
-        (
-            format!("{index:05}"),
-            String::from_iter((0..length).map(|_| pieces[random.usize(..pieces.len())])),
-        )
+        let length = if random.u8(..) == 0 { 20_000 } else { random.usize(..200) };
+        (format!("{index:05}"), String::from_iter((0..length).map(|_| pieces[random.usize(..pieces.len())])))
     };
     let rows: Vec<_> = (0..4000).map(&mut row).collect();
-    let rows: Vec<_> = rows
-        .iter()
-        .map(|(key, value)| (key.as_str(), value.as_str()))
-        .collect();
-    let csv = rows
-        .iter()
-        .map(|(key, value)| format!("{key},\"{}\"\r\n", value.replace('"', "\"\"")));
+    let rows: Vec<_> = rows.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect();
+    let csv = rows.iter().map(|(key, value)| format!("{key},\"{}\"\r\n", value.replace('"', "\"\"")));
     let csv = format!("k,v\r\n{}", String::from_iter(csv));
-    let json = rows
-        .iter()
-        .map(|(key, value)| serde_json::json!({"k": key, "n": -1.5e-9, "v": value}));
+    let json = rows.iter().map(|(key, value)| serde_json::json!({"k": key, "n": -1.5e-9, "v": value}));
     let json = serde_json::to_vec_pretty(&Vec::from_iter(json)).unwrap();
     for content in [utf16(&csv, u16::to_le_bytes), csv.into(), json] {
         assert_loads(content, "--key k --value v", &rows);

@@ -31,53 +31,31 @@ json.dump(expected, sys.stdout)
 #[test]
 fn eight_processes_load_the_ieee_registry_as_python_reads_it() {
     let scratch = Scratch::new();
-    let python = scratch
-        .program("python3")
-        .args(["-c", SPLIT_REGISTRY, REGISTRY])
-        .output();
-    let expected: serde_json::Map<_, _> =
-        serde_json::from_str(&Outcome(python.unwrap()).ok()).unwrap();
+    let python = scratch.program("python3").args(["-c", SPLIT_REGISTRY, REGISTRY]).output();
+    let expected: serde_json::Map<_, _> = serde_json::from_str(&Outcome(python.unwrap()).ok()).unwrap();
     assert!(expected.len() > 30_000);
 
-    let start = |part| {
-        scratch
-            .command(&format!("load db part{part}.csv --key Assignment"))
-            .spawn()
-            .unwrap()
-    };
+    let start = |part| scratch.command(&format!("load db part{part}.csv --key Assignment")).spawn().unwrap();
     for child in Vec::from_iter((0..8).map(start)) {
         Outcome::of(child).ok();
     }
     let rows = scratch.rows("db");
     assert_eq!(rows.len(), expected.len());
     for (key, value) in rows {
-        assert_eq!(
-            serde_json::from_str::<serde_json::Value>(&value).unwrap(),
-            expected[&key]
-        );
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&value).unwrap(), expected[&key]);
     }
-    assert!(
-        scratch
-            .run("check db")
-            .ok()
-            .starts_with(&format!("ok: {} entries", expected.len()))
-    );
+    assert!(scratch.run("check db").ok().starts_with(&format!("ok: {} entries", expected.len())));
 }
 
 /// Waits for the children to succeed, and returns the most private memory that one was seen with.
 fn peak_private_memory(mut children: Vec<Child>) -> u64 {
     let private = |child: &Child| {
         let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).ok()?;
-        let kib = status
-            .lines()
-            .find_map(|line| line.strip_prefix("RssAnon:"))?;
+        let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
         Some(kib.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10)
     };
     let mut peak = 0;
-    while children
-        .iter_mut()
-        .any(|child| child.try_wait().unwrap().is_none())
-    {
+    while children.iter_mut().any(|child| child.try_wait().unwrap().is_none()) {
         peak = children.iter().filter_map(private).fold(peak, u64::max);
         std::thread::sleep(Duration::from_millis(2));
     }
@@ -111,15 +89,10 @@ fn memory_stays_flat_at_ten_times_the_file_size() {
     let scratch = Scratch::new();
     let [small, large] = [5_000, 50_000].map(|rows| {
         generate(&scratch, "input", 0..rows, 55);
-        let load = scratch
-            .command(&format!("load db{rows} input --key id"))
-            .spawn();
+        let load = scratch.command(&format!("load db{rows} input --key id")).spawn();
         peak_private_memory(vec![load.unwrap()])
     });
-    assert!(
-        large < small + (10 << 20),
-        "{small} bytes for 5 MB, and {large} for 50 MB"
-    );
+    assert!(large < small + (10 << 20), "{small} bytes for 5 MB, and {large} for 50 MB");
 }
 
 #[test]
@@ -132,33 +105,17 @@ fn eight_processes_load_far_more_than_the_pool_in_little_memory() {
     let rows_each = bytes / 8 / text(&key(0), REPEATS + 1).len() as u64;
     let scratch = Scratch::new();
     for part in 0..8 {
-        generate(
-            &scratch,
-            &format!("part{part}"),
-            part * rows_each..(part + 1) * rows_each,
-            REPEATS,
-        );
+        generate(&scratch, &format!("part{part}"), part * rows_each..(part + 1) * rows_each, REPEATS);
     }
-    let start = |args: String| {
-        scratch
-            .command(&format!("{args} --cache-size {pool}"))
-            .spawn()
-            .unwrap()
-    };
+    let start = |args: String| scratch.command(&format!("{args} --cache-size {pool}")).spawn().unwrap();
     let loads = (0..8).map(|part| start(format!("load db part{part} --key id")));
-    let peak = peak_private_memory(loads.collect())
-        .max(peak_private_memory(vec![start("check db".into())]));
+    let peak = peak_private_memory(loads.collect()).max(peak_private_memory(vec![start("check db".into())]));
     println!("peak private memory: {peak} bytes");
     assert!(peak < 100_000_000);
 
     let mut expected: Vec<_> = (0..8 * rows_each).map(key).collect();
     expected.sort_unstable();
-    let mut stored = scratch
-        .open("db")
-        .table("main")
-        .unwrap()
-        .iter()
-        .map(Result::unwrap);
+    let mut stored = scratch.open("db").table("main").unwrap().iter().map(Result::unwrap);
     for key in expected {
         let value = format!(r#"{{"id":"{key}","text":"{}"}}"#, text(&key, REPEATS));
         assert_eq!(stored.next(), Some((key.into(), value.into())));

@@ -8,15 +8,8 @@ use rustix::process::Signal;
 
 use crate::support::{Outcome, Scratch, main_table, signal, wait_until};
 
-const READERS: [&str; 7] = [
-    "get db k",
-    "scan db",
-    "dump db",
-    "stat db",
-    "top db",
-    "check db",
-    "backup db copy",
-];
+const READERS: [&str; 7] =
+    ["get db k", "scan db", "dump db", "stat db", "top db", "check db", "backup db copy"];
 
 /// More output than a pipe holds.
 fn large_database() -> Scratch {
@@ -29,27 +22,14 @@ fn large_database() -> Scratch {
 fn every_command_has_help_with_an_example() {
     let scratch = Scratch::new();
     let help = scratch.run("--help").ok();
-    let list = help
-        .lines()
-        .skip_while(|line| *line != "Commands:")
-        .skip(1)
-        .take_while(|line| !line.is_empty());
-    let commands: Vec<_> = list
-        .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
-        .collect();
+    let list =
+        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let commands: Vec<_> = list.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()).collect();
     assert!(commands.len() >= 13, "{help}");
-    for command in commands
-        .into_iter()
-        .filter(|&command| !["help", ""].contains(&command))
-    {
+    for command in commands.into_iter().filter(|&command| !["help", ""].contains(&command)) {
         let help = scratch.run(&format!("{command} --help")).ok();
-        let examples = help
-            .split_once("Example")
-            .map_or("", |(_, examples)| examples);
-        assert!(
-            examples.contains(&format!("latchwork {command} ")),
-            "{help}"
-        );
+        let examples = help.split_once("Example").map_or("", |(_, examples)| examples);
+        assert!(examples.contains(&format!("latchwork {command} ")), "{help}");
     }
 }
 
@@ -77,16 +57,10 @@ fn a_path_that_is_not_a_database_is_refused_and_left_alone() {
         std::fs::create_dir_all(scratch.path(file).parent().unwrap()).unwrap();
         scratch.write(file, "precious");
         scratch.write("rows.csv", "id\n1\n");
-        for args in READERS
-            .iter()
-            .chain(&["put db k v", "incr db k", "load db rows.csv --key id"])
-        {
+        for args in READERS.iter().chain(&["put db k v", "incr db k", "load db rows.csv --key id"]) {
             scratch.run(args).says(2, &["db"]);
         }
-        assert_eq!(
-            scratch.shell("find db -type f -print -exec cat {} +").ok(),
-            format!("{file}\nprecious")
-        );
+        assert_eq!(scratch.shell("find db -type f -print -exec cat {} +").ok(), format!("{file}\nprecious"));
     }
 }
 
@@ -94,16 +68,8 @@ fn a_path_that_is_not_a_database_is_refused_and_left_alone() {
 fn a_closed_pipe_is_a_quiet_end_and_a_full_disk_is_an_error() {
     let scratch = large_database();
     for args in ["get db k", "scan db", "dump db"] {
-        assert_eq!(
-            scratch
-                .shell(&format!("latchwork {args} | head -c 1"))
-                .ok()
-                .len(),
-            1
-        );
-        scratch
-            .shell(&format!("latchwork {args} > /dev/full"))
-            .says(2, &["standard output", "No space"]);
+        assert_eq!(scratch.shell(&format!("latchwork {args} | head -c 1")).ok().len(), 1);
+        scratch.shell(&format!("latchwork {args} > /dev/full")).says(2, &["standard output", "No space"]);
     }
 }
 
@@ -115,21 +81,14 @@ fn ctrl_c_ends_a_command_that_is_blocked_on_its_output() {
     signal(&child, Signal::INT);
     wait_until("it has ended", || child.try_wait().unwrap().is_some());
     let outcome = Outcome::of(child);
-    assert_eq!(
-        (outcome.0.status.signal(), outcome.stderr()),
-        (Some(libc::SIGINT), "".into())
-    );
+    assert_eq!((outcome.0.status.signal(), outcome.stderr()), (Some(libc::SIGINT), "".into()));
 }
 
 #[test]
 fn an_interrupted_load_says_what_it_stored_and_leaves_a_sound_database() {
     for sent in [Signal::INT, Signal::TERM] {
         let scratch = Scratch::new();
-        let mut child = scratch
-            .command("load db - --key id")
-            .stdin(Stdio::piped())
-            .spawn()
-            .unwrap();
+        let mut child = scratch.command("load db - --key id").stdin(Stdio::piped()).spawn().unwrap();
         let mut stdin = child.stdin.take().unwrap();
         let rows = (0..8000).map(|index| format!("{index},{}\n", "x".repeat(1000)));
         write!(stdin, "id,v\n{}", String::from_iter(rows)).unwrap();
@@ -137,12 +96,7 @@ fn an_interrupted_load_says_what_it_stored_and_leaves_a_sound_database() {
         let outcome = Outcome::of(child);
         assert_eq!(outcome.0.status.signal(), Some(sent.as_raw()));
         let stored = scratch.rows("db").len();
-        assert!(
-            stored > 0
-                && outcome
-                    .stderr()
-                    .contains(&format!("interrupted ({stored} rows stored"))
-        );
+        assert!(stored > 0 && outcome.stderr().contains(&format!("interrupted ({stored} rows stored")));
         scratch.run("check db").ok();
     }
 }

@@ -21,10 +21,7 @@ fn stat_shows_the_tables_the_counters_and_who_holds_the_oldest_snapshot() {
     scratch.run("put db key value --table jobs").ok();
 
     let (stats, me) = (stat(&scratch), std::process::id());
-    assert_eq!(
-        stats["tables"],
-        json!([{"name": "jobs", "entries": 2, "key_bytes": 4, "value_bytes": 6}])
-    );
+    assert_eq!(stats["tables"], json!([{"name": "jobs", "entries": 2, "key_bytes": 4, "value_bytes": 6}]));
     assert_eq!(stats["commits"], before + 1);
     assert_eq!(stats["oldest_snapshot"]["pid"], me);
     assert!(stats["processes"].as_array().unwrap().contains(&me.into()));
@@ -32,10 +29,7 @@ fn stat_shows_the_tables_the_counters_and_who_holds_the_oldest_snapshot() {
 
     let text = scratch.run("stat db").ok();
     let words = Vec::from_iter(text.split_whitespace()).join(" ");
-    for expected in [
-        "jobs 2 4 B 6 B".into(),
-        format!("oldest snapshot process {me},"),
-    ] {
+    for expected in ["jobs 2 4 B 6 B".into(), format!("oldest snapshot process {me},")] {
         assert!(words.contains(&expected), "{text}");
     }
 }
@@ -46,29 +40,19 @@ fn a_command_on_a_closed_database_leaves_no_region_behind() {
     scratch.run("put db k v").ok();
     let stats = stat(&scratch);
     assert_eq!(stats["tables"][0]["entries"], 1);
-    assert!(
-        stats["region"]
-            .as_str()
-            .is_none_or(|region| !std::fs::exists(region).unwrap())
-    );
+    assert!(stats["region"].as_str().is_none_or(|region| !std::fs::exists(region).unwrap()));
 }
 
 #[test]
 fn check_fails_on_damage_and_says_where_it_is() {
     let scratch = Scratch::new();
-    scratch.fill(
-        "source",
-        &main_table((0..2000).map(|index| (format!("key{index}"), "a fine value"))),
-    );
+    scratch.fill("source", &main_table((0..2000).map(|index| (format!("key{index}"), "a fine value"))));
     // A backup has all of its data in pages, and none only in the log.
     scratch.run("backup source db").ok();
     assert!(scratch.run("check db").ok().starts_with("ok: 2000 entries"));
     for file in scratch.shell("grep -rl 'a fine value' db").ok().lines() {
         let bytes = std::fs::read(scratch.path(file)).unwrap();
-        let file = std::fs::File::options()
-            .write(true)
-            .open(scratch.path(file))
-            .unwrap();
+        let file = std::fs::File::options().write(true).open(scratch.path(file)).unwrap();
         let at = memchr::memmem::find(&bytes, b"a fine value").unwrap();
         file.write_all_at(b"a foul", at as u64).unwrap();
     }
@@ -98,14 +82,8 @@ fn backups_and_dumps_taken_during_transfers_have_the_exact_total() {
     let done = AtomicBool::new(false);
     let transfer = |amount: i64| {
         let mut tx = db.begin().unwrap();
-        tx.put(
-            &tables[0],
-            (amount % 500).to_string(),
-            (-amount).to_string(),
-        )
-        .unwrap();
-        tx.put(&tables[1], (amount % 500).to_string(), amount.to_string())
-            .unwrap();
+        tx.put(&tables[0], (amount % 500).to_string(), (-amount).to_string()).unwrap();
+        tx.put(&tables[1], (amount % 500).to_string(), amount.to_string()).unwrap();
         tx.commit().unwrap();
     };
     transfer(1);
@@ -123,16 +101,9 @@ fn backups_and_dumps_taken_during_transfers_have_the_exact_total() {
     });
     copying.ok();
     for copy in (1..=3).flat_map(|n| [format!("backup{n}"), format!("restored{n}")]) {
-        let values = scratch
-            .tables(&copy)
-            .into_values()
-            .flat_map(|table| table.into_values());
-        let amounts: Vec<i64> = values
-            .map(|value| str::from_utf8(&value).unwrap().parse().unwrap())
-            .collect();
-        assert!(
-            !amounts.is_empty() && amounts.iter().sum::<i64>() == 0,
-            "{copy}"
-        );
+        let values = scratch.tables(&copy).into_values().flat_map(|table| table.into_values());
+        let amounts: Vec<i64> =
+            values.map(|value| str::from_utf8(&value).unwrap().parse().unwrap()).collect();
+        assert!(!amounts.is_empty() && amounts.iter().sum::<i64>() == 0, "{copy}");
     }
 }

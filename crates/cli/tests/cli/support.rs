@@ -33,14 +33,10 @@ impl Scratch {
     pub fn program(&self, program: &str) -> Command {
         let directory = std::path::Path::new(BINARY).parent().unwrap().display();
         let mut command = Command::new(program);
-        command.current_dir(self.0.path()).env(
-            "PATH",
-            format!("{directory}:{}", std::env::var("PATH").unwrap()),
-        );
         command
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+            .current_dir(self.0.path())
+            .env("PATH", format!("{directory}:{}", std::env::var("PATH").unwrap()));
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
 
@@ -66,12 +62,7 @@ impl Scratch {
     }
 
     pub fn shell(&self, script: &str) -> Outcome {
-        Outcome(
-            self.program("bash")
-                .args(["-euo", "pipefail", "-c", script])
-                .output()
-                .unwrap(),
-        )
+        Outcome(self.program("bash").args(["-euo", "pipefail", "-c", script]).output().unwrap())
     }
 
     pub fn open(&self, db: &str) -> Db {
@@ -83,9 +74,7 @@ impl Scratch {
         for (name, entries) in tables {
             let table = db.create_table(name).unwrap();
             let mut tx = db.begin().unwrap();
-            entries
-                .iter()
-                .for_each(|(key, value)| tx.put(&table, key, value).unwrap());
+            entries.iter().for_each(|(key, value)| tx.put(&table, key, value).unwrap());
             tx.commit().unwrap();
         }
         db.close().unwrap();
@@ -95,12 +84,7 @@ impl Scratch {
     pub fn tables(&self, db: &str) -> Tables {
         let db = Options::new().read_only(true).open(self.path(db)).unwrap();
         let read = |name: String| {
-            let entries = db
-                .table(&name)
-                .unwrap()
-                .iter()
-                .map(Result::unwrap)
-                .collect();
+            let entries = db.table(&name).unwrap().iter().map(Result::unwrap).collect();
             (name, entries)
         };
         db.tables().unwrap().into_iter().map(read).collect()
@@ -110,10 +94,7 @@ impl Scratch {
     pub fn rows(&self, db: &str) -> Vec<(String, String)> {
         let text = |bytes| String::from_utf8(bytes).unwrap();
         let entries = self.tables(db).remove("main").unwrap_or_default();
-        entries
-            .into_iter()
-            .map(|(key, value)| (text(key), text(value)))
-            .collect()
+        entries.into_iter().map(|(key, value)| (text(key), text(value))).collect()
     }
 }
 
@@ -135,10 +116,7 @@ impl Outcome {
     /// Asserts success with nothing on standard error, and returns standard output.
     #[track_caller]
     pub fn ok(&self) -> String {
-        assert_eq!(
-            (self.0.status.code(), self.stderr().as_str()),
-            (Some(0), "")
-        );
+        assert_eq!((self.0.status.code(), self.stderr().as_str()), (Some(0), ""));
         self.stdout()
     }
 
@@ -155,24 +133,18 @@ impl Outcome {
 }
 
 pub fn pairs(rows: &[(&str, &str)]) -> Vec<(String, String)> {
-    rows.iter()
-        .map(|&(key, value)| (key.into(), value.into()))
-        .collect()
+    rows.iter().map(|&(key, value)| (key.into(), value.into())).collect()
 }
 
-pub fn main_table(
-    entries: impl IntoIterator<Item = (impl AsRef<[u8]>, impl AsRef<[u8]>)>,
-) -> Tables {
-    let entries = entries
-        .into_iter()
-        .map(|(key, value)| (key.as_ref().into(), value.as_ref().into()));
+pub fn main_table(entries: impl IntoIterator<Item = (impl AsRef<[u8]>, impl AsRef<[u8]>)>) -> Tables {
+    let entries = entries.into_iter().map(|(key, value)| (key.as_ref().into(), value.as_ref().into()));
     [("main".into(), entries.collect())].into()
 }
 
 /// A random generator whose seed is printed, and is taken from `LATCHWORK_SEED` if that is set.
 pub fn seeded() -> fastrand::Rng {
-    let seed = std::env::var("LATCHWORK_SEED")
-        .map_or_else(|_| fastrand::u64(..), |seed| seed.parse().unwrap());
+    let seed =
+        std::env::var("LATCHWORK_SEED").map_or_else(|_| fastrand::u64(..), |seed| seed.parse().unwrap());
     println!("LATCHWORK_SEED={seed}");
     fastrand::Rng::with_seed(seed)
 }
@@ -186,10 +158,7 @@ pub fn signal(child: &Child, signal: Signal) {
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(
-            start.elapsed() < Duration::from_secs(120),
-            "gave up waiting until {what}"
-        );
+        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }

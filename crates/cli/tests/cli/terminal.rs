@@ -16,13 +16,7 @@ impl<'a> Tmux<'a> {
 
     fn run(&self, args: &[&str]) -> String {
         let mut tmux = self.0.program("tmux");
-        Outcome(
-            tmux.args(["-u", "-f", "/dev/null", "-S", "tmux.socket"])
-                .args(args)
-                .output()
-                .unwrap(),
-        )
-        .ok()
+        Outcome(tmux.args(["-u", "-f", "/dev/null", "-S", "tmux.socket"]).args(args).output().unwrap()).ok()
     }
 
     fn enter(&self, line: &str) {
@@ -74,14 +68,9 @@ fn stored_bytes_never_reach_a_terminal_as_control_codes() {
         "stat db --json",
         "load db rows.csv --key absent",
     ] {
-        tmux.enter(&format!(
-            "clear; latchwork {args}; echo; echo ended-$((6 * 7)) '{args}.'"
-        ));
+        tmux.enter(&format!("clear; latchwork {args}; echo; echo ended-$((6 * 7)) '{args}.'"));
         let screen = tmux.wait_for(&format!("ended-42 {args}."));
-        assert!(
-            screen.replace('\n', "").contains("[31mred") && !screen.contains('\x1b'),
-            "{screen}"
-        );
+        assert!(screen.replace('\n', "").contains("[31mred") && !screen.contains('\x1b'), "{screen}");
     }
 }
 
@@ -94,9 +83,7 @@ fn top_shows_live_rates_follows_the_window_and_restores_the_terminal() {
     assert!(tmux.wait_for("2 processes").contains("\x1b["));
     wait_until("commits show in the graph", || {
         table.put("k", "v").unwrap();
-        tmux.screen()
-            .lines()
-            .any(|line| line.contains("commits/s") && line.contains('▇'))
+        tmux.screen().lines().any(|line| line.contains("commits/s") && line.contains('▇'))
     });
     let side_by_side = |line: &str| line.contains("waited/s") && line.contains("holder");
     assert!(tmux.wait_for("holder").lines().any(side_by_side));
@@ -117,9 +104,7 @@ fn top_shows_live_rates_follows_the_window_and_restores_the_terminal() {
 fn top_heeds_no_color_and_needs_a_terminal() {
     let scratch = Scratch::new();
     scratch.run("put db k v").ok();
-    scratch
-        .run("top db")
-        .says(2, &["needs a terminal", "stat --json"]);
+    scratch.run("top db").says(2, &["needs a terminal", "stat --json"]);
     let tmux = Tmux::start(&scratch);
     tmux.enter("NO_COLOR=1 latchwork top db --interval 0.1; echo status-$?");
     assert!(!tmux.wait_for("▁").contains('\x1b'));
@@ -131,13 +116,9 @@ fn top_heeds_no_color_and_needs_a_terminal() {
 fn a_long_load_shows_progress_on_a_terminal_and_then_clears_it() {
     let scratch = Scratch::new();
     let tmux = Tmux::start(&scratch);
-    tmux.enter(
-        "(echo id; until [ -e go ]; do sleep 0.05; done; echo 1) | latchwork load db - --key id",
-    );
+    tmux.enter("(echo id; until [ -e go ]; do sleep 0.05; done; echo 1) | latchwork load db - --key id");
     tmux.wait_for("storing");
     scratch.write("go", "");
     assert!(!tmux.wait_for("1 row stored").contains("storing"));
-    scratch
-        .shell("(echo id; sleep 0.5; echo 1) | latchwork load db - --key id")
-        .ok();
+    scratch.shell("(echo id; sleep 0.5; echo 1) | latchwork load db - --key id").ok();
 }
