@@ -41,6 +41,8 @@ pub mod testing;
 mod tree;
 
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use os::blocking::before_blocking;
 pub use store::{
     Blocked, CheckReport, Db, Durability, Iter, KeyRange, MAX_KEY_SIZE, MAX_TRANSACTION_SIZE, MAX_VALUE_SIZE,
     Options, Snapshot, SnapshotHolder, Stats, Table, TableSize, Transaction, Watcher,

@@ -8,6 +8,7 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, OFlags, RenameFlags, StatxFlags};
 
 use super::{ALIGN, Disk, RawFile};
+use crate::os::blocking;
 use crate::os::files::{self, Readers};
 
 pub struct RealDisk {
@@ -22,12 +23,14 @@ struct RealFile {
 
 impl Disk for RealDisk {
     fn open(&self, path: &Path, direct: bool) -> io::Result<Box<dyn RawFile>> {
+        blocking::announce();
         let file = OpenOptions::new().read(true).write(self.writable).open(path)?;
         let block_size = direct.then(|| make_direct(&file)).flatten().unwrap_or(1);
         Ok(Box::new(RealFile { file, block_size }))
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn RawFile>> {
+        blocking::announce();
         // If the old file stays, creating the new one fails and says why.
         let _ = fs::remove_file(path);
         let file = files::create_like(path, files::parent(path), Readers::OfDirectory)?;
@@ -35,6 +38,7 @@ impl Disk for RealDisk {
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        blocking::announce();
         match rustix::fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
             // The filesystem lacks the flag.
             Err(rustix::io::Errno::INVAL) if to.symlink_metadata().is_err() => fs::rename(from, to),
@@ -43,18 +47,22 @@ impl Disk for RealDisk {
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
+        blocking::announce();
         fs::remove_file(path)
     }
 
     fn create_dir(&self, path: &Path) -> io::Result<()> {
+        blocking::announce();
         fs::create_dir(path)
     }
 
     fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
+        blocking::announce();
         fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
     }
 
     fn sync_dir(&self, directory: &Path) -> io::Result<()> {
+        blocking::announce();
         File::open(directory)?.sync_all()
     }
 }
@@ -69,6 +77,7 @@ fn make_direct(file: &File) -> Option<usize> {
 
 impl RawFile for RealFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        blocking::announce();
         let mut filled = 0;
         // A direct read that ends inside a block has met the end of the file.
         while filled < buffer.len() && filled.is_multiple_of(self.block_size) {
@@ -83,10 +92,12 @@ impl RawFile for RealFile {
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        blocking::announce();
         self.file.write_all_at(bytes, offset)
     }
 
     fn sync(&self, metadata: bool) -> io::Result<()> {
+        blocking::announce();
         if metadata { self.file.sync_all() } else { self.file.sync_data() }
     }
 
@@ -95,10 +106,12 @@ impl RawFile for RealFile {
     }
 
     fn allocate(&self, offset: u64, len: u64) -> io::Result<()> {
+        blocking::announce();
         files::allocate(&self.file, offset, len)
     }
 
     fn punch(&self, offset: u64, len: u64) -> io::Result<()> {
+        blocking::announce();
         files::punch(&self.file, offset, len)
     }
 

@@ -39,6 +39,7 @@ pub fn is_locked(file: &File, bytes: Range<u64>) -> io::Result<bool> {
 }
 
 fn call(file: &File, command: i32, bytes: Range<u64>, kind: Kind) -> io::Result<libc::flock> {
+    super::blocking::announce();
     loop {
         // SAFETY: `flock` is plain integers, for which zero is valid.
         let mut request: libc::flock = unsafe { std::mem::zeroed() };

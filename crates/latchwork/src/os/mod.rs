@@ -1,6 +1,7 @@
 //! The operating system's primitives: futexes, mappings, byte locks and fork hooks.
 #![allow(unsafe_code)]
 
+pub mod blocking;
 pub mod files;
 pub mod fork;
 #[cfg(feature = "internal-testing")]

@@ -11,6 +11,7 @@ pub use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
 
 /// Sleeps while `word` holds `expected`, for at most `nanos`. May return early for no reason.
 pub fn futex_wait(word: &AtomicU32, expected: u32, nanos: u64) {
+    super::blocking::announce();
     let timeout = Timespec { tv_sec: (nanos / SECOND) as _, tv_nsec: (nanos % SECOND) as _ };
     // Every error (a changed word, a signal, the timeout) means "look again".
     let _ = futex::wait(word, futex::Flags::empty(), expected, Some(&timeout));
@@ -37,6 +38,7 @@ pub fn spin(round: &mut u32) -> bool {
 
 /// Gives up the processor for about `nanos`.
 pub fn nap(nanos: u64) {
+    super::blocking::announce();
     std::thread::sleep(Duration::from_nanos(nanos));
 }
 

@@ -6,6 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::engine::Engine;
+use crate::os::blocking;
 use crate::os::fork::{self, Generation};
 
 /// One run of a worker's job. It gets the count of runs since the last request, and returns when
@@ -99,6 +100,7 @@ impl Worker {
 
     /// Waits for the run under way, and ends the thread.
     pub fn stop(&self) {
+        blocking::announce();
         let mut plan = self.shared.plan();
         self.shared.stopping.store(true, Relaxed);
         self.shared.changed.notify_one();
