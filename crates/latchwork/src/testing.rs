@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use crate::disk::Files;
 pub use crate::disk::format::{checksum, checksum_at};
 pub use crate::disk::{Disk, RawFile};
 pub use crate::os::kill::{Fate, arm};
-use crate::{Db, Options, Result};
+use crate::{Db, Options, Result, log, pool};
 
 /// Settings that only tests change.
 pub trait TestOptions: Sized {
@@ -46,6 +47,18 @@ impl TestOptions for Options {
         self.tuning.disk = Some(disk);
         self
     }
+}
+
+/// [`TestOptions::disk`] for a log.
+pub fn log_on(mut options: log::Options, disk: Arc<dyn Disk>) -> log::Options {
+    options.disk = Some(Files(disk));
+    options
+}
+
+/// [`TestOptions::disk`] for a pool.
+pub fn pool_on(mut options: pool::Options, disk: Arc<dyn Disk>) -> pool::Options {
+    options.disk = Some(Files(disk));
+    options
 }
 
 /// Takes a checkpoint now, and nothing else.

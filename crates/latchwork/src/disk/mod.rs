@@ -6,12 +6,15 @@
 //! 2. Nothing is durable until its file is synced, nor a name until its directory is.
 //! 3. A rename is atomic.
 //! 4. After a failed sync, the bytes that it covered may be lost though they still read back.
+//!
+//! Each sync carries the place that asked for it, so that tests can leave one out at a time.
 
 mod buffer;
 pub mod format;
 mod overlay;
 mod real;
 
+use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -38,6 +41,7 @@ pub trait Disk: Send + Sync {
     /// The names in a directory.
     fn list(&self, directory: &Path) -> io::Result<Vec<String>>;
     /// Makes a directory's names durable.
+    #[track_caller]
     fn sync_dir(&self, directory: &Path) -> io::Result<()>;
 }
 
@@ -48,6 +52,7 @@ pub trait RawFile: Send + Sync {
     /// Writes all of `bytes`.
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
     /// Makes the contents and the length durable; with `metadata`, the times too.
+    #[track_caller]
     fn sync(&self, metadata: bool) -> io::Result<()>;
     /// The length.
     fn size(&self) -> io::Result<u64>;
@@ -69,6 +74,12 @@ pub trait RawFile: Send + Sync {
 #[derive(Clone)]
 pub struct Files(pub Arc<dyn Disk>);
 
+impl fmt::Debug for Files {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Files").finish_non_exhaustive()
+    }
+}
+
 impl Files {
     pub fn real() -> Self {
         Self(Arc::new(RealDisk { writable: true }))
@@ -85,14 +96,21 @@ impl Files {
         }
     }
 
+    /// Makes an empty file, in place of any other. Its name is not yet durable.
+    pub fn create_empty(&self, path: &Path) -> Result<File> {
+        Ok(File { raw: self.0.create(path).during("create", path)?, path: path.into() })
+    }
+
     /// Makes a file that holds `bytes`, durably. Its name is not yet durable.
+    #[track_caller]
     pub fn create(&self, path: &Path, bytes: &[u8]) -> Result<()> {
-        let file = File { raw: self.0.create(path).during("create", path)?, path: path.into() };
+        let file = self.create_empty(path)?;
         file.write_at(bytes, 0)?;
         file.sync()
     }
 
     /// Makes a file that, at any moment and after any crash, holds all of `bytes` or is missing.
+    #[track_caller]
     pub fn create_whole(&self, path: &Path, draft: &Path, bytes: &[u8]) -> Result<()> {
         self.create(draft, bytes)?;
         self.rename(draft, path)
@@ -106,7 +124,7 @@ impl Files {
         self.0.remove(path).during("remove", path)
     }
 
-    /// Makes a directory, and its parents, where missing.
+    /// Makes a directory, and its parents, where missing. `sync_name` makes them durable.
     pub fn create_dir(&self, path: &Path) -> Result<()> {
         let parent = crate::os::files::parent(path);
         match self.0.create_dir(path) {
@@ -117,7 +135,6 @@ impl Files {
                     && parent != Path::new(".") =>
             {
                 self.create_dir(parent)?;
-                self.sync_name(parent)?;
                 match self.0.create_dir(path) {
                     Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
                     other => other.during("create the directory", path),
@@ -131,16 +148,24 @@ impl Files {
         self.0.list(directory).during("list", directory)
     }
 
+    #[track_caller]
     pub fn sync_dir(&self, directory: &Path) -> Result<()> {
         self.0.sync_dir(directory).during("sync", directory)
     }
 
-    /// Makes the name of `path` durable, unless its parent is closed to this user.
+    /// Makes each name on the way to `path` durable, since whoever made it may not have.
+    #[track_caller]
     pub fn sync_name(&self, path: &Path) -> Result<()> {
-        match self.sync_dir(crate::os::files::parent(path)) {
-            Err(error) if error.is_io(io::ErrorKind::PermissionDenied) => Ok(()),
-            other => other,
+        use io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem};
+        for name in path.ancestors().filter(|name| name.file_name().is_some()) {
+            match self.sync_dir(crate::os::files::parent(name)) {
+                // It is closed to this user, or on a filesystem that has nothing to sync.
+                Err(Error::Io { source, .. })
+                    if matches!(source.kind(), PermissionDenied | InvalidInput | ReadOnlyFilesystem) => {}
+                other => other?,
+            }
         }
+        Ok(())
     }
 }
 
@@ -163,10 +188,12 @@ impl File {
         self.raw.write_at(bytes, offset).during("write", &self.path)
     }
 
+    #[track_caller]
     pub fn sync(&self) -> Result<()> {
         self.raw.sync(false).during("sync", &self.path)
     }
 
+    #[track_caller]
     pub fn sync_with_metadata(&self) -> Result<()> {
         self.raw.sync(true).during("sync", &self.path)
     }

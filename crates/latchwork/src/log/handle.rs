@@ -31,9 +31,10 @@ pub(super) struct Attachment {
 
 impl Attachment {
     fn open(path: &Path, options: &Options) -> Result<Self> {
-        let files = Files::real();
+        let files = options.disk.clone().unwrap_or_else(Files::real);
         files.create_dir(path)?;
-        let path = path.canonicalize().during("open", path)?;
+        let path =
+            if options.disk.is_some() { path.into() } else { path.canonicalize().during("open", path)? };
         let not_a_log =
             || Error::refused(&path, "is not a latchwork log; name a new or empty directory, or a log");
         let names = files
@@ -41,7 +42,7 @@ impl Attachment {
             .map_err(|error| if error.is_io(ErrorKind::NotADirectory) { not_a_log() } else { error })?;
         let has = |names: &[String], wanted: &str| names.iter().any(|name| name == wanted);
         let ours = |name: &String| {
-            matches!(name.as_str(), Directory::CONTROL | "log.new" | "lost+found")
+            matches!(name.as_str(), Directory::CONTROL | Directory::DRAFT | "lost+found")
                 || name.starts_with("log.lock")
                 || name.len() == 20 && name.starts_with("log.0")
         };
@@ -50,7 +51,10 @@ impl Attachment {
             return Err(not_a_log());
         }
 
-        let home = Home::named(path.join("log.lock"), Some(path.clone()), false);
+        let home = match options.disk {
+            Some(_) => Home::Private { lock: None },
+            None => Home::named(path.join("log.lock"), Some(path.clone()), false),
+        };
         let patience = Patience { timeout: options.timeout, interrupt: None };
         let door = Door::open(&path, home, latch::settings(patience, true))?;
         let directory = Directory { files: files.clone(), path: path.clone() };

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::Log;
 use super::segments::{RING_SIZES, SEGMENT_SIZES};
+use crate::disk::Files;
 use crate::{Error, Result};
 
 /// How a group of records reaches the disk. All are equally durable.
@@ -28,6 +29,8 @@ pub struct Options {
     pub(super) segment_size: u64,
     pub(super) sync_method: SyncMethod,
     pub(super) timeout: Option<Duration>,
+    /// Only tests have another disk than the real one.
+    pub(crate) disk: Option<Files>,
 }
 
 impl Default for Options {
@@ -37,6 +40,7 @@ impl Default for Options {
             segment_size: 16 << 20,
             sync_method: SyncMethod::default(),
             timeout: None,
+            disk: None,
         }
     }
 }

@@ -44,6 +44,7 @@ impl Survey {
         let mut survey =
             Self { control, segments, method, proved: synced, intact: synced, salvaged: Vec::new() };
         if control.closed == 0 {
+            survey.segments.expect_room(synced..Lsn(control.prepared))?;
             survey.find_end()?;
             remains.into_iter().for_each(|remains| survey.salvage(remains));
         }

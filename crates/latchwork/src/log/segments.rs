@@ -37,6 +37,8 @@ pub struct Control {
     pub epoch: u32,
     /// Not zero if the log was closed, and so ends at `synced`.
     pub closed: u32,
+    /// The segments durably reach this far, so files that end sooner have lost something.
+    pub prepared: u64,
 }
 
 impl Header for Control {
@@ -65,13 +67,14 @@ pub struct Directory {
 
 impl Directory {
     pub const CONTROL: &str = "log.control";
+    pub const DRAFT: &str = "log.new";
 
     pub fn control_path(&self) -> PathBuf {
         self.path.join(Self::CONTROL)
     }
 
     fn draft_path(&self) -> PathBuf {
-        self.path.join("log.new")
+        self.path.join(Self::DRAFT)
     }
 
     /// Makes an empty log, where there is none.
@@ -86,6 +89,7 @@ impl Directory {
             chains_end: 0,
             epoch: 0,
             closed: 1,
+            prepared: 0,
         };
         self.files.create_whole(&self.control_path(), &self.draft_path(), &control.encode())?;
         self.files.sync_dir(&self.path)
@@ -104,9 +108,12 @@ impl Directory {
     }
 
     pub fn write_control(&self, control: &Control) -> Result<()> {
+        self.write_control_unsynced(control)?.sync()
+    }
+
+    pub fn write_control_unsynced(&self, control: &Control) -> Result<File> {
         let file = self.files.open(&self.control_path(), false)?;
-        file.write_at(&control.encode(), 0)?;
-        file.sync()
+        file.write_at(&control.encode(), 0).map(|()| file)
     }
 
     /// The numbers of the segments, in order.
@@ -190,6 +197,21 @@ impl Segments {
 
     pub fn expect(&self, number: u64) -> Result<File> {
         self.open(number)?.ok_or_else(|| self.damaged(Lsn(number * self.size), "the file is missing"))
+    }
+
+    /// Fails unless the files have room for all of `range`.
+    pub fn expect_room(&self, range: Range<Lsn>) -> Result<()> {
+        let mut from = range.start;
+        while from < range.end {
+            let number = self.locate(from).0;
+            from = range.end.min(Lsn((number + 1) * self.size));
+            let file = self.expect(number)?;
+            let size = file.size()?;
+            if size < SEGMENT_HEADER + from.0 - number * self.size {
+                return Err(file.damaged(size, "the file ends too soon"));
+            }
+        }
+        Ok(())
     }
 
     fn for_writing(&self, number: u64) -> Result<Arc<File>> {

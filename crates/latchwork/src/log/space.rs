@@ -4,6 +4,7 @@
 //! 1. All of this runs under the space latch, and can be repeated after a death.
 //! 2. Space below `prepared` is written and synced, so a commit's sync has no metadata to wait for.
 //! 3. The control file says that a segment is dropped before the segment goes.
+//! 4. Files are reached by name here, so the directory must still be the one that was opened.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -32,6 +33,7 @@ impl Wal {
             if let Some(_held) = self.state.space_latch.acquire_or_wait(Wait::new(client, SPACE))? {
                 let from = self.prepared();
                 if from < needed {
+                    client.region.check_home()?;
                     let step = from.0.clamp(SMALLEST_STEP, LARGEST_STEP);
                     // A disk too full for a whole step may have room for this record.
                     let least = (needed - from).next_multiple_of(ALIGN as u64).min(step);
@@ -40,6 +42,9 @@ impl Wal {
                         .or_else(|error| if least < step { self.extend(from, least) } else { Err(error) })?;
                     // Pairs with the acquires in `limit` and `prepared`.
                     self.state.marks.prepared.store(reached.0, Release);
+                    // It only helps recovery to tell damage from a torn tail, whenever it gets there.
+                    let _ =
+                        self.segments.directory.write_control_unsynced(&self.control(self.start(), false));
                 }
             }
         }
@@ -80,6 +85,7 @@ impl Wal {
     /// those, enough for `spare` bytes are recycled.
     pub fn drop_before(&self, client: Client<'_>, start: Lsn, keep_from: Lsn, spare: u64) -> Result<()> {
         let _held = self.state.space_latch.acquire(client, Mode::Exclusive, SPACE)?;
+        client.region.check_home()?;
         let start = start.max(self.start());
         self.segments.directory.write_control(&self.control(start, false))?;
         // Pairs with the acquire in `Wal::start`.
@@ -91,6 +97,7 @@ impl Wal {
     /// Removes the recycled segments that are not about to be used.
     pub fn shed_spares(&self, client: Client<'_>) -> Result<()> {
         let _held = self.state.space_latch.acquire(client, Mode::Exclusive, SPACE)?;
+        client.region.check_home()?;
         self.recycle(Lsn(0), 0)
     }
 
@@ -122,6 +129,7 @@ impl Wal {
             chains_end: self.state.chains_end.load(Acquire),
             epoch: self.seal.epoch,
             closed: closed.into(),
+            prepared: self.prepared().0,
         }
     }
 

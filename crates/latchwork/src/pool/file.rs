@@ -44,7 +44,7 @@ pub struct Checkpoint {
     pub page_count: u64,
     /// Every change before this log position is in the file.
     pub redo: u64,
-    /// The log was durable up to here.
+    /// The log was durable up to here, and no page in the file is newer.
     pub log_end: u64,
     pub note: Note,
 }
@@ -198,8 +198,7 @@ impl PageFile {
     pub(super) fn ensure_double(&self) -> Result<()> {
         let path = self.double_path();
         if self.files.open_if_exists(&path, false)?.is_none() {
-            let empty = BatchHeader { identity: self.identity, sequence: 0, count: 0, index_checksum: 0 };
-            self.files.create(&path, &empty.encode())?;
+            self.files.create_empty(&path)?;
         }
         // Also for names that an opener made, and died before syncing.
         self.files.sync_dir(parent(&path))
@@ -236,6 +235,7 @@ impl PageFile {
 
     /// Writes a sealed batch in place, durably, each run of neighbours with one call.
     pub(super) fn write_in_place(&self, batch: &Batch) -> Result<()> {
+        self.raise_log_end(batch.latest_change())?;
         let mut blocks = batch.blocks();
         for run in batch.ids.chunk_by(|before, after| before.0 + 1 == after.0) {
             let now;
@@ -244,6 +244,15 @@ impl PageFile {
             kill_point!("pool.writing");
         }
         self.data.sync()
+    }
+
+    /// Keeps a store's header true to its pages, so that an older log beside them is refused.
+    fn raise_log_end(&self, position: Lsn) -> Result<()> {
+        let header = self.header()?;
+        if header.is_store == 0 || header.log_end >= position.0 {
+            return Ok(());
+        }
+        self.data.write_at(&Checkpoint { log_end: position.0, ..header }.encode(), 0)
     }
 
     /// The batch in the double-write file, if it is whole, with the checkpoint that it follows.
@@ -274,6 +283,10 @@ impl PageFile {
             && checksum(index) == header.index_checksum
             && batch.ids.iter().zip(batch.blocks()).zip(index.chunks(ENTRY)).all(is_intact);
         Ok(whole.then_some((batch, header.sequence)))
+    }
+
+    pub(super) fn header(&self) -> Result<Checkpoint> {
+        Checkpoint::load(&self.data)
     }
 
     pub fn write_header(&self, header: &Checkpoint) -> Result<()> {

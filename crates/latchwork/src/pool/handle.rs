@@ -56,7 +56,7 @@ struct Attachment {
 
 impl Attachment {
     fn open(path: &Path, options: &Options) -> Result<Self> {
-        let files = Files::real();
+        let files = options.disk.clone().unwrap_or_else(Files::real);
         // Every process must find the same lock file, by whichever link it came.
         let path = &path.canonicalize().or_else(|_| std::path::absolute(path)).during("open", path)?;
         let not_a_pool =
@@ -72,7 +72,10 @@ impl Attachment {
             }
         };
         exists()?;
-        let home = Home::named(side_path(path, ".lock"), None, false);
+        let home = match options.disk {
+            Some(_) => Home::Private { lock: None },
+            None => Home::named(side_path(path, ".lock"), None, false),
+        };
         let patience = Patience { timeout: options.timeout, interrupt: None };
         let door = Door::open(path, home, latch::settings(patience, options.huge_pages))?;
         let first = door.is_first();

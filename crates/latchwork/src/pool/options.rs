@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::cache::{Journal, MAX_CACHE_SIZE, MIN_CACHE_SIZE, Torn};
 use super::{Page, PageId, Pool};
+use crate::disk::Files;
 use crate::position::Lsn;
 use crate::shm::Client;
 use crate::{Error, Result};
@@ -21,13 +22,22 @@ pub struct Options {
     pub(super) cache_size: usize,
     pub(super) huge_pages: bool,
     pub(super) timeout: Option<Duration>,
+    /// Only tests have another disk than the real one.
+    pub(crate) disk: Option<Files>,
     sync_log: Option<Arc<SyncLog>>,
     rebuild: Option<Arc<Rebuild>>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { cache_size: 256 << 20, huge_pages: true, timeout: None, sync_log: None, rebuild: None }
+        Self {
+            cache_size: 256 << 20,
+            huge_pages: true,
+            timeout: None,
+            disk: None,
+            sync_log: None,
+            rebuild: None,
+        }
     }
 }
 

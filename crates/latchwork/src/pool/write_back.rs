@@ -83,6 +83,8 @@ impl<'a> Pages<'a> {
         }
         if !copied.is_empty() {
             self.journal.sync_to(self.client, batch.latest_change())?;
+            // The double-write file is opened late, by a name that may now be another's.
+            self.client.region.check_home()?;
             cache.file.write_copy(&mut batch, state.sequence.load(Relaxed))?;
             // Release keeps it ahead of the writes, for whoever follows our death.
             state.batch_in_flight.store(1, Release);
@@ -170,7 +172,7 @@ impl<'a> Pages<'a> {
             sequence,
             page_count: count,
             redo: redo.0,
-            log_end: log_end.0,
+            log_end: log_end.0.max(cache.file.header()?.log_end),
             note,
         };
         cache.file.write_header(&header)?;

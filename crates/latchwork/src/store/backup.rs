@@ -23,7 +23,7 @@ pub fn write(source: &Db, destination: &Path) -> Result<()> {
         || Error::refused(destination, "already exists, and a backup never overwrites; name a new directory");
     let name =
         destination.file_name().filter(|_| destination.symlink_metadata().is_err()).ok_or_else(exists)?;
-    let files = Files::real();
+    let files = source.original().options.tuning.disk.clone().map_or_else(Files::real, Files);
     files.create_dir(parent(destination))?;
     let draft = parent(destination).join(format!("{}.partial-{:08x}", name.display(), os::random() as u32));
     let draft = Directory { files: files.clone(), path: draft };
@@ -39,12 +39,13 @@ pub fn write(source: &Db, destination: &Path) -> Result<()> {
 }
 
 fn copy(source: &Db, draft: &Directory) -> Result<()> {
-    // The copy is no more readable than the original.
-    let mode = source.path().metadata().during("measure", source.path())?.permissions().mode();
-    fs::set_permissions(&draft.path, Permissions::from_mode(mode | 0o700))
-        .during("set its mode", &draft.path)?;
-
     let (engine, snapshot) = (source.engine()?, source.snapshot()?);
+    // The copy is no more readable than the original. Only the real disk has modes.
+    if engine.options.tuning.disk.is_none() {
+        let mode = source.path().metadata().during("measure", source.path())?.permissions().mode();
+        fs::set_permissions(&draft.path, Permissions::from_mode(mode | 0o700))
+            .during("set its mode", &draft.path)?;
+    }
     let mut options = Options::new().durability(Durability::Relaxed).cache_size(32 << 20).max_clients(1);
     // Through the plain disk, with a region of its own: nobody else has any business here.
     options.tuning.disk = Some(draft.files.0.clone());

@@ -65,7 +65,8 @@ impl Directory {
         let is_ours = |name: &&String| {
             name.starts_with(LOCK)
                 || *name == "lost+found"
-                || being_made && [DRAFT, "log.new", log::Directory::CONTROL].contains(&name.as_str())
+                || being_made
+                    && [DRAFT, log::Directory::DRAFT, log::Directory::CONTROL].contains(&name.as_str())
         };
         match names.iter().find(|name| !is_ours(name)) {
             None => Ok(false),
@@ -94,8 +95,12 @@ impl Directory {
         let (files, data, identity) = (&self.files, self.join(DATA), os::random());
         files.sync_name(&self.path)?;
         // An earlier try may have got as far as the log, which must not outlast its draft.
-        if files.open_if_exists(&self.log().control_path(), false)?.is_some() {
-            files.remove(&self.log().control_path())?;
+        for left in [log::Directory::DRAFT, log::Directory::CONTROL].map(|name| self.join(name)) {
+            if files.open_if_exists(&left, false)?.is_some() {
+                files.remove(&left)?;
+            }
+        }
+        if files.open_if_exists(&self.join(DRAFT), false)?.is_some() {
             files.sync_dir(&self.path)?;
         }
         PageFile::draft(files, &data, &Checkpoint::new(identity, true), &mut Tree::first_pages())?;

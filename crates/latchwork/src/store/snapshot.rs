@@ -35,6 +35,9 @@ impl Drop for Open {
 impl Snapshot {
     pub(super) fn new(db: &Db) -> Result<Self> {
         let engine = db.engine()?;
+        if engine.tree.has_commit_in_doubt() {
+            drop(engine.access()?.hold_gate_open()?);
+        }
         let (mark, position) = engine.tree.take_snapshot(&engine.region)?;
         Ok(Self(Arc::new(Open { engine: Arc::clone(engine), mark, position, db: db.clone() })))
     }

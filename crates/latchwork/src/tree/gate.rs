@@ -38,6 +38,8 @@ shared_struct! {
         pub turns: AtomicU64,
         /// One more than the boundary of the last large commit to have announced itself. `SeqCst`.
         pub announced: AtomicU64,
+        /// The stamp of the last one whose end was logged, but failed to be synced. `SeqCst`.
+        pub in_doubt: AtomicU64,
     }
 }
 
@@ -73,6 +75,13 @@ impl Gate {
 }
 
 impl Tree {
+    /// Whether a large commit is hidden though it will count. Its owner was told "outcome unknown",
+    /// so a reader must settle it rather than report it absent.
+    #[inline]
+    pub fn has_commit_in_doubt(&self) -> bool {
+        self.state.gate.hides(Lsn(self.state.gate.in_doubt.load(SeqCst)))
+    }
+
     /// The latest position at which every commit is whole. It never moves back.
     #[inline]
     pub fn visible_end(&self) -> Lsn {

@@ -208,7 +208,9 @@ impl<'a> Large<'a> {
         self.has_ended = true;
         kill_point!("large.ended");
         if durable {
-            tree.wal.commit(client, end)?;
+            // Pairs with the load in `has_commit_in_doubt`.
+            let doubt = |_: &_| tree.state.gate.in_doubt.store(self.boundary.0 + 1, SeqCst);
+            tree.wal.commit(client, end).inspect_err(doubt)?;
         }
         tree.state.gate.open();
         Ok(end)

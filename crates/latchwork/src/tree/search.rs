@@ -91,6 +91,10 @@ impl<'a> Access<'a> {
             let mut cell = node.version_of(key, index);
             // The version that an unfinished large commit supersedes is always in the same leaf.
             if cell.as_ref().is_some_and(|cell| self.tree.state.gate.hides(cell.stamp)) {
+                if self.tree.has_commit_in_doubt() {
+                    drop(self.hold_gate_open()?);
+                    continue;
+                }
                 cell = node.version_of(key, index + 1);
             }
             out.clear();
