@@ -43,6 +43,10 @@ pub trait Disk: Send + Sync {
     /// Makes a directory's names durable.
     #[track_caller]
     fn sync_dir(&self, directory: &Path) -> io::Result<()>;
+    /// The identity of a new database. It decides the order of tables, so a seeded disk seeds it.
+    fn new_identity(&self) -> u64 {
+        crate::os::random()
+    }
 }
 
 /// An open file of a [`Disk`].

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use crate::disk::Files;
 use crate::disk::format::Header;
 use crate::log::{self, Lsn, Survey};
-use crate::os::{self, kill_point};
+use crate::os::kill_point;
 use crate::pool::{Checkpoint, PageFile};
 use crate::tree::Tree;
 use crate::{Error, Result};
@@ -92,7 +92,7 @@ impl Directory {
 
     /// Makes an empty database. The door is held.
     pub fn create(&self, segment_size: u64) -> Result<()> {
-        let (files, data, identity) = (&self.files, self.join(DATA), os::random());
+        let (files, data, identity) = (&self.files, self.join(DATA), self.files.0.new_identity());
         files.sync_name(&self.path)?;
         // An earlier try may have got as far as the log, which must not outlast its draft.
         for left in [log::Directory::DRAFT, log::Directory::CONTROL].map(|name| self.join(name)) {
