@@ -5,6 +5,8 @@
 //!    waits while it holds a lane, and a full disk fails an append cleanly.
 //! 2. A lane's progress value leaves `IDLE` before the reservation, and returns to it after the
 //!    copy. A free lane with another value has lost its appender, and there may be a hole.
+//! 3. A record's start is in its lane before it is reserved. Any end of the log may have been noted,
+//!    by a leader or a checkpoint, so padding must begin anew wherever a dead appender's record did.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -13,18 +15,13 @@ use zerocopy::IntoBytes;
 
 use super::Lsn;
 use super::record::{self, HEADER, Header, Kind};
-use super::wal::{FILLING, IDLE, LANE, LANES, Lane, RESERVING, Wal};
+use super::wal::{FILLING, IDLE, LANE, LANES, Lane, Wal};
 use crate::Result;
 use crate::disk::ALIGN;
 use crate::disk::format::checksum;
 use crate::latch::{Guard, Mode};
 use crate::os::kill_point;
 use crate::shm::Client;
-
-/// Records up to this size are reserved by one addition, which cannot check for room as it adds.
-const SMALL: usize = 512;
-/// So every reservation leaves room for one such record in each lane.
-const SLACK: usize = LANES * SMALL;
 
 pub enum Appended {
     At(Range<Lsn>),
@@ -69,15 +66,11 @@ impl Wal {
         assert!(payload.len() <= self.max_payload(), "a record outgrew the ring");
         let size = record::footprint(payload.len());
         let (lane, _held) = self.take_lane(client)?;
-        // Relaxed: the reservation releases it, to the load in `Wal::end`.
-        lane.progress.store(RESERVING, Relaxed);
-        let Some((start, durable)) = self.reserve(size) else {
+        let Some((start, durable)) = self.reserve(lane, size) else {
             lane.progress.store(IDLE, Release);
             return Ok(Appended::NoRoom);
         };
         kill_point!("log.reserved");
-        // Pairs with the acquire in `wait_for_lanes`. Nobody is woken: the release is soon enough.
-        lane.progress.store(start.0 | FILLING, Release);
         let range = start..start + size;
         let accepted = condition();
         let header = if accepted {
@@ -125,18 +118,16 @@ impl Wal {
 
     /// Returns the record's position, and the durable end as it was before.
     #[inline]
-    fn reserve(&self, size: usize) -> Option<(Lsn, Lsn)> {
+    fn reserve(&self, lane: &Lane, size: usize) -> Option<(Lsn, Lsn)> {
         let durable = self.durable();
         let limit = self.limit(durable);
-        let fits = |start: u64| start + (size + SLACK) as u64 <= limit.0;
-        let reserved = &self.state.reserved;
-        // Both pair with the load in `Wal::end`.
-        let start = match size {
-            ..=SMALL => fits(reserved.load(SeqCst)).then(|| reserved.fetch_add(size as u64, SeqCst))?,
-            _ => reserved
-                .fetch_update(SeqCst, SeqCst, |start| fits(start).then_some(start + size as u64))
-                .ok()?,
+        let advance = |start: u64| {
+            // Pairs with the acquire in `wait_for_lanes`. Nobody is woken: the release is soon enough.
+            lane.progress.store(start | FILLING, Release);
+            Some(start + size as u64).filter(|&end| end <= limit.0)
         };
+        // Pairs with the load in `Wal::end`.
+        let start = self.state.reserved.fetch_update(SeqCst, SeqCst, advance).ok()?;
         Some((Lsn(start), durable))
     }
 
@@ -165,7 +156,7 @@ impl Wal {
     pub fn make_room(&self, client: Client<'_>, len: usize) -> Result<()> {
         let durable = self.durable();
         let end = self.end();
-        let needed = end + record::footprint(len) + SLACK;
+        let needed = end + record::footprint(len);
         if self.is_in_doubt(durable) {
             self.flush(client, end)?;
         } else if needed > self.ring_limit(durable) {
@@ -191,9 +182,18 @@ impl Wal {
         // With every lane held, nothing in the ring changes.
         let start = self.durable();
         let bytes = self.ring.read(start..self.end()).concat();
+        // One that died before it reserved left the start of another's record, which does no harm.
+        let mut starts = lanes.each_ref().map(|lane| Lsn(lane.progress.load(Relaxed) & !FILLING));
+        starts.sort_unstable();
         for hole in record::holes(&bytes, start, self.seal) {
-            kill_point!("reset.padding");
-            self.ring.write(hole.start, Header::padding(self.seal, &hole).as_bytes());
+            let mut from = hole.start;
+            for to in starts.into_iter().filter(|start| hole.contains(start)).chain([hole.end]) {
+                if to - from >= HEADER as u64 {
+                    kill_point!("reset.padding");
+                    self.ring.write(from, Header::padding(self.seal, &(from..to)).as_bytes());
+                    from = to;
+                }
+            }
         }
         // This sets each value to `IDLE`, and pairs with the acquire in `wait_for_lanes`.
         lanes.iter().zip(&held).for_each(|(lane, held)| held.forget_dead_writer(&lane.progress));

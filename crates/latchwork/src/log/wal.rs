@@ -24,13 +24,12 @@ pub const SPACE: Group = Group { index: 2, name: "log space" };
 shared_struct! {
     pub struct Lane {
         pub latch: RawLatch,
-        /// The progress value: `IDLE`, `RESERVING`, or the start of the record with `FILLING`.
+        /// The progress value: `IDLE`, or with `FILLING` the record's start, or a try at it.
         pub progress: AtomicU64,
     }
 }
 
 pub const IDLE: u64 = 0;
-pub const RESERVING: u64 = 1;
 pub const FILLING: u64 = 2;
 
 shared_struct! {
@@ -146,7 +145,7 @@ impl Wal {
     /// The end of the last record reserved.
     #[inline]
     pub fn end(&self) -> Lsn {
-        // Pairs with the addition in `reserve`: we see all that earlier appenders did before it.
+        // Pairs with the exchange in `reserve`: we see all that earlier appenders did before it.
         Lsn(self.state.reserved.load(SeqCst))
     }
 
