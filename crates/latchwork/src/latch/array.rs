@@ -37,7 +37,17 @@ pub(super) struct Source {
 impl Source {
     #[inline]
     pub fn attachment(&self) -> Result<&Attachment> {
-        self.attachment.get(|_| attach(&self.path, self.shape, self.stride))
+        self.attachment.get(|inherited| self.attach_again(inherited))
+    }
+
+    /// Attaches a forked child, which must never be given other latches than its parent's.
+    #[cold]
+    fn attach_again(&self, inherited: &Attachment) -> Result<Attachment> {
+        let attachment =
+            self.path.exists().then(|| attach(&self.path, self.shape, self.stride)).transpose()?;
+        attachment.filter(|attachment| attachment.region.is_same_as(&inherited.region)).ok_or_else(|| {
+            Error::refused(&self.path, "was removed or replaced while open; close it and open it again")
+        })
     }
 }
 
@@ -73,7 +83,8 @@ fn attach(path: &Path, shape: Shape, stride: usize) -> Result<Attachment> {
 pub struct Array<T: Plain> {
     source: Arc<Source>,
     latches: Arc<[Latch<T>]>,
-    groups: Arc<[String]>,
+    /// Each group's name and length.
+    groups: Arc<[(String, usize)]>,
 }
 
 impl<T: Plain> Array<T> {
@@ -109,7 +120,14 @@ impl<T: Plain> Array<T> {
             groups.iter().enumerate().flat_map(|(group, &(_, len))| std::iter::repeat_n(group as u8, len));
         let latches =
             group_of_each.enumerate().map(|(index, group)| Latch::new(&source, index, group)).collect();
-        Ok(Self { source, latches, groups: groups.iter().map(|&(name, _)| name.into()).collect() })
+        Ok(Self { source, latches, groups: groups.iter().map(|&(name, len)| (name.into(), len)).collect() })
+    }
+
+    /// The latches of the group `name`.
+    pub fn group(&self, name: &str) -> Option<&[Latch<T>]> {
+        let index = self.groups.iter().position(|group| group.0 == name)?;
+        let start = self.groups[..index].iter().map(|group| group.1).sum::<usize>();
+        Some(&self.latches[start..][..self.groups[index].1])
     }
 
     /// The waits of each group.
@@ -119,7 +137,7 @@ impl<T: Plain> Array<T> {
             .groups
             .iter()
             .enumerate()
-            .map(|(index, name)| GroupStats::read(region, index, name))
+            .map(|(index, (name, _))| GroupStats::read(region, index, name))
             .collect())
     }
 }

@@ -6,15 +6,17 @@
 //! 2. Arrivals may overtake the queue, since handing over strictly would make every release a
 //!    context switch. A waiter that woke and lost reserves the latch, at most once a millisecond.
 //! 3. Whoever is woken clears `WAKING`, and if it gives up, wakes the next.
+//! 4. A sleeper that the latch would admit at a tick stops waiting to be woken. But a reader never
+//!    joins other readers ahead of a queued writer, who would starve.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use super::list::{Lists, Want};
 use super::raw::{self, Guard, Hold, Mode, QUEUED, RESERVED, RawLatch, WAKING, admits, is_free};
-use crate::Result;
 use crate::os::kill_point;
 use crate::os::sync::{self, MILLISECOND};
-use crate::shm::{Client, Group, Slot, Wait};
+use crate::shm::{Client, Group, Slot, SlotId, Wait};
+use crate::{Error, Result};
 
 impl Hold<'_> {
     /// Takes the latch however long it takes, and returns the state that it found.
@@ -42,7 +44,17 @@ impl Hold<'_> {
                     break;
                 }
             }
-            self.enqueue(mode, woken);
+            match self.latch.lists_within(self.client, &mut wait) {
+                Ok(Some(lists)) => self.enqueue(lists, mode, woken),
+                Ok(None) if wanted() => continue,
+                given_up => {
+                    if woken {
+                        // As `give_up` would, but those in the queue are left to their ticks.
+                        self.latch.state.fetch_and(!(RESERVED | WAKING), AcqRel);
+                    }
+                    return given_up.map(|_| None);
+                }
+            }
             kill_point!("latch.queued");
             let slept = self.sleep(mode, &mut wait, wanted);
             if !matches!(slept, Ok(true)) {
@@ -53,9 +65,8 @@ impl Hold<'_> {
         }
     }
 
-    fn enqueue(&self, mode: Mode, lost: bool) {
+    fn enqueue(&self, mut lists: Lists<'_>, mode: Mode, lost: bool) {
         let (latch, state) = (self.latch, &self.latch.state);
-        let mut lists = latch.lists(self.client);
         lists.join(if mode == Mode::Shared { Want::Read } else { Want::Write }, lost);
         // Readers that overlap never leave the latch free, so a writer stops new ones at once.
         let seen = state.load(Relaxed);
@@ -76,25 +87,35 @@ impl Hold<'_> {
     fn sleep(&self, mode: Mode, wait: &mut Wait<'_>, wanted: &dyn Fn() -> bool) -> Result<bool> {
         let (slot, state) = (self.client.slot, &self.latch.state);
         while slot.is_queued() {
-            let ticked = wait.sleep(&slot.wake, Slot::QUEUED, self.latch.writer())?;
+            let ticked = wait.sleep(&slot.wake, Slot::QUEUED, self.latch.obstacle(self.client, mode))?;
             if !ticked {
                 continue;
             }
             if !wanted() {
                 return Ok(false);
             }
+            self.check_other_handles()?;
             // Relaxed: hints. Whoever was woken ahead of us may be stopped, or dead.
             let seen = state.load(Relaxed);
-            if admits(seen, mode, true) {
-                self.latch.lists(self.client).leave();
-            } else if raw::writer(seen).is_none() && seen & RESERVED == 0 {
-                let _lists = self.latch.lists(self.client);
-                if slot.is_queued() {
+            let admitted = admits(seen, mode, true);
+            if admitted || raw::writer(seen).is_none() && seen & RESERVED == 0 {
+                let mut lists = self.latch.lists(self.client);
+                if admitted && (is_free(seen) || lists.first_want() != Some(Want::Write)) {
+                    lists.leave();
+                } else if slot.is_queued() {
                     state.fetch_or(RESERVED, Relaxed);
                 }
             }
         }
         Ok(true)
+    }
+
+    /// Fails if this thread waits for itself, having opened the file twice.
+    pub(super) fn check_other_handles(&self) -> Result<()> {
+        match self.client.any_other_slot(|slot| raw::names(slot, self.name)) {
+            true => Err(Error::AlreadyHeld { path: self.client.region.path().into() }),
+            false => Ok(()),
+        }
     }
 
     fn give_up(&self) {
@@ -120,6 +141,16 @@ impl RawLatch {
         Ok(found.map(|found| Guard::new(hold, mode, found)))
     }
 
+    /// Who keeps `client` out, where that is known: the writer that holds the latch or, for a
+    /// reader, whoever is first in the queue.
+    pub(super) fn obstacle(&self, client: Client<'_>, mode: Mode) -> Option<SlotId> {
+        self.writer().or_else(|| {
+            // Relaxed: a hint.
+            let first = SlotId(self.queue.load(Relaxed));
+            (mode == Mode::Shared && first.0 != 0 && first != client.id).then_some(first)
+        })
+    }
+
     /// Whether a millisecond has passed since the last reservation. The list lock is held.
     fn may_reserve(&self) -> bool {
         let millisecond = (sync::now() / MILLISECOND) as u16;
@@ -129,7 +160,7 @@ impl RawLatch {
     /// Wakes whoever a release concerns.
     #[cold]
     pub(super) fn wake(&self, client: Client<'_>) {
-        let mut lists = self.lists(client);
+        let Some(mut lists) = self.lists_unless_stuck(client) else { return };
         // If another holds the latch by now, a watcher may have come for that holder, and must not
         // be told of a release. Pairs with the release in `Guard::drop`.
         lists.wake_watchers(is_free(self.state.load(Acquire)));

@@ -79,7 +79,7 @@ impl<T: Plain> Latch<T> {
         let mut guard = cell.latch.try_acquire(client, mode)?;
         if guard.is_none() {
             // A caller that only ever tries must still get past a dead holder.
-            client.region.patrol(cell.latch.writer());
+            client.region.patrol(cell.latch.obstacle(client, mode));
             guard = cell.latch.try_acquire(client, mode)?;
         }
         Ok(guard.map(|guard| ReadGuard::new(cell, guard)))
@@ -126,11 +126,18 @@ impl<T: Plain> Latch<T> {
         Ok(guard.map(|guard| WriteGuard::new(ReadGuard::new(cell, guard))))
     }
 
-    /// Waits until the writer's progress value differs from `seen`, and returns it. Returns `None`
-    /// once no writer holds the latch. Each writer starts at zero; see [`WriteGuard::publish`].
+    /// Waits until the writer has [published](WriteGuard::publish) a value other than `seen` and
+    /// zero, and returns it. Returns `None` if no writer holds the latch, or once it is released.
     pub fn wait_for_progress(&self, seen: u64) -> Result<Option<u64>> {
         let (cell, client) = self.enter()?;
-        cell.latch.wait_for_progress(&cell.progress, seen, &mut self.wait(client, None))
+        let (mut wait, mut last) = (self.wait(client, None), seen);
+        loop {
+            match cell.latch.wait_for_progress(&cell.progress, last, &mut wait)? {
+                // Zero is a writer that is just leaving, or has just come.
+                Some(value) if value == 0 || value == seen => last = value,
+                outcome => return Ok(outcome),
+            }
+        }
     }
 }
 
@@ -213,7 +220,7 @@ impl<'a, T> WriteGuard<'a, T> {
         this.held.guard.is_poisoned()
     }
 
-    /// Sets the progress value, and wakes those in [`Latch::wait_for_progress`].
+    /// Sets the progress value, and wakes those in [`Latch::wait_for_progress`]. Zero means none.
     pub fn publish(this: &Self, progress: u64) {
         if !this.held.is_inherited() {
             this.held.guard.publish(&this.held.cell.progress, progress);

@@ -4,15 +4,17 @@
 //! 1. The list lock guards both lists, their slots' links, and each change of a slot to or from
 //!    `QUEUED`. So a slot's own word says whether it is in a list, and it leaves in O(1).
 //! 2. Sleepers are woken after the lock is released. A late wake-up does no harm.
+//! 3. A stopped process may keep the lock. Only a client that must leave a list waits that out.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use smallvec::SmallVec;
 
 use super::raw::{QUEUED, RawLatch, WATCHED};
+use crate::Result;
 use crate::os::kill_point;
 use crate::os::sync::{self, AtomicU16, MILLISECOND};
-use crate::shm::{Client, Slot, SlotId};
+use crate::shm::{Client, Slot, SlotId, Wait};
 
 /// In the list lock, above its holder's slot: someone sleeps on it.
 const CONTENDED: u32 = 1 << 16;
@@ -44,6 +46,27 @@ impl RawLatch {
                 Ok(lists) => return lists,
                 Err(holder) => client.region.patrol(Some(holder)),
             }
+        }
+    }
+
+    /// The list lock, unless its holder seems to be stopped. Sleepers then find out on their ticks.
+    pub(super) fn lists_unless_stuck<'r>(&'r self, client: Client<'r>) -> Option<Lists<'r>> {
+        const TRIES: usize = 10;
+        (0..TRIES).find_map(|_| {
+            self.try_lists(client).inspect_err(|&holder| client.region.patrol(Some(holder))).ok()
+        })
+    }
+
+    /// The list lock, for a client that is about to wait. `None` if it should look at the latch again.
+    pub(super) fn lists_within<'r>(
+        &'r self,
+        client: Client<'r>,
+        wait: &mut Wait<'_>,
+    ) -> Result<Option<Lists<'r>>> {
+        match self.try_lists(client) {
+            Ok(lists) => Ok(Some(lists)),
+            // The lock is never all ones, so this only keeps the wait's time, and patrols.
+            Err(holder) => wait.sleep(&self.list_lock, u32::MAX, Some(holder)).map(|_| None),
         }
     }
 

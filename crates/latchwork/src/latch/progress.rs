@@ -66,16 +66,20 @@ impl Hold<'_> {
     /// Sleeps among the watchers unless `is_over`. True if it was a release that woke us.
     fn watch(&self, wait: &mut Wait<'_>, is_over: impl Fn() -> bool) -> Result<bool> {
         let (latch, slot) = (self.latch, self.client.slot);
-        latch.lists(self.client).join(Want::Watch, false);
+        match latch.lists_within(self.client, wait)? {
+            Some(mut lists) => lists.join(Want::Watch, false),
+            None => return Ok(false),
+        }
         // Pairs with the fence in `publish`: either it sees our flag, or we see its value.
         fence(SeqCst);
-        let mut slept = Ok(false);
+        let mut slept = Ok(());
         while slot.is_queued() && slept.is_ok() && !is_over() {
-            slept = wait.sleep(&slot.wake, Slot::QUEUED, latch.writer());
+            let ticked = wait.sleep(&slot.wake, Slot::QUEUED, latch.writer());
+            slept = ticked.and_then(|ticked| if ticked { self.check_other_handles() } else { Ok(()) });
         }
         let woken = !slot.is_queued() || !latch.lists(self.client).leave();
         // Relaxed: the waker stored it before the release that `is_queued` pairs with.
-        slept.map(|_| woken && slot.wants.load(Relaxed) == Want::RELEASED)
+        slept.map(|()| woken && slot.wants.load(Relaxed) == Want::RELEASED)
     }
 }
 
@@ -86,8 +90,10 @@ impl Guard<'_> {
         value.store(progress, Release);
         // Pairs with the fence in `watch`.
         fence(SeqCst);
-        if self.hold.latch.state.load(Relaxed) & WATCHED != 0 {
-            self.hold.latch.lists(self.hold.client).wake_watchers(false);
+        if self.hold.latch.state.load(Relaxed) & WATCHED != 0
+            && let Some(mut lists) = self.hold.latch.lists_unless_stuck(self.hold.client)
+        {
+            lists.wake_watchers(false);
         }
     }
 

@@ -8,7 +8,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use crate::os::sync::{AtomicU16, AtomicU32};
-use crate::shm::{Client, Group, HOLDS, SlotId, Wait, shared_struct};
+use crate::shm::{Client, Group, HOLDS, Slot, SlotId, Wait, shared_struct};
 use crate::{Error, Result};
 
 // The state word.
@@ -76,6 +76,13 @@ pub(super) fn needs_waking(state: u32) -> bool {
 
 pub(super) fn writer(state: u32) -> Option<SlotId> {
     (state & EXCLUSIVE != 0).then_some(SlotId(state as u16))
+}
+
+/// Whether a slot of this thread has an entry for the latch `name`.
+#[inline]
+pub(super) fn names(slot: &Slot, name: u32) -> bool {
+    // Relaxed: the thread's own entries.
+    slot.holds_in_use().iter().any(|hold| hold.load(Relaxed) & !ROLE == name)
 }
 
 /// A latch's entry in a client's slot.
@@ -176,9 +183,7 @@ impl RawLatch {
     /// Whether `client` holds this latch.
     #[inline]
     pub fn is_held_by(&self, client: Client<'_>) -> bool {
-        let name = self.name(client);
-        // Relaxed: the client's own entries.
-        client.slot.holds_in_use().iter().any(|hold| hold.load(Relaxed) & !ROLE == name)
+        names(client.slot, self.name(client))
     }
 
     /// The slot that holds the latch exclusively.

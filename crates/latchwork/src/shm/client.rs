@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::{Region, shared_struct};
 use crate::error::Commas;
+use crate::os::files::file_id;
 use crate::os::sync::{AtomicU16, AtomicU32, AtomicU64};
 use crate::{Error, Result};
 
@@ -139,6 +140,18 @@ impl Client<'_> {
     pub fn count(self, counter: Counter) {
         bump(&self.slot.counters[counter as usize], 1);
     }
+
+    /// Whether `test` holds for another of this thread's slots in the same shared memory.
+    #[cold]
+    pub fn any_other_slot(self, test: impl Fn(&Slot) -> bool) -> bool {
+        let passes = |tenancy: &Tenancy| {
+            tenancy.slot != self.id
+                && tenancy.region.upgrade().is_some_and(|region| {
+                    region.is_attached() && test(region.slot(tenancy.slot)) && region.is_same_as(self.region)
+                })
+        };
+        TENANCIES.try_with(|tenancies| tenancies.borrow().iter().any(passes)).unwrap_or(false)
+    }
 }
 
 /// A slot that is given back when this is dropped.
@@ -170,6 +183,12 @@ thread_local! {
 }
 
 impl Region {
+    /// Whether two attachments are to one region. A copy of a file has the same nonce.
+    pub fn is_same_as(&self, other: &Region) -> bool {
+        let id = |region: &Region| region.backing.file.metadata().ok().map(|metadata| file_id(&metadata));
+        self.nonce() == other.nonce() && id(self) == id(other)
+    }
+
     /// This thread's client. The caller has checked that the region is not inherited.
     #[inline]
     pub fn client(&self) -> Result<Client<'_>> {
