@@ -76,6 +76,10 @@ pub enum Error {
         "this snapshot, iterator or transaction belongs to the parent process; begin a new one after fork"
     )]
     Forked,
+
+    /// For a hook of yours to fail with, such as [`pool::Options::sync_log_with`](crate::pool::Options::sync_log_with).
+    #[error(transparent)]
+    Hook(Box<dyn std::error::Error + Send + Sync>),
 }
 
 impl Error {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::BLOCK;
 use super::cache::{CHUNK, COLD_RING, PAGE, Pages};
 use super::fetch::Heat;
-use super::frame::Latched;
+use super::frame::{Latched, State};
 use crate::latch::Mode;
 use crate::shm::Wait;
 use crate::{Error, Result};
@@ -97,7 +97,8 @@ impl<'a> Pages<'a> {
                 if usage > 0 && pass < 4 {
                     descriptor.usage.store(usage - 1, Relaxed);
                 } else if descriptor.is_dirty() {
-                    dirty += 1;
+                    // Writing back would not free a frame that is being changed.
+                    dirty += usize::from(descriptor.version().state() == State::Ready);
                     if dirty > tolerated {
                         break;
                     }

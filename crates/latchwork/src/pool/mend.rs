@@ -42,8 +42,9 @@ impl Pages<'_> {
                 Ok(()) => true,
                 Err(Error::Damaged { .. }) => {
                     // A page that was added since the last flush began as zeros.
+                    let never_written = page.block.iter().all(|&byte| byte == 0);
                     page.block.fill(0);
-                    self.may_run_dry && page.id.0 >= extent.flushed_count.load(Relaxed)
+                    self.may_run_dry && never_written && page.id.0 >= extent.flushed_count.load(Relaxed)
                 }
                 Err(error) => return Err(error),
             };
