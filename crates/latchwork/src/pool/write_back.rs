@@ -9,8 +9,9 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::PageId;
 use super::cache::{PAGE, Pages, WRITE_BACK};
-use super::file::{Batch, Checkpoint, MOST_IN_BATCH, Note};
+use super::file::{Batch, Checkpoint, MOST_IN_BATCH, Note, offset_of};
 use super::frame::{Latched, State, Version};
 use crate::latch::{Guard, Mode};
 use crate::os::kill_point;
@@ -60,8 +61,14 @@ impl<'a> Pages<'a> {
     }
 
     /// Writes those of `frames`, at most a batch, that are dirty and not changing just now.
-    /// Returns the frames that were changing, and how many were written.
-    fn write_frames(self, held: &Guard<'_>, frames: &[usize]) -> Result<(Vec<usize>, usize)> {
+    /// Returns the frames that were changing, and how many were written. `steadied` is a frame that
+    /// the caller keeps from changing; it is released once copied.
+    fn write_frames(
+        self,
+        held: &Guard<'_>,
+        frames: &[usize],
+        steadied: Option<Latched<'_>>,
+    ) -> Result<(Vec<usize>, usize)> {
         let (cache, state) = (self.cache, &self.cache.state);
         let mut batch = Batch::with_room(frames.len());
         let (mut copied, mut busy) = (Vec::<(usize, Version)>::new(), Vec::new());
@@ -81,6 +88,7 @@ impl<'a> Pages<'a> {
                 _ => busy.push(index),
             }
         }
+        drop(steadied);
         if !copied.is_empty() {
             self.journal.sync_to(self.client, batch.latest_change())?;
             // The double-write file is opened late, by a name that may now be another's.
@@ -126,7 +134,7 @@ impl<'a> Pages<'a> {
         };
         let chosen =
             Some(unused_for(1)).filter(|chosen| !chosen.is_empty()).unwrap_or_else(|| unused_for(u32::MAX));
-        Ok(self.write_frames(&held, &self.in_page_order(chosen))?.1 > 0)
+        Ok(self.write_frames(&held, &self.in_page_order(chosen), None)?.1 > 0)
     }
 
     /// Writes every change that was begun before this call. False if `go_on` stopped it.
@@ -134,26 +142,41 @@ impl<'a> Pages<'a> {
         let cache = self.cache;
         let mut dirty: Vec<_> =
             (0..cache.frames_used()).filter(|&index| cache.descriptors[index].is_dirty()).collect();
+        let mut round = 0;
         while !dirty.is_empty() {
             let mut busy = Vec::new();
             for frames in self.in_page_order(dirty).chunks(self.batch_size()) {
                 if !go_on() {
                     return Ok(false);
                 }
-                busy.extend(self.write_frames(&self.writer()?, frames)?.0);
+                busy.extend(self.write_frames(&self.writer()?, frames, None)?.0);
             }
-            for frame in busy.iter().map(|&index| cache.frame(index)) {
-                let latch = &frame.descriptor.latch;
-                if latch.is_held_by(self.client) {
-                    return Err(Error::AlreadyHeld { path: self.client.region.path().into() });
-                }
-                if Latched::new(frame, latch.acquire(self.client, Mode::Shared, PAGE)?, false).is_none() {
-                    self.mend()?;
+            dirty = Vec::new();
+            for index in busy {
+                match self.wait_out_change(index)? {
+                    // A page that changes without pause could elude every unlatched copy.
+                    Some(latched) if round >= 2 => {
+                        self.write_frames(&self.writer()?, &[index], Some(latched))?;
+                    }
+                    _ => dirty.push(index),
                 }
             }
-            dirty = busy;
+            round += 1;
         }
         Ok(true)
+    }
+
+    /// Latches a frame shared. `None` if it was torn, and has now been mended.
+    fn wait_out_change(self, index: usize) -> Result<Option<Latched<'a>>> {
+        let frame = self.cache.frame(index);
+        let latch = &frame.descriptor.latch;
+        if latch.is_held_by(self.client) {
+            return Err(Error::AlreadyHeld { path: self.client.region.path().into() });
+        }
+        match Latched::new(frame, latch.acquire(self.client, Mode::Shared, PAGE)?, false) {
+            None => self.mend().map(|()| None),
+            latched => Ok(latched),
+        }
     }
 
     /// Records that the file holds every change before `redo`, which `write_all` has seen to.
@@ -201,6 +224,11 @@ impl<'a> Pages<'a> {
             // The copy itself may be in the page cache alone.
             file.write_copy(&mut batch, sequence)?;
             file.write_in_place(&batch)?;
+        }
+        let (end, size) = (offset_of(PageId(header.page_count)), file.data().size()?);
+        if header.is_store == 0 && size > end {
+            // Pages that no flush counted are gone, and must not return when a new one is mended.
+            file.data().punch(end, size - end)?;
         }
         // Relaxed: nobody else is attached until the door opens.
         state.sequence.store(sequence, Relaxed);
