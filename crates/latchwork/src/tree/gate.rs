@@ -18,6 +18,7 @@ use super::{Access, Tree};
 use crate::Result;
 use crate::latch::{Guard, Mode, RawLatch};
 use crate::log::Lsn;
+use crate::os::kill_point;
 use crate::os::sync::AtomicU64;
 use crate::shm::{Group, Line, shared_struct};
 
@@ -87,12 +88,15 @@ impl Tree {
     pub fn visible_end(&self) -> Lsn {
         let word = &self.state.gate.word;
         loop {
-            let end = self.wal.end();
             let seen = word.load(SeqCst);
+            let end = self.wal.end();
+            kill_point!("gate.end_read");
             match seen & PHASE {
-                OPEN => return end,
+                // An end read during a large commit lies inside it, and redo cannot begin there.
+                OPEN if word.load(SeqCst) == seen => return end,
+                OPEN => {}
                 // Anyone may fix the boundary, so that no reader waits for the closer.
-                CLOSING => drop(word.compare_exchange(seen, self.wal.end().0 | CLOSED, SeqCst, SeqCst)),
+                CLOSING => drop(word.compare_exchange(seen, end.0 | CLOSED, SeqCst, SeqCst)),
                 _ => return Lsn(seen & !PHASE),
             }
         }
