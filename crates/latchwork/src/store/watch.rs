@@ -1,7 +1,8 @@
 //! Waiting until a table changes, in any process.
 //!
-//! A commit strikes the table's bell just before it becomes visible, when readers of its keys would
-//! already wait for it. So no death loses a change; it can only delay the wake-up by one sleep.
+//! A commit strikes the table's bell once it has its position, and before its record is whole. So
+//! whoever listens too late reads the change, even through a snapshot. And no death loses a change;
+//! it can only delay the wake-up by one sleep.
 
 use std::fmt;
 use std::sync::Arc;

@@ -175,8 +175,8 @@ impl<'a> Step<'a> {
     }
 
     /// Logs and applies the step, releases the pages, and returns the record's end. `None` if it
-    /// must be tried again. `announce` runs once readers are turned away, and `condition` once the
-    /// record has its position.
+    /// must be tried again. `condition` runs once the record has its position, and `announce` if
+    /// that holds: every later snapshot then includes the step.
     #[inline]
     pub fn commit_if(
         &mut self,
@@ -196,8 +196,8 @@ impl<'a> Step<'a> {
         }
         self.for_changed(Latched::begin_change);
         kill_point!("step.marked");
-        announce();
-        match wal.try_append(writer.client, &self.draft.bytes, || writer.may_write() && condition()) {
+        let accept = || (writer.may_write() && condition()).then(announce).is_some();
+        match wal.try_append(writer.client, &self.draft.bytes, accept) {
             Ok(Appended::At(record)) => {
                 self.apply(record.end)?;
                 Ok(Some(record.end))
