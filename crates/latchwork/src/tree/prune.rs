@@ -57,11 +57,16 @@ impl<'a> Writer<'a> {
     /// Prunes or splits the leaf of the first of `writes`, so that it comes closer to holding them.
     #[cold]
     pub(super) fn make_room(self, writes: &[Write<'_>]) -> Result<()> {
-        if self.prune(&self.leaf(writes[0].target())?, Pruning::Unseen)? {
+        if self.prune(&self.leaf(writes[0].target())?, Pruning::Unseen)? || self.finds_snapshots_gone()? {
             Ok(())
         } else {
             self.split_leaf(writes)
         }
+    }
+
+    /// Whether the last snapshot has ended unnoticed, so that a write may now take no new room.
+    fn finds_snapshots_gone(self) -> Result<bool> {
+        Ok(!self.tree.has_no_snapshot() && self.refresh_horizon_if_due()? && self.tree.has_no_snapshot())
     }
 
     /// Removes some versions from a page, if it is a leaf. False if there were none to remove.

@@ -16,6 +16,10 @@ use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::pool::{Glance, Heat, PAGE_SIZE};
 
+/// How full keys that arrive in order leave a leaf. The rest is for new versions: without it, the
+/// first update splits each leaf, and under an old snapshot both halves split again.
+const FILL: usize = CAPACITY / 10 * 9;
+
 /// What a page must make room for.
 #[derive(Clone, Copy)]
 enum Incoming<'i> {
@@ -87,7 +91,7 @@ fn choose<'i>(node: Still<'i>, incoming: Incoming<'i>, hidden: impl Fn(Lsn) -> b
     let (items, new) = items(node, incoming);
     let is_leaf = node.level() == Some(0);
     let (lower, upper, prefix) = (node.lower().key, node.upper().map(|upper| upper.key), node.prefix_len());
-    // Keys that arrive in order leave full pages behind them, not half-full ones.
+    // Keys that arrive in order leave nearly full pages behind them, not half-full.
     let run = node.0.u8_at(RUN);
     let at_end = new.end == items.len() && (run >= 2 || node.count() == 0 || upper.is_none());
     let ascending = is_leaf
@@ -143,7 +147,7 @@ fn choose<'i>(node: Still<'i>, incoming: Incoming<'i>, hidden: impl Fn(Lsn) -> b
             _ if within_key => 16 * CAPACITY + balance,
             // First part the run from the keys that follow it; then fill the left page.
             cut if ascending && cut == new.end => 0,
-            cut if ascending && cut < new.end && left_size <= CAPACITY => 1 + CAPACITY - left_size,
+            cut if ascending && cut < new.end && left_size <= CAPACITY => 1 + left_size.abs_diff(FILL),
             _ => 2 * CAPACITY + balance,
         };
         if best.as_ref().is_none_or(|(least, _)| cost < *least) {
