@@ -230,6 +230,10 @@ impl Iterator for Iter {
     fn next(&mut self) -> Option<Self::Item> {
         self.next_ref().map(to_owned)
     }
+
+    fn last(mut self) -> Option<Self::Item> {
+        self.next_back()
+    }
 }
 
 impl DoubleEndedIterator for Iter {

@@ -152,8 +152,11 @@ impl Table {
     /// A missing key counts as 0. However many clients add to one key, none conflicts or runs again.
     /// A value that is no 64-bit integer, or a sum that overflows one, is [`Error::Invalid`].
     pub fn add(&self, key: impl AsRef<[u8]>, amount: i64) -> Result<i64> {
-        let sum = Cell::new(0);
-        self.write(key.as_ref(), Change::Add(amount, &sum)).map(|()| sum.get())
+        let added = Cell::default();
+        self.write(key.as_ref(), Change::Add(amount, &added))?;
+        let (sum, sync_needed) = added.get();
+        self.db().engine()?.wait_for_sync(sync_needed).map_err(Error::outcome_unknown)?;
+        Ok(sum)
     }
 
     fn write(&self, key: &[u8], change: Change<'_>) -> Result<()> {

@@ -19,15 +19,14 @@ pub type WriteSet = BTreeMap<Box<[u8]>, Option<Arc<[u8]>>>;
 
 /// What a transaction and its iterators have read.
 pub struct Reads {
-    /// Whether the wait for what is not yet on disk is put off until the transaction ends.
-    defers_sync: bool,
     seen: Mutex<Seen>,
 }
 
-#[derive(Default)]
 pub struct Seen {
     pub spans: Vec<Span>,
-    sync_needed: Lsn,
+    /// The wait for what is not yet on disk, for as long as that is put off. An iterator may
+    /// outlive its transaction, and must then wait by itself.
+    deferred_sync: Option<Lsn>,
 }
 
 impl Reads {
@@ -37,12 +36,14 @@ impl Reads {
 
     /// Sees to it that the log is durable up to `end` before the user acts on what was read.
     pub fn need_sync(&self, engine: &Engine, end: Lsn) -> Result<()> {
-        if !self.defers_sync || end <= engine.tree.wal.durable() {
-            return engine.wait_for_sync(end);
+        if end <= engine.tree.wal.durable() {
+            return Ok(());
         }
-        let mut seen = self.seen();
-        seen.sync_needed = seen.sync_needed.max(end);
-        Ok(())
+        if let Some(deferred) = &mut self.seen().deferred_sync {
+            *deferred = end.max(*deferred);
+            return Ok(());
+        }
+        engine.wait_for_sync(end)
     }
 }
 
@@ -85,7 +86,9 @@ impl Transaction {
         Ok(Self {
             snapshot: db.snapshot()?,
             writes: Arc::default(),
-            reads: Arc::new(Reads { defers_sync, seen: Mutex::default() }),
+            reads: Arc::new(Reads {
+                seen: Mutex::new(Seen { spans: Vec::new(), deferred_sync: defers_sync.then_some(Lsn(0)) }),
+            }),
             tables: SmallVec::new(),
             size: 0,
             durability: db.original().options.durability,
@@ -224,8 +227,8 @@ impl Transaction {
     /// Ends the transaction, with its writes or without.
     pub(super) fn install(self, keep_writes: bool) -> Result<Ended> {
         let engine = self.snapshot.engine()?;
-        let seen = self.reads.seen();
-        let mut ended = Ended { commit: None, sync_needed: seen.sync_needed };
+        let mut seen = self.reads.seen();
+        let mut ended = Ended { commit: None, sync_needed: seen.deferred_sync.take().unwrap_or_default() };
         if keep_writes && !self.writes.is_empty() {
             let writes = self.writes.iter().map(|(key, value)| Write {
                 key,

@@ -8,8 +8,10 @@ use arrayvec::ArrayVec;
 use super::gate::Writer;
 use super::node::{MAX_INLINE, Meta, Node, OVERHEAD, Still, Target};
 use super::overflow;
+use super::search::sync_needed;
 use super::space::PageNo;
 use super::step::Step;
+use crate::log::Lsn;
 use crate::{Error, Result};
 
 /// The longest `i64` in decimal.
@@ -21,8 +23,9 @@ const REFERENCE: usize = 8;
 pub enum Change<'w> {
     Put(&'w [u8]),
     Delete,
-    /// Adds to the decimal number that is there when the leaf is latched, and reports the sum.
-    Add(i64, &'w Cell<i64>),
+    /// Adds to the decimal number that is there when the leaf is latched, and reports the sum, with
+    /// the position that must be durable before that is acted on.
+    Add(i64, &'w Cell<(i64, Lsn)>),
 }
 
 #[derive(Clone, Copy)]
@@ -117,8 +120,8 @@ impl Writer<'_> {
                 (Change::Delete, _) if live.is_none() => continue,
                 (Change::Delete, _) => (Meta::TOMBSTONE, &[][..]),
                 (Change::Add(amount, sum), _) => {
-                    sum.set(self.add(leaf, live, amount)?);
-                    let _ = write!(small, "{}", sum.get());
+                    sum.set((self.add(leaf, live, amount)?, last.as_ref().map_or(Lsn(0), sync_needed)));
+                    let _ = write!(small, "{}", sum.get().0);
                     (0, &small[..])
                 }
             };
