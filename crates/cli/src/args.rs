@@ -2,7 +2,7 @@
 
 use crate::commands::{dump, keys, load, maintenance, restore, scan, stat};
 use crate::database::Database;
-use crate::top;
+use crate::{bench, top};
 
 /// An embedded key-value store that many processes write at once
 #[derive(clap::Parser)]
@@ -119,6 +119,15 @@ The copy is a database. It appears whole or not at all.
 Example:
   latchwork backup app.db monday.db")]
     Backup(maintenance::Backup),
+
+    /// Measure this machine with real processes
+    #[command(after_help = "\
+Each run works in a new directory, proves that what was acknowledged is there, and cleans up.
+
+Examples:
+  latchwork bench put --clients 1,8,64
+  latchwork bench log --size 4K --durability relaxed --clients all --json")]
+    Bench(bench::Args),
 
     /// Print a script that completes commands and flags in a shell
     #[command(after_help = "\

@@ -3,6 +3,7 @@
 #![doc(hidden)]
 
 mod args;
+pub mod bench;
 mod commands;
 mod database;
 mod dump_format;
@@ -40,6 +41,8 @@ pub fn main() -> ExitCode {
         Command::Top(args) => run(top::run, args),
         Command::Check(args) => run(maintenance::check, args),
         Command::Backup(args) => run(maintenance::backup, args),
+        // It forks, and looks after Ctrl-C itself.
+        Command::Bench(args) => bench::run(args),
         Command::Completions { shell } => run(completions, shell),
     }
 }
