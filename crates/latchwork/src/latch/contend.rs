@@ -11,7 +11,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use super::list::{Lists, Want};
+use super::list::{Lists, Waiting, Want};
 use super::raw::{self, Guard, Hold, Mode, QUEUED, RESERVED, RawLatch, WAKING, admits, is_free};
 use crate::os::kill_point;
 use crate::os::sync::{self, MILLISECOND};
@@ -31,6 +31,7 @@ impl Hold<'_> {
         mut wait: Wait<'_>,
         wanted: &dyn Fn() -> bool,
     ) -> Result<Option<u32>> {
+        let _waiting = Waiting::new(self.latch, self.client);
         let mut woken = false;
         loop {
             let mut round = 0;

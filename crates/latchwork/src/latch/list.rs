@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use smallvec::SmallVec;
 
-use super::raw::{QUEUED, RawLatch, WATCHED};
+use super::raw::{QUEUED, RESERVED, RawLatch, WAKING, WATCHED};
 use crate::Result;
 use crate::os::kill_point;
 use crate::os::sync::{self, AtomicU16, MILLISECOND};
@@ -37,6 +37,42 @@ pub struct Lists<'r> {
     latch: &'r RawLatch,
     client: Client<'r>,
     woken: SmallVec<[SlotId; 8]>,
+    panic: PanicWatch,
+}
+
+/// Tells a panic that began after it was made from one that was already unwinding.
+struct PanicWatch(bool);
+
+impl PanicWatch {
+    fn new() -> Self {
+        Self(std::thread::panicking())
+    }
+
+    fn has_begun(&self) -> bool {
+        !self.0 && std::thread::panicking()
+    }
+}
+
+/// Takes a waiter out of its list if a panic ends its wait, which runs the user's code: the function
+/// that interrupts it, and the subscriber to its warnings.
+pub struct Waiting<'r> {
+    latch: &'r RawLatch,
+    client: Client<'r>,
+    panic: PanicWatch,
+}
+
+impl<'r> Waiting<'r> {
+    pub fn new(latch: &'r RawLatch, client: Client<'r>) -> Self {
+        Self { latch, client, panic: PanicWatch::new() }
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        if self.panic.has_begun() {
+            self.latch.lists(self.client).wake_afresh();
+        }
+    }
 }
 
 impl RawLatch {
@@ -102,7 +138,7 @@ impl RawLatch {
     }
 
     fn lists_held_by<'r>(&'r self, client: Client<'r>) -> Lists<'r> {
-        Lists { latch: self, client, woken: SmallVec::new() }
+        Lists { latch: self, client, woken: SmallVec::new(), panic: PanicWatch::new() }
     }
 }
 
@@ -127,7 +163,7 @@ impl<'r> Lists<'r> {
         let (id, slot) = (self.client.id.0, self.client.slot);
         let (head, flag) = self.list(want);
         slot.wants.store(want as u16, Relaxed);
-        // Both pair with the acquires in `wake_everyone`, which may be under another latch's lock.
+        // Both pair with the acquires in `wake_afresh`, which may be under another latch's lock.
         slot.queued_on.store(self.latch.name(self.client), Release);
         slot.wake.store(Slot::QUEUED, Release);
         let (next, previous) = match head.load(Relaxed) {
@@ -194,8 +230,10 @@ impl<'r> Lists<'r> {
         }
     }
 
-    /// Empties both lists without following a link, since a dead client may have broken them.
-    pub fn wake_everyone(&mut self) {
+    /// Has every waiter start over, after a client died or panicked: it may have been in a list, or
+    /// owed a wake-up. No link is followed, since it may have broken them.
+    pub fn wake_afresh(&mut self) {
+        self.latch.state.fetch_and(!(WAKING | RESERVED), AcqRel);
         let name = self.latch.name(self.client);
         for (id, slot) in self.client.region.slots() {
             // In this order, against the two stores in `join`: a slot that is queued, and then names
@@ -218,6 +256,9 @@ impl<'r> Lists<'r> {
 
 impl Drop for Lists<'_> {
     fn drop(&mut self) {
+        if self.panic.has_begun() {
+            self.wake_afresh();
+        }
         // Pairs with the exchange in `try_lists`.
         if self.latch.list_lock.swap(0, Release) & CONTENDED != 0 {
             sync::futex_wake(&self.latch.list_lock, 1);

@@ -7,7 +7,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::list::Want;
+use super::list::{Waiting, Want};
 use super::raw::{self, Guard, Hold, Mode, POISONED, RawLatch, WATCHED, is_free};
 use crate::Result;
 use crate::os::sync::{self, AtomicU64, fence};
@@ -66,6 +66,7 @@ impl Hold<'_> {
     /// Sleeps among the watchers unless `is_over`. True if it was a release that woke us.
     fn watch(&self, wait: &mut Wait<'_>, is_over: impl Fn() -> bool) -> Result<bool> {
         let (latch, slot) = (self.latch, self.client.slot);
+        let _waiting = Waiting::new(latch, self.client);
         match latch.lists_within(self.client, wait)? {
             Some(mut lists) => lists.join(Want::Watch, false),
             None => return Ok(false),

@@ -6,10 +6,8 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::list::Lists;
 use super::raw::{
-    self, COUNTING, DEAD_READER, EXCLUSIVE, FROZEN, HOLDERS, POISONED, READING, RESERVED, ROLE, RawLatch,
-    WAKING,
+    self, COUNTING, DEAD_READER, EXCLUSIVE, FROZEN, HOLDERS, POISONED, READING, ROLE, RawLatch,
 };
 use crate::os::kill_point;
 use crate::os::sync::{self, AtomicU32, MILLISECOND};
@@ -25,7 +23,7 @@ pub fn reset(dead: &[Client<'_>]) -> bool {
             entry.store(hold | DEAD_READER, Release);
         }
         if let Some(mut lists) = latch.inherit_lists(client) {
-            latch.wake_afresh(&mut lists);
+            lists.wake_afresh();
         }
     }
     kill_point!("reset.lists_freed");
@@ -70,14 +68,8 @@ impl RawLatch {
         };
         // Pairs with the acquire in `attempt`.
         let _ = self.state.fetch_update(AcqRel, Relaxed, poison);
-        self.wake_afresh(&mut lists);
+        lists.wake_afresh();
         true
-    }
-
-    /// Has every waiter start over, since the dead may have been in a list or owed a wake-up.
-    fn wake_afresh(&self, lists: &mut Lists<'_>) {
-        self.state.fetch_and(!(WAKING | RESERVED), AcqRel);
-        lists.wake_everyone();
     }
 
     /// Sets the count of readers from the slots, or names one that is in mid-change. The latch then
@@ -87,6 +79,7 @@ impl RawLatch {
         let deadline = sync::now() + 5 * MILLISECOND;
         // From here the count only falls, so an unchanged count means that no reader left.
         self.state.fetch_or(FROZEN, AcqRel);
+        kill_point!("reset.recounting");
         loop {
             // Pairs with the exchange and the subtraction of each reader, which follow its entry.
             let state = self.state.load(Acquire);

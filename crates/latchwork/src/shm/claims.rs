@@ -83,12 +83,21 @@ impl<T> Claims<T> {
         Ok(None)
     }
 
-    fn back(&self, region: &Region, index: usize) -> Result<()> {
+    fn backed(&self) -> usize {
         // Relaxed: the kernel orders the claim against the page faults that follow.
-        let backed = (self.extent.backed.load(Relaxed) as usize).max(BATCH);
+        (self.extent.backed.load(Relaxed) as usize).max(BATCH)
+    }
+
+    /// The bytes that have yet to be given space.
+    pub fn unbacked(&self) -> usize {
+        self.entries.len().saturating_sub(self.backed()) * size_of::<T>()
+    }
+
+    fn back(&self, region: &Region, index: usize) -> Result<()> {
+        let backed = self.backed();
         if index >= backed {
             let fresh = &self.entries[backed..(index + BATCH).min(self.entries.len())];
-            region.claim(fresh, size_of_val(fresh))?;
+            region.claim_for_clients(fresh, size_of_val(fresh))?;
             self.extent.backed.fetch_max((backed + fresh.len()) as u32, Relaxed);
         }
         Ok(())

@@ -151,6 +151,17 @@ fn others_are_attached(file: &File, path: &Path) -> Result<bool> {
     lock::is_locked(file, FIRST_PROCESS..FIRST_PROCESS + MOST_CLIENTS as u64).during("lock", path)
 }
 
+/// Whether the others are gone in a moment. A dying process lets go of its files one by one.
+fn others_are_dying(file: &File, path: &Path) -> Result<bool> {
+    for _ in 0..100 {
+        if !others_are_attached(file, path)? {
+            return Ok(true);
+        }
+        os::sync::nap(os::sync::MILLISECOND);
+    }
+    Ok(false)
+}
+
 fn hold_door(file: &File, path: &Path, kind: Kind, patience: &Patience) -> Result<()> {
     if patience.timeout.is_none() && patience.interrupt.is_none() {
         return lock::lock(file, DOOR, kind).during("lock", path);
@@ -197,13 +208,18 @@ impl Door {
         Ok(door)
     }
 
+    /// Refuses `path` if `directory` is, or would be made, on a network filesystem.
+    pub fn check_local(path: &Path, directory: &Path) -> Result<()> {
+        let nearest = directory.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(Path::new("."));
+        let Some(name) = files::network_filesystem(nearest) else { return Ok(()) };
+        let reason = format!(
+            "is on a network filesystem ({name}), where processes cannot share memory; move it to a local disk"
+        );
+        Err(Error::refused(path, reason))
+    }
+
     fn knock(&mut self, lock: &Path) -> Result<()> {
-        if let Some(name) = files::network_filesystem(files::parent(lock)) {
-            let reason = format!(
-                "is on a network filesystem ({name}), where processes cannot share memory; move it to a local disk"
-            );
-            return Err(Error::refused(&self.path, reason));
-        }
+        Self::check_local(&self.path, files::parent(lock))?;
         let private = matches!(self.locks.home, Home::Private { .. });
         let held = match UnsharedFile::open(|| if private { File::open(lock) } else { open_or_create(lock) })
         {
@@ -227,7 +243,14 @@ impl Door {
         match (&self.locks.home, self.first) {
             (Home::File(_), _) => self.found = find_in_file(lock)?,
             (_, true) => self.abandoned = find_abandoned(file, lock),
-            (Home::Named { .. }, false) => self.found = Some(self.find_live(file, lock)?),
+            (Home::Named { .. }, false) => match self.find_live(file, lock) {
+                // They all died after we looked, and their region has been swept away.
+                Err(_) if others_are_dying(file, lock)? => {
+                    drop(held);
+                    return self.knock(lock);
+                }
+                found => self.found = Some(found?),
+            },
             (Home::Private { .. }, false) => {
                 let reason = "is in use, and joining its users needs write access to it; open it with that access, or read a backup";
                 return Err(Error::refused(&self.path, reason));
@@ -238,6 +261,7 @@ impl Door {
     }
 
     fn find_live(&self, file: &File, lock: &Path) -> Result<(Backing, Label)> {
+        kill_point!("open.joining");
         let directions = Directions::read(file, lock)?;
         if directions.layout_version != LAYOUT_VERSION {
             let theirs = String::from_utf8_lossy(&directions.library_version);
@@ -314,7 +338,7 @@ impl Door {
             region.enrol()?;
             kill_point!("open.region_mapped");
             let attached = attach(&region, places)?;
-            Ok((self.first.then(|| region.announce(self.abandoned)).transpose(), attached))
+            Ok((self.first.then(|| region.announce()).transpose(), attached))
         })();
         let announced = matches!(entered, Ok((Ok(_), _)));
         if !announced {
@@ -384,25 +408,32 @@ fn find_in_file(path: &Path) -> Result<Option<(Backing, Label)>> {
     Ok(Some((Backing { file, path: Some(path.into()) }, label)))
 }
 
-fn find_abandoned(file: &File, lock: &Path) -> Option<(Backing, Label)> {
+/// What the last users wrote, unless the machine has restarted since or the lock file is a copy.
+fn last_directions(file: &File, lock: &Path) -> Option<Directions> {
     let directions = Directions::read(file, lock).ok().filter(|directions| directions.nonce != 0)?;
     let same_life =
         directions.boot == files::boot_id() && directions.lock_id == files::file_id(&file.metadata().ok()?);
-    same_life.then(|| place::open(&directions.region(lock), directions.nonce, false).ok())?
+    same_life.then_some(directions)
+}
+
+fn find_abandoned(file: &File, lock: &Path) -> Option<(Backing, Label)> {
+    let directions = last_directions(file, lock)?;
+    place::open(&directions.region(lock), directions.nonce, false).ok()
 }
 
 impl Region {
     /// Names this new region in the lock file, and removes what the last users left.
-    fn announce(&self, abandoned: Option<(Backing, Label)>) -> Result<()> {
+    fn announce(&self) -> Result<()> {
         let (Home::Named { lock, .. }, Some(file)) = (&self.locks.home, self.locks.shared()) else {
             return Ok(());
         };
         kill_point!("open.recovered");
+        let abandoned = last_directions(file, lock).map(|directions| directions.region(lock));
         let nonce = self.nonce();
         Directions::write(file, nonce, self.location() != Some(&place::in_ram(nonce)))
             .during("write", lock)?;
         let stale = [0, 1].map(|parity| place::beside(lock, parity)).into_iter();
-        for path in stale.chain(abandoned.and_then(|(backing, _)| backing.path)) {
+        for path in stale.chain(abandoned) {
             if self.location() != Some(&path) {
                 let _ = fs::remove_file(path);
             }

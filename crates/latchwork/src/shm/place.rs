@@ -15,12 +15,13 @@ use super::{Layout, MOST_CLIENTS, RingNote, Shape};
 use crate::disk::format::{Header, SECTOR};
 use crate::error::Context;
 use crate::os::files::{self, Readers};
+use crate::os::fork::UnsharedFile;
 use crate::os::lock::{self, Kind};
 use crate::{Error, Result};
 
 const RAM: &str = "/dev/shm";
 const PREFIX: &str = "latchwork-";
-/// Every process that maps a region in RAM shares a lock on this byte of it.
+/// Every process that maps a region in RAM shares a lock on this byte of it. A sweep holds it alone.
 const IN_USE: u64 = 0;
 /// What a region begins with until it is whole.
 pub const UNFINISHED: &[u8; 16] = b"latchwork (new)\0";
@@ -104,6 +105,10 @@ fn open_plain(path: &Path, write: bool) -> io::Result<File> {
 pub fn open(path: &Path, nonce: u64, write: bool) -> Result<(Backing, Label)> {
     let file = open_plain(path, write).during("open", path)?;
     lock::lock(&file, IN_USE, Kind::Shared).during("lock", path)?;
+    // A sweep may have come between the opening and the lock.
+    if file.metadata().during("measure", path)?.nlink() == 0 {
+        return Err(Error::io(path, "open", io::ErrorKind::NotFound));
+    }
     let label = Label::read(&file, path)?;
     if label.nonce != nonce {
         return Err(Error::refused(path, "is another region than the lock file names"));
@@ -138,31 +143,36 @@ pub fn sweep() {
     let regions = fs::read_dir(RAM).into_iter().flatten().flatten();
     for entry in regions.filter(|entry| entry.file_name().as_bytes().starts_with(PREFIX.as_bytes())) {
         let path = entry.path();
-        if is_abandoned(&path) == Some(true) {
+        // The lock is kept until the name is gone, so that nobody joins a region that has none.
+        if let Some((file, nonce)) = lock_if_unused(&path)
+            && is_abandoned(&file, &path, nonce) == Some(true)
+        {
             let _ = fs::remove_file(path);
         }
     }
 }
 
-fn is_abandoned(path: &Path) -> Option<bool> {
+/// The region at `path` and its nonce, if it is this user's and nobody maps it.
+fn lock_if_unused(path: &Path) -> Option<(UnsharedFile, u64)> {
     let nonce = u64::from_str_radix(path.file_name()?.to_str()?.strip_prefix(PREFIX)?, 16).ok()?;
-    let file = open_plain(path, false).ok()?;
+    let held = UnsharedFile::open(|| open_plain(path, true)).ok()?;
+    let file = held.get().ok()?;
     let metadata = file.metadata().ok()?;
     let ours = metadata.is_file() && metadata.uid() == rustix::process::geteuid().as_raw();
-    if !ours || path != in_ram(nonce) || lock::is_locked(&file, IN_USE..IN_USE + 1).ok()? {
-        return Some(false);
-    }
-    let label = match Label::read(&file, path) {
+    (ours && path == in_ram(nonce) && lock::try_lock(file, IN_USE, Kind::Exclusive).ok()?)
+        .then_some((held, nonce))
+}
+
+fn is_abandoned(file: &UnsharedFile, path: &Path, nonce: u64) -> Option<bool> {
+    let file = file.get().ok()?;
+    let metadata = file.metadata().ok()?;
+    let label = match Label::read(file, path) {
         Ok(label) => label,
         // Its maker died before labelling it, or is about to lock it.
         Err(Error::Damaged { .. }) => return Some(metadata.modified().ok()?.elapsed().ok()?.as_secs() > 600),
         Err(_) => return None,
     };
-    // Asked again: its maker may have locked and labelled it since.
-    if lock::is_locked(&file, IN_USE..IN_USE + 1).ok()? {
-        return Some(false);
-    }
-    if unsynced(&file, &label.ring).is_none() {
+    if unsynced(file, &label.ring).is_none() {
         return Some(true);
     }
     let mut name = [0; LABEL_SIZE - SECTOR];

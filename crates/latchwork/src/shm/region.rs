@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, Weak};
 
+use rustix::fs::{StatVfs, fstatvfs};
+use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::claims::{Claims, ClaimsPlace};
@@ -24,6 +26,7 @@ pub const DEFAULT_MAX_CLIENTS: usize = 8192;
 /// Slot numbers are 16 bits.
 pub const MOST_CLIENTS: usize = 65_000;
 const MARKS_PER_CLIENT: usize = 4;
+const CLAIMING: &str = "claim shared memory";
 
 /// The sizes that the first opener chose, from which every process derives the same layout.
 #[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
@@ -210,8 +213,21 @@ impl Region {
         part.addr() - self.mapping.base().addr()
     }
 
-    /// Gives `len` bytes at `start` real space.
+    /// Gives `len` bytes at `start` real space, unless that would leave none for further clients.
+    /// A cache can do with less, but a client cannot do without its slot.
     pub fn claim<T: ?Sized>(&self, start: *const T, len: usize) -> Result<()> {
+        // Each of the three parts may be rounded up to a huge page.
+        let needed = len + self.slots.unbacked() + self.marks.unbacked() + 3 * HUGE_PAGE;
+        // A filesystem with no limit reports no blocks.
+        let is_short =
+            |room: StatVfs| room.f_blocks > 0 && room.f_bavail.saturating_mul(room.f_frsize) < needed as u64;
+        if fstatvfs(&self.backing.file).is_ok_and(is_short) {
+            return Err(Errno::NOSPC).during(CLAIMING, self.location().unwrap_or(&self.path));
+        }
+        self.claim_for_clients(start, len)
+    }
+
+    pub(super) fn claim_for_clients<T: ?Sized>(&self, start: *const T, len: usize) -> Result<()> {
         let offset = self.offset_of(start);
         let range = offset..offset + len;
         // Pairs with the release in `ask_for_huge_pages`.
@@ -223,7 +239,7 @@ impl Region {
 
     fn allocate(&self, range: Range<usize>) -> Result<()> {
         files::allocate(&self.backing.file, range.start as u64, range.len() as u64)
-            .during("claim shared memory", self.location().unwrap_or(&self.path))
+            .during(CLAIMING, self.location().unwrap_or(&self.path))
     }
 
     /// Moves what is in use to huge pages, and has all later claims follow. Best effort, and slow

@@ -91,6 +91,9 @@ impl Engine {
             if options.read_only || !options.create {
                 return Err(Error::NotFound { path: directory.path });
             }
+            if options.tuning.disk.is_none() {
+                Door::check_local(&directory.path, &directory.path)?;
+            }
             directory.files.create_dir(&directory.path)?;
         }
         Ok(directory)

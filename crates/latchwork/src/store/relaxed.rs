@@ -12,6 +12,7 @@ use std::time::Duration;
 use super::engine::Engine;
 use crate::Result;
 use crate::os::fork;
+use crate::os::kill_point;
 use crate::os::sync::{AtomicU64, MILLISECOND, coarse_now};
 use crate::shm::{Client, shared_struct};
 
@@ -64,6 +65,7 @@ impl Engine {
         // The age moves from one word to the other before it leaves the first.
         let _ = syncing_since.compare_exchange(0, waiting_since.load(SeqCst), SeqCst, SeqCst);
         waiting_since.store(0, SeqCst);
+        kill_point!("relaxed.syncing");
         let covered = syncing_since.load(SeqCst);
         self.tree.wal.flush(client, self.tree.wal.end())?;
         let _ = syncing_since.compare_exchange(covered, 0, SeqCst, SeqCst);

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::latch::{Guard, Mode, RawLatch};
+use crate::os::kill_point;
 use crate::os::sync::{self, AtomicU64, MILLISECOND, now};
 use crate::shm::{Client, Group, Line, Wait, shared_struct};
 use crate::{Error, Result};
@@ -82,6 +83,7 @@ impl HeldTurn<'_> {
     pub fn renew(&mut self) {
         self.budget = self.budget.saturating_mul(2).min(3600 * sync::SECOND);
         self.turn.until.store(now() + self.budget, Relaxed);
+        kill_point!("turn.held");
     }
 }
 

@@ -1,5 +1,6 @@
 //! A background thread that starts when it is first needed, and sleeps until it is needed again.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
@@ -58,7 +59,10 @@ impl Shared {
                     let runs = plan.runs;
                     (plan.due, plan.runs) = (None, runs + 1);
                     drop(plan);
-                    let again = engine.upgrade().and_then(|engine| job(&engine, runs));
+                    // A panic has been printed, and has left things as a death would. Later
+                    // requests count on this thread.
+                    let run = AssertUnwindSafe(|| engine.upgrade().and_then(|engine| job(&engine, runs)));
+                    let again = panic::catch_unwind(run).unwrap_or(None);
                     let mut plan = self.plan();
                     again.map(|delay| plan.run_within(delay));
                     plan
@@ -106,7 +110,6 @@ impl Worker {
         self.shared.changed.notify_one();
         let thread = plan.thread.take();
         drop(plan);
-        // A panic there has been printed, and its guards have left things as a death would.
         let _ = thread.map(JoinHandle::join);
     }
 }

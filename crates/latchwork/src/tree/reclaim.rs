@@ -30,6 +30,8 @@ impl Access<'_> {
     /// reuse. With `return_space`, also gives free pages back. One client at a time.
     pub fn checkpoint(self, spare: u64, return_space: bool, go_on: &dyn Fn() -> bool) -> Result<()> {
         let (tree, pages, space) = (self.tree, self.pages(), &self.tree.state.space);
+        // Nobody waits for a snapshot, so nothing else would notice that its holder has died.
+        self.client.region.reap_some();
         let mut maps = Vec::new();
         let writer = self.writer().filter(|_| return_space);
         for number in 0..writer.map_or(Ok(0), |_| self.map_count())? {
@@ -64,6 +66,7 @@ impl Access<'_> {
         let (mut bit, end) = (0, GROUP.min(in_file as usize));
         while bit < end {
             let now = pages.latch(map_id(map), Mode::Shared, Heat::Warm)?;
+            kill_point!("checkpoint.returning_space");
             let is_free = |bit: &usize| !space::is_set(at_redo, *bit) && !space::is_set(now.page(), *bit);
             for _ in 0..HOLES_AT_ONCE {
                 let Some(start) = (bit..end).find(is_free) else { return Ok(()) };

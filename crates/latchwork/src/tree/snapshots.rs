@@ -13,6 +13,7 @@ use super::{Access, Tree};
 use crate::Result;
 use crate::latch::{Mode, RawLatch};
 use crate::log::Lsn;
+use crate::os::kill_point;
 use crate::os::sync::{AtomicU32, AtomicU64, fence};
 use crate::shm::{Group, Line, Mark, Region, shared_struct};
 
@@ -71,6 +72,7 @@ impl Tree {
         let (word, in_use) = (region.mark(&mark), &self.state.snapshots.in_use);
         // Pairs with the loads in `Region::marks`: a refresh sees this, or we see its floor.
         word.store(self.visible_end().0 | FROM_HERE_ON, SeqCst);
+        kill_point!("snapshot.opening");
         if in_use.load(SeqCst) != SOME {
             in_use.store(SOME, SeqCst);
         }
@@ -148,6 +150,7 @@ impl Access<'_> {
         // Pairs with the fence in `with_horizon`.
         fence(Release);
         list.floor.store(floor, Relaxed);
+        kill_point!("snapshot.listing");
         list.count.store(positions.len() as u64, Relaxed);
         list.positions.iter().zip(positions).for_each(|(listed, position)| listed.store(position, Relaxed));
         list.refreshed_at.store(tree.wal.end().0, Relaxed);

@@ -12,6 +12,7 @@ use super::prune::Pruning;
 use super::space::{self, GROUP, PageNo};
 use super::{Access, Tree};
 use crate::disk::format::{read, write};
+use crate::os::kill_point;
 use crate::os::sync::{AtomicU32, AtomicU64};
 use crate::pool::{Heat, Note, PAGE_SIZE, PageId};
 use crate::shm::{Line, shared_struct};
@@ -30,6 +31,8 @@ shared_struct! {
     pub struct Untidy {
         /// Set after a bit is, and cleared before the bits are read. Both are `SeqCst`.
         any: Line<AtomicU32>,
+        /// One more than the bit that a tidier has cleared and not yet seen to, in case it dies.
+        taken: AtomicU32,
         words: [AtomicU64; BITS / 64],
     }
 }
@@ -39,6 +42,9 @@ impl Untidy {
         let (word, mask) = (&self.words[bit % BITS / 64], 1 << (bit % 64));
         if word.load(SeqCst) & mask == 0 {
             word.fetch_or(mask, SeqCst);
+        }
+        // Even if the bit was set: whoever set it may have died before this.
+        if self.any.load(SeqCst) == 0 {
             self.any.store(1, SeqCst);
         }
     }
@@ -88,16 +94,21 @@ impl Access<'_> {
         let Some(writer) = self.writer().filter(|_| self.tree.is_untidy()) else { return Ok(()) };
         self.refresh_horizon()?;
         let pages = self.map_count()? as usize * GROUP;
+        // `SeqCst` keeps each store to `taken` on its side of the change to the bit.
+        untidy.taken.load(SeqCst).checked_sub(1).inspect(|&bit| untidy.set(bit as usize));
         for bit in untidy.bits() {
             if !go_on() || !writer.may_write() {
                 return Ok(());
             }
+            untidy.taken.store(bit as u32 + 1, SeqCst);
             untidy.words[bit / 64].fetch_and(!(1 << (bit % 64)), SeqCst);
+            kill_point!("tree.tidying");
             let tidied =
                 (bit..pages).step_by(BITS).try_for_each(|page| writer.tidy_page(PageNo(page as u32)));
             if tidied.is_err() || !writer.may_write() {
                 untidy.set(bit);
             }
+            untidy.taken.store(0, SeqCst);
             tidied?;
         }
         untidy.any.store(0, SeqCst);
