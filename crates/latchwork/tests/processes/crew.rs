@@ -168,7 +168,7 @@ pub fn read(site: &Site, number: u64) {
     let history = open(site, number);
     let notes = history.db.table("notes").unwrap();
     while !is_stopping(site) {
-        let linger = || std::thread::sleep(Duration::from_millis(fastrand::u64(..100)));
+        let linger = || std::thread::sleep(Duration::from_millis(fastrand::u64(..30)));
         let midway = || {
             linger();
             obey_hold(site, number);

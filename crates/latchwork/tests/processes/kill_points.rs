@@ -1,0 +1,335 @@
+//! A real SIGKILL, and a panic, at each kill point in the source.
+//!
+//! Nothing but the armed point kills a victim, so its death proves that the point was reached.
+
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use Stage::{Appending, Closing, Creating, Joining, Recovering, Repairing, Working};
+use latchwork::log::{self, Log};
+use latchwork::testing::{self, Fate};
+
+use crate::crew::{self, Commits, Crew, Sizes, Writer, audit, site_with};
+use crate::history::PERIOD;
+use crate::support::{Site, seeds, sized};
+
+/// What brings a process to a point.
+#[derive(Clone, Copy, PartialEq, Debug)]
+enum Stage {
+    /// Using a database that others are using.
+    Working,
+    /// Opening a database that others are using.
+    Joining,
+    /// Clearing up after a process that died at this other point.
+    Repairing(&'static str),
+    Creating,
+    /// Opening a database whose users all died.
+    Recovering,
+    /// Being the last to close.
+    Closing,
+    /// Appending a record longer than the ring, which only a log on its own does.
+    Appending,
+}
+
+const POINTS: &[(&str, Stage)] = &[
+    ("checkpoint.begun", Working),
+    ("checkpoint.header_written", Working),
+    ("checkpoint.header_written", Closing),
+    ("checkpoint.pages_written", Working),
+    ("checkpoint.returning_space", Working),
+    ("close.finished", Closing),
+    ("close.last", Closing),
+    ("commit.installed", Working),
+    ("create.drafted", Creating),
+    ("create.log_made", Creating),
+    ("large.closing", Working),
+    ("large.ended", Working),
+    ("large.step", Working),
+    ("large.undoing", Repairing("large.step")),
+    ("latch.linking", Working),
+    ("latch.queued", Working),
+    ("latch.waking", Working),
+    ("log.copied", Working),
+    ("log.copying", Working),
+    ("log.dropping", Working),
+    ("log.in_chain", Appending),
+    ("log.leading", Working),
+    ("log.preparing", Working),
+    ("log.reserved", Working),
+    ("log.synced", Working),
+    ("log.waking", Working),
+    ("log.written", Working),
+    ("open.joining", Joining),
+    ("open.recovered", Creating),
+    ("open.recovered", Recovering),
+    ("open.region_mapped", Joining),
+    ("open.region_mapped", Recovering),
+    ("pool.binding", Working),
+    ("pool.copied", Working),
+    ("pool.reading", Working),
+    ("pool.unbinding", Working),
+    ("pool.writing", Closing),
+    ("pool.writing", Repairing("pool.copied")),
+    ("pool.writing", Working),
+    ("pool.written", Working),
+    ("recovery.log_rewritten", Recovering),
+    ("recovery.redoing", Recovering),
+    ("relaxed.syncing", Working),
+    ("reset.begun", Repairing("step.marked")),
+    ("reset.holding_list", Repairing("log.leading")),
+    ("reset.latches_freed", Repairing("step.applying")),
+    ("reset.lists_freed", Repairing("log.copied")),
+    ("reset.mending", Repairing("step.applying")),
+    ("reset.mending", Repairing("step.marked")),
+    ("reset.padding", Repairing("log.copying")),
+    ("reset.padding", Repairing("log.reserved")),
+    ("reset.recounting", Repairing("checkpoint.returning_space")),
+    ("snapshot.listing", Working),
+    ("snapshot.opening", Working),
+    ("step.applied", Working),
+    ("step.applying", Repairing("large.step")),
+    ("step.applying", Working),
+    ("step.marked", Working),
+    ("tree.merging", Working),
+    ("tree.pruning", Working),
+    ("tree.splitting", Working),
+    ("tree.tidying", Working),
+    ("turn.held", Working),
+];
+
+fn points_in(path: &Path) -> Vec<String> {
+    if path.is_dir() {
+        return path.read_dir().unwrap().flat_map(|entry| points_in(&entry.unwrap().path())).collect();
+    }
+    let source = std::fs::read_to_string(path).unwrap();
+    source.split("kill_point!(").skip(1).map(|rest| rest.split('"').nth(1).unwrap().into()).collect()
+}
+
+#[test]
+fn every_kill_point_in_the_source_is_covered() {
+    let mut in_source = points_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
+    in_source.sort();
+    let covered = BTreeSet::from_iter(POINTS.iter().map(|(name, _)| *name));
+    assert_eq!(in_source, Vec::from_iter(covered), "each point needs a name of its own, and a row in POINTS");
+}
+
+// Both make large commits.
+const VICTIM: u64 = 16;
+const DECOY: u64 = 32;
+
+// The site's counters.
+const PASSES: u64 = 0;
+const PANICS: u64 = 1;
+
+/// Goes through everything that an attached process does.
+fn do_everything(site: &Site, writer: &Writer<'_>) {
+    let db = &writer.history.db;
+    (0..PERIOD).for_each(|_| writer.commit());
+    crew::verify_snapshot(site, &writer.history, || {});
+    // Conflicts, until the transaction takes a turn.
+    let (contested, mut attempts) = (db.table("contested").unwrap(), 0);
+    db.transact(|tx| {
+        tx.get(&contested, "key")?;
+        attempts += 1;
+        if attempts <= 3 {
+            std::thread::scope(|scope| scope.spawn(|| contested.put("key", "theirs")).join().unwrap())?;
+        }
+        tx.put(&contested, "key", "ours")
+    })
+    .unwrap();
+    db.reclaim().unwrap();
+}
+
+fn long_record(number: u8) -> Vec<u8> {
+    vec![number; 100_000]
+}
+
+fn open_log(site: &Site) -> Log {
+    log::Options::new().ring_size(64 << 10).open(site.path("log")).unwrap()
+}
+
+static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
+
+/// Runs `errand` with the point armed: once, or `until_reached`. It returns only after a panic.
+fn meet_fate(site: &Site, point: &'static str, until_reached: bool, errand: impl Fn()) {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if panic.to_string().ends_with(&format!("reached the kill point {point}")) {
+            HAS_PANICKED.store(true, SeqCst);
+        } else {
+            report(panic);
+            std::process::exit(1);
+        }
+    }));
+    let fate = if site.counter(PANICS).load(SeqCst) == 1 { Fate::Panic } else { Fate::Kill };
+    testing::arm(point, site.counter(PASSES).load(SeqCst), fate);
+    loop {
+        let _ = catch_unwind(AssertUnwindSafe(&errand));
+        if HAS_PANICKED.load(SeqCst) {
+            return;
+        }
+        assert!(until_reached, "{point} was not reached");
+    }
+}
+
+fn victim(site: &Site, row: u64) {
+    let (point, stage) = POINTS[row as usize];
+    match stage {
+        Working => {
+            let writer = Writer::start(site, VICTIM);
+            meet_fate(site, point, true, || do_everything(site, &writer));
+            // A process that has panicked goes on, in the same slot.
+            writer.resume();
+            (0..PERIOD).for_each(|_| writer.commit());
+        }
+        Repairing(_) => meet_fate(site, point, false, || {
+            let db = crew::open(site, VICTIM).db;
+            db.stats().unwrap();
+            db.reclaim().unwrap();
+        }),
+        Joining | Creating | Recovering | Closing => meet_fate(site, point, false, || {
+            let writer = Writer::start(site, VICTIM);
+            (0..8).for_each(|_| writer.commit());
+        }),
+        Appending => {
+            let log = open_log(site);
+            meet_fate(site, point, false, || _ = log.append(&long_record(2)).unwrap());
+        }
+    }
+    if stage != Appending {
+        Writer::start(site, VICTIM).commit();
+    }
+}
+
+fn decoy(site: &Site, row: u64) {
+    let (_, Repairing(point)) = POINTS[row as usize] else { unreachable!() };
+    let writer = Writer::start(site, DECOY);
+    testing::arm(point, fastrand::u64(..4), Fate::Kill);
+    loop {
+        do_everything(site, &writer);
+    }
+}
+
+/// One row of `POINTS`, with one fate.
+#[derive(Clone, Copy)]
+struct Case {
+    row: u64,
+    panics: bool,
+    passes: u64,
+}
+
+impl Case {
+    fn stage(self) -> Stage {
+        POINTS[self.row as usize].1
+    }
+
+    fn run(self, site: &Site) {
+        println!("{:?}, panics: {}, passes: {}", POINTS[self.row as usize], self.panics, self.passes);
+        site.counter(PASSES).store(self.passes, SeqCst);
+        site.counter(PANICS).store(self.panics.into(), SeqCst);
+        let victim = site.spawn(self.row, victim);
+        if self.panics { victim.finish() } else { victim.expect_killed() }
+    }
+}
+
+fn cases(wanted: fn(Stage) -> bool) -> impl Iterator<Item = Case> {
+    seeds(sized(1, 10)).flat_map(move |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let rows = (0..).zip(POINTS).filter(move |(_, (_, stage))| wanted(*stage));
+        rows.flat_map(move |(row, &(_, stage))| {
+            let most_passes = if stage == Working { sized(2, 20) } else { 0 };
+            [false, true].map(|panics| Case { row, panics, passes: random.u64(..=most_passes) })
+        })
+    })
+}
+
+fn die_among_others(commits: Commits) {
+    let site = site_with(Sizes::Tiny, commits);
+    let mut crew = Crew::start(&site, 2, 1);
+    crew.wait_for_everyone();
+    for case in cases(|stage| matches!(stage, Working | Joining)) {
+        case.run(&site);
+        // Before the audit, which would notice the death for them.
+        crew.wait_for_everyone();
+        audit(&site);
+    }
+    crew.finish();
+    audit(&site);
+}
+
+fn die_while_repairing(commits: Commits) {
+    let site = site_with(Sizes::Tiny, commits);
+    // So that nobody but the victim can be first to notice the decoy's death.
+    crew::forbid_threads(&site);
+    let mut crew = Crew::start(&site, 2, 1);
+    crew.wait_for_everyone();
+    for case in cases(|stage| matches!(stage, Repairing(_))) {
+        crew.on_hold(|| {
+            site.spawn(case.row, decoy).expect_killed();
+            case.run(&site);
+        });
+        crew.wait_for_everyone();
+        audit(&site);
+    }
+    crew.finish();
+    audit(&site);
+}
+
+fn die_alone(commits: Commits) {
+    for case in cases(|stage| matches!(stage, Creating | Recovering | Closing)) {
+        let site = site_with(Sizes::Default, commits);
+        if case.stage() != Creating {
+            let mut crew = Crew::start(&site, 2, 0);
+            crew.wait_until("the writers commit", |crew| crew.commits() > PERIOD);
+            crew.kill_all();
+        }
+        case.run(&site);
+        Crew::start(&site, 2, 0).finish();
+        audit(&site);
+    }
+}
+
+#[test]
+fn durable_commits_survive_a_death_at_each_step_of_work() {
+    die_among_others(Commits::Durable);
+}
+
+#[test]
+fn relaxed_commits_survive_a_death_at_each_step_of_work() {
+    die_among_others(Commits::Relaxed);
+}
+
+#[test]
+fn durable_commits_survive_a_death_at_each_step_of_repairing_a_death() {
+    die_while_repairing(Commits::Durable);
+}
+
+#[test]
+fn relaxed_commits_survive_a_death_at_each_step_of_repairing_a_death() {
+    die_while_repairing(Commits::Relaxed);
+}
+
+#[test]
+fn durable_commits_survive_a_death_at_each_step_of_first_open_and_last_close() {
+    die_alone(Commits::Durable);
+}
+
+#[test]
+fn relaxed_commits_survive_a_death_at_each_step_of_first_open_and_last_close() {
+    die_alone(Commits::Relaxed);
+}
+
+#[test]
+fn a_long_record_that_a_death_cut_short_is_ignored() {
+    for case in cases(|stage| stage == Appending) {
+        let site = Site::new();
+        let log = open_log(&site);
+        log.append(&long_record(1)).unwrap();
+        case.run(&site);
+        log.sync_to(log.append(&long_record(3)).unwrap()).unwrap();
+        let records = log.read_from(log.start().unwrap()).unwrap().map(|record| record.unwrap().1);
+        assert!(records.eq([1, 3].map(long_record)));
+    }
+}
