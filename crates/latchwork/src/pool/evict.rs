@@ -90,7 +90,8 @@ impl<'a> Pages<'a> {
             let mut dirty = 0;
             // Relaxed: the hand and the counts only choose among frames.
             for pass in (0..5 * frames).map(|step| step / frames) {
-                let index = cache.state.hand.fetch_add(1, Relaxed) as usize % frames;
+                let hand = cache.state.hand.fetch_add(1, Relaxed) as usize;
+                let index = hand % frames;
                 let descriptor = &cache.descriptors[index];
                 let usage = descriptor.usage.load(Relaxed);
                 // Others may keep every frame in use, so the last pass takes what it can get.
@@ -99,7 +100,10 @@ impl<'a> Pages<'a> {
                 } else if descriptor.is_dirty() {
                     // Writing back would not free a frame that is being changed.
                     dirty += usize::from(descriptor.version().state() == State::Ready);
-                    if dirty > tolerated {
+                    // On its own the pool has no other writer, and scattered dirty pages would keep
+                    // their frames for good. So one lap in four tolerates none.
+                    let strict = self.may_run_dry && failure.is_none() && hand / frames % 4 == 3;
+                    if dirty > if strict { 0 } else { tolerated } {
                         break;
                     }
                 } else if let Some(victim) = self.take_if_clean(index)? {
