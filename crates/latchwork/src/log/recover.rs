@@ -148,9 +148,6 @@ impl Survey {
         tail[on_disk..][..self.salvaged.len()].copy_from_slice(&self.salvaged);
         if end > self.proved {
             tracing::info!(path = %region.path().display(), end = end.0, salvaged = self.salvaged.len(), "recovering the log");
-            for number in segments.locate(from).0..end.0.div_ceil(segments.size) {
-                segments.open_or_create(number)?;
-            }
             segments.write_and_sync(from..end.align_up(ALIGN), |part, _, write| {
                 write(&tail[(part.start - from) as usize..(part.end - from) as usize])
             })?;

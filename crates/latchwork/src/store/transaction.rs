@@ -61,6 +61,8 @@ pub struct Transaction {
     tables: SmallVec<[(Table, bool); 2]>,
     size: usize,
     durability: Durability,
+    /// Whether a range was deleted. If it was empty already, a `Relaxed` commit may have emptied it.
+    has_deleted_range: bool,
 }
 
 /// A transaction that has ended, and has yet to wait for the disk.
@@ -91,6 +93,7 @@ impl Transaction {
             }),
             tables: SmallVec::new(),
             size: 0,
+            has_deleted_range: false,
             durability: db.original().options.durability,
         })
     }
@@ -188,6 +191,7 @@ impl Transaction {
             keys.push(key.to_vec());
         }
         drop(entries);
+        self.has_deleted_range = true;
         keys.iter().try_for_each(|key| self.delete(table, key))?;
         Ok(Some(keys.len() as u64))
     }
@@ -246,6 +250,8 @@ impl Transaction {
                 durability: self.durability,
             };
             ended.commit = Some((engine.install(&request)?, self.durability));
+        } else if keep_writes && self.has_deleted_range && self.durability == Durability::Durable {
+            ended.sync_needed = ended.sync_needed.max(self.snapshot.position());
         }
         Ok(ended)
     }

@@ -29,25 +29,40 @@ struct Walk<'a, 'k> {
     /// Whether some page could not be read, so that what it links to cannot be accounted for.
     incomplete: bool,
     findings: Findings,
+    first_fault: Option<Error>,
 }
 
 impl Access<'_> {
     pub fn check(self, first_key: &[u8]) -> Result<Findings> {
-        let mut walk = Walk {
-            access: self,
+        let mut walk = Walk::new(self, first_key);
+        let result = walk.run();
+        walk.note(result)?;
+        Ok(walk.findings)
+    }
+
+    /// Fails with the first fault in the tree's shape. The caller has closed the gate.
+    #[cold]
+    pub(super) fn expect_sound_shape(self) -> Result<()> {
+        let mut walk = Walk::new(self, &[]);
+        walk.read_maps()?;
+        walk.check_shape()?;
+        walk.first_fault.map_or(Ok(()), Err)
+    }
+}
+
+impl<'a, 'k> Walk<'a, 'k> {
+    fn new(access: Access<'a>, first_key: &'k [u8]) -> Self {
+        Self {
+            access,
             first_key,
             maps: Vec::new(),
             reached: Vec::new(),
             incomplete: false,
             findings: Findings::default(),
-        };
-        let result = walk.run();
-        walk.note(result)?;
-        Ok(walk.findings)
+            first_fault: None,
+        }
     }
-}
 
-impl Walk<'_, '_> {
     fn run(&mut self) -> Result<()> {
         let pages = self.access.pages();
         self.read_maps()?;
@@ -67,6 +82,10 @@ impl Walk<'_, '_> {
                 self.note(pages.verify(id))?;
             }
         }
+        self.check_shape()
+    }
+
+    fn check_shape(&mut self) -> Result<()> {
         self.reached = vec![0; self.maps.len() * GROUP / 64];
         self.visit(PageNo::ROOT, None, Target::LOWEST, None)?;
         let is_lost = |page: &PageNo| self.reached[page.0 as usize / 64] >> (page.0 % 64) & 1 == 0;
@@ -108,6 +127,7 @@ impl Walk<'_, '_> {
         if problems.len() < MOST_PROBLEMS && !problems.contains(&problem) {
             problems.push(problem);
         }
+        self.first_fault.get_or_insert(error);
         Ok(false)
     }
 
@@ -157,11 +177,15 @@ impl Walk<'_, '_> {
             let after = if index + 1 < cells.len() { Some(target(index + 1)) } else { upper };
             lower.order(target(index)).is_le() && after.is_none_or(|after| target(index).order(after).is_lt())
         };
+        let end = self.access.tree.wal.end();
         let fault = match () {
             () if !node.is_well_formed() || !is_leaf && cells.is_empty() => Some("is malformed"),
             () if level.is_some_and(|level| node.level() != Some(level)) => Some("is at the wrong level"),
             () if (node.lower(), node.upper()) != (lower, upper) => {
                 Some("has other fences than its parent gives it")
+            }
+            () if is_leaf && cells.iter().any(|cell| cell.stamp > end) => {
+                Some("has a version newer than the log")
             }
             () => (!(0..cells.len()).all(in_order)).then_some("has keys out of order"),
         };

@@ -92,6 +92,10 @@ impl<'a> Access<'a> {
                 continue;
             }
             match next_stamp {
+                // No snapshot would ever be new enough.
+                _ if changed && has_changed(node, from, span, self.tree.wal.end()) && leaf.is_valid() => {
+                    return Err(self.malformed(leaf.id));
+                }
                 _ if changed => return Ok(false),
                 next if !visit(leaf) || next.is_none() => return Ok(true),
                 next => stamp = next.unwrap_or(NEWEST),
@@ -119,7 +123,7 @@ impl<'a> Writer<'a> {
         }
 
         let mut leaves = SmallVec::<[(Glance<'a>, &[Write<'_>]); 2]>::new();
-        let mut rest = commit.writes;
+        let (mut rest, mut tries_for_room) = (commit.writes, 0..4 * most_pages);
         while let Some(first) = rest.first() {
             let leaf = self.leaf(first.target())?;
             let (mut group, size) = writes::group(Node(leaf.view()), rest, CAPACITY);
@@ -136,6 +140,9 @@ impl<'a> Writer<'a> {
                 self.make_room(rest)?;
                 if !self.may_write() {
                     return Ok(Attempt::Again);
+                }
+                if tries_for_room.next().is_none() {
+                    return Ok(Attempt::TooLarge);
                 }
                 continue;
             }

@@ -25,6 +25,9 @@ use crate::log::{Appended, Lsn};
 use crate::os::kill_point;
 use crate::pool::Heat;
 
+/// With no rival, a write gets its room in a few tries. After this many, the tree is suspect.
+const SUSPICIOUS_TRIES: u32 = 200;
+
 /// The gate, closed by us. Dropping this undoes what was written.
 pub struct Large<'a> {
     writer: Writer<'a>,
@@ -135,7 +138,12 @@ impl<'a> Large<'a> {
     /// record's end, and may stop the commit.
     pub fn write(&mut self, mut writes: &[Write<'_>], after_step: &dyn Fn(Lsn) -> Result<()>) -> Result<()> {
         self.has_written = true;
+        let mut tries = 0;
         while let Some(first) = writes.first() {
+            tries += 1;
+            if tries == SUSPICIOUS_TRIES {
+                self.writer.expect_sound_shape()?;
+            }
             let extent = match first.overflow() {
                 Some(value) => match self.writer.find_free(overflow::pages_for(value.len()))? {
                     None => continue,
@@ -151,7 +159,7 @@ impl<'a> Large<'a> {
                     after_step(self.write_overflow(page, bytes)?)?;
                 }
             }
-            writes = &writes[count..];
+            (writes, tries) = (&writes[count..], 0);
         }
         Ok(())
     }
