@@ -1,0 +1,239 @@
+//! Measures one row on one engine, at each of some client counts.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+
+use latchwork_cli::bench::harness::{Measurement, Workload, in_child, sweep};
+use latchwork_cli::bench::latch::{LatchWorkload, ProgressWorkload};
+use latchwork_cli::bench::log::{LogWorkload, template};
+use latchwork_cli::bench::pool::PoolWorkload;
+use latchwork_cli::bench::store::data::{KEY_SIZE, Key, VALUE_SIZE};
+use latchwork_cli::bench::store::plan::{Mix, Plan};
+use latchwork_cli::bench::store::{self, BATCH, Engine, Scanned, Settings, StoreWorkload};
+use latchwork_cli::verify;
+
+use crate::catalog::{LogSettings, OPTIMISTIC, OURS, PGBENCH, POSTGRES, USUAL_LOG, Work};
+use crate::fixtures::{Fixtures, Load, read_into_page_cache};
+use crate::locks::{ParkingLot, Pthread};
+use crate::okay::Okay;
+use crate::postgres::pgbench::{self, Script};
+use crate::postgres::{Backends, Loop};
+use crate::results::{DATA_BYTES, GIVEN_UP, RAW_BYTES};
+use crate::stores::{self, DEFAULT_CACHE};
+
+/// How many written keys are read back after a run.
+const AUDIT_LIMIT: usize = 10_000;
+
+pub struct Job<'a> {
+    pub fixtures: &'a Fixtures,
+    pub work: Work,
+    pub engine: &'static str,
+    pub counts: &'a [usize],
+    pub duration: Duration,
+    /// When to give up a load, which has no set duration.
+    pub give_up_after: Option<Duration>,
+    pub report: &'a mut dyn FnMut(Measurement) -> Result<()>,
+}
+
+fn load_of(work: Work) -> Option<Load> {
+    match work {
+        Work::Store { mix: Mix::ReadLatest | Mix::ShortScans, .. } => Some(Load::Growing),
+        Work::Store { .. } | Work::Scan | Work::Size { sorted: false } => Some(Load::Random),
+        Work::Size { sorted: true } => Some(Load::Sorted),
+        _ => None,
+    }
+}
+
+/// Makes what a job will need. With `lasting`, only what outlives this invocation.
+pub fn prepare(fixtures: &Fixtures, work: Work, engine: &str, lasting: bool) -> Result<()> {
+    let in_memory = matches!(work, Work::Log { in_memory: true, .. });
+    match (work, engine, load_of(work)) {
+        (_, _, load) if lasting && (in_memory || load == Some(Load::Growing)) => Ok(()),
+        (_, POSTGRES | PGBENCH, _) => fixtures.cluster(in_memory).map(drop),
+        (Work::Pool { data, .. }, ..) => fixtures.pool_file(data).map(drop),
+        (Work::Probe(probe), ..) => probe.prepare(fixtures),
+        (_, _, Some(load)) => fixtures.store(engine, load).map(drop),
+        _ => Ok(()),
+    }
+}
+
+impl Job<'_> {
+    pub fn run(&mut self) -> Result<()> {
+        let fixtures = self.fixtures;
+        let in_memory =
+            matches!(self.work, Work::Log { in_memory: true, .. } | Work::Latch { .. } | Work::Progress);
+        let parent = if in_memory { &fixtures.scratch.memory } else { &fixtures.scratch.disk };
+        let directory = parent.join("job");
+        fs::create_dir(&directory)?;
+        let outcome = self.run_in(&directory);
+        fs::remove_dir_all(directory)?;
+        fixtures.quiesce();
+        outcome
+    }
+
+    fn run_in(&mut self, directory: &std::path::Path) -> Result<()> {
+        let fixtures = self.fixtures;
+        let raw_bytes = fixtures.keys as usize * (KEY_SIZE + VALUE_SIZE);
+        let log = |size, synced, LogSettings { ring_size, segment_size, sync_method }| LogWorkload {
+            path: directory.join("log"),
+            template: template(size),
+            synced,
+            ring_size,
+            segment_size,
+            sync_method,
+        };
+        match (self.work, self.engine) {
+            (Work::Probe(probe), _) => (self.report)(probe.run(fixtures, directory, self.duration)?),
+
+            (Work::Latch { readers }, OURS) => {
+                self.sweep(&LatchWorkload { path: directory.join("latch"), readers })
+            }
+            (Work::Latch { readers }, POSTGRES) => self.backends(Loop::Latch { readers }, false, 16 << 20),
+            (Work::Latch { readers }, "pthread") => self.sweep(&Pthread::new(readers)?),
+            (Work::Latch { readers }, _) => self.sweep(&ParkingLot { counter: 0.into(), readers }),
+
+            (Work::Progress, _) => self.sweep(&ProgressWorkload { path: directory.join("latch") }),
+
+            (Work::Log { size, synced, .. }, OURS) => self.sweep(&log(size, synced, USUAL_LOG)),
+            (Work::LogWith { size, synced, settings }, _) => self.sweep(&log(size, synced, settings)),
+            (Work::Log { size, synced, in_memory }, POSTGRES) => {
+                self.backends(Loop::Log { size, synced }, in_memory, 16 << 20)
+            }
+            (Work::Log { size, .. }, _) => {
+                self.sweep(&Okay { path: directory.join("okaywal"), template: template(size) })
+            }
+
+            (Work::Pool { data, cache, .. }, POSTGRES) => self.backends(
+                Loop::Pool { pages: fixtures.pool_pages(data) },
+                false,
+                fixtures.pool_bytes(cache),
+            ),
+            (Work::Pool { data, cache, huge_pages }, engine) => self.sweep(&PoolWorkload {
+                path: fixtures.pool_file(data).and_then(|path| read_into_page_cache(&path).map(|()| path))?,
+                pages: fixtures.pool_pages(data),
+                cache_size: fixtures.pool_bytes(cache),
+                huge_pages,
+                optimistic: engine == OPTIMISTIC,
+            }),
+
+            (Work::Server(script), _) => self.pgbench(script, true),
+            (Work::Store { mix, durable, .. }, PGBENCH) => match mix {
+                Mix::GetPut(0) => self.pgbench(Script::Get, durable),
+                Mix::GetPut(100) => self.pgbench(Script::Put, durable),
+                Mix::Add => self.pgbench(Script::Add, durable),
+                _ => bail!("pgbench has no script for {mix:?}"),
+            },
+            (Work::Store { mix, zipfian, durable, small_cache }, _) => {
+                let (engine, settings, _) = self.loaded()?;
+                let cache_size = small_cache.then_some((raw_bytes / 12).max(256 << 10));
+                let transactions = matches!(mix, Mix::GetUpdate(_) | Mix::Transfer);
+                self.sweep(&StoreWorkload {
+                    engine,
+                    settings: Settings { durable, cache_size, transactions, ..settings },
+                    plan: Plan::new(mix, fixtures.keys, zipfian),
+                    fresh: false,
+                    audit_limit: AUDIT_LIMIT,
+                })
+            }
+            (Work::Scan, _) => {
+                let ((engine, settings, _), duration) = (self.loaded()?, self.duration);
+                self.once(|| scan(engine, &settings, fixtures.keys, duration))
+            }
+            (Work::Load, name) => {
+                let engine = stores::engine(name).context("not a store")?;
+                let (settings, limit) = (fixtures.settings(directory.join("db")), self.give_up_after);
+                self.once(|| load(engine, &settings, fixtures.keys, limit))
+            }
+            (Work::Size { .. }, _) => {
+                let sizes = [(DATA_BYTES, self.loaded()?.2 as f64), (RAW_BYTES, raw_bytes as f64)];
+                let extra = sizes.map(|(name, bytes)| (name.to_owned(), bytes)).into();
+                (self.report)(Measurement { clients: 1, extra, ..Measurement::default() })
+            }
+        }
+    }
+
+    fn loaded(&self) -> Result<(Engine, Settings, u64)> {
+        let (path, bytes) = self.fixtures.store(self.engine, load_of(self.work).context("no data")?)?;
+        read_into_page_cache(&path)?;
+        Ok((stores::engine(self.engine).context("not a store")?, self.fixtures.settings(path), bytes))
+    }
+
+    fn sweep(&mut self, workload: &impl Workload) -> Result<()> {
+        sweep(workload, self.counts, self.duration, self.report)
+    }
+
+    /// Takes one measurement in a process of its own.
+    fn once(&mut self, measure: impl FnOnce() -> Result<Measurement>) -> Result<()> {
+        let answer = in_child(|| Ok(serde_json::to_string(&measure()?)?))?;
+        (self.report)(serde_json::from_str(&answer)?)
+    }
+
+    fn backends(&mut self, work: Loop, in_memory: bool, cache_size: usize) -> Result<()> {
+        let fixtures = self.fixtures;
+        let config =
+            fixtures.postgres_config(self.counts.iter().copied().max().unwrap_or(1), cache_size, in_memory);
+        let data = &fixtures.cluster(in_memory)?;
+        match work {
+            Loop::Log { .. } if !in_memory => read_into_page_cache(&data.join("pg_wal"))?,
+            Loop::Pool { .. } => read_into_page_cache(&data.join("base"))?,
+            _ => {}
+        }
+        self.sweep(&Backends { postgres: fixtures.postgres()?, data, config, work })
+    }
+
+    fn pgbench(&mut self, script: Script, durable: bool) -> Result<()> {
+        let (fixtures, seconds) = (self.fixtures, self.duration.as_secs_f64());
+        let (postgres, data) = (fixtures.postgres()?, fixtures.cluster(false)?);
+        read_into_page_cache(&data)?;
+        self.counts.iter().try_for_each(|&clients| {
+            self.once(|| {
+                let _server =
+                    postgres.start(&data, fixtures.postgres_config(clients, DEFAULT_CACHE, false))?;
+                pgbench::run(postgres, script, durable, fixtures.keys, clients, seconds)
+            })
+        })
+    }
+}
+
+/// Whole scans, one after another, once two have filled the cache.
+fn scan(engine: Engine, settings: &Settings, keys: u64, duration: Duration) -> Result<Measurement> {
+    let (store, expected) = ((engine.open)(settings)?, Scanned::of_all(keys));
+    let mut session = store.session()?;
+    let mut scan = || -> Result<u64> {
+        let found = session.scan(&Key::default(), usize::MAX)?;
+        verify!(found == expected, "a scan found {found:?}, not {expected:?}");
+        Ok(keys)
+    };
+    scan().and_then(|_| scan())?;
+    let began = Instant::now();
+    let mut rows = scan()?;
+    while began.elapsed() < duration {
+        rows += scan()?;
+    }
+    let measurement = Measurement::of_rate(1, rows, began.elapsed().as_secs_f64());
+    drop(session);
+    store.close().map(|()| measurement)
+}
+
+/// From an empty store until the last batch is durable.
+fn load(engine: Engine, settings: &Settings, keys: u64, limit: Option<Duration>) -> Result<Measurement> {
+    let store = (engine.open)(settings)?;
+    let mut session = store.session()?;
+    let began = Instant::now();
+    let mut loaded = 0;
+    while loaded < keys && limit.is_none_or(|limit| began.elapsed() < limit) {
+        let end = keys.min(loaded + BATCH as u64);
+        session.put_all(&store::rows(loaded..end))?;
+        loaded = end;
+    }
+    let mut measurement = Measurement::of_rate(1, keys, began.elapsed().as_secs_f64());
+    if loaded < keys {
+        measurement.extra.insert(GIVEN_UP.into(), 1.0);
+    }
+    let (found, expected) = (session.scan(&Key::default(), usize::MAX)?, Scanned::of_all(loaded));
+    verify!(found == expected, "after the load, a scan found {found:?}, not {expected:?}");
+    drop(session);
+    store.close().map(|()| measurement)
+}

@@ -1,0 +1,107 @@
+//! What ten times the keys costs: for each operation, and for recovery.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use latchwork_cli::bench::harness::now;
+use latchwork_cli::bench::store::data::{Fields, Key, key};
+use latchwork_cli::bench::store::ours::Ours;
+use latchwork_cli::bench::store::plan::{Mix, Plan};
+use latchwork_cli::bench::store::{Session, Settings, Store, perform, read};
+use latchwork_cli::verify;
+
+use super::{Figure, Unit, apart, micros};
+use crate::catalog::OURS;
+use crate::fixtures::{Fixtures, Load, read_into_page_cache};
+
+/// Room in the cache for each key, so that all of them fit even after every leaf has split.
+const CACHE_PER_KEY: usize = 300;
+
+fn relaxed(fixtures: &Fixtures, load: Load) -> Result<Settings> {
+    let (path, _) = fixtures.store(OURS, load)?;
+    read_into_page_cache(&path)?;
+    Ok(Settings { durable: false, ..fixtures.settings(path) })
+}
+
+pub const SCALE: [Figure; 6] = [
+    Figure::new("get_us", "get", Unit::Micros),
+    Figure::new("tenfold_get_us", "get, ten times the keys", Unit::Micros),
+    Figure::new("get_ratio", "get, ratio", Unit::Ratio),
+    Figure::new("put_us", "relaxed put", Unit::Micros),
+    Figure::new("tenfold_put_us", "relaxed put, ten times the keys", Unit::Micros),
+    Figure::new("put_ratio", "relaxed put, ratio", Unit::Ratio),
+];
+
+/// The mean time of one client's operations, with a cache that holds all the keys.
+pub fn scale(fixtures: &Fixtures, duration: Duration) -> Result<[f64; 6]> {
+    let measure = |load: Load| {
+        let keys = load.keys(fixtures.keys);
+        let cache_size = Some(keys as usize * CACHE_PER_KEY);
+        let settings = Settings { cache_size, ..relaxed(fixtures, load)? };
+        apart(|| {
+            let mut store = Ours::open(&settings)?;
+            // Twice, since scanned pages are kept only if they are reused.
+            (0..2).try_for_each(|_| store.scan(&Key::default(), usize::MAX).map(drop))?;
+            let mut time =
+                |writes| mean_time(&mut store, &Plan::new(Mix::GetPut(writes), keys, false), duration);
+            let figures = [time(0)?, time(100)?];
+            Box::new(store).close().map(|()| figures)
+        })
+    };
+    let ([get, put], [tenfold_get, tenfold_put]) = (measure(Load::Sorted)?, measure(Load::Tenfold)?);
+    Ok([get, tenfold_get, tenfold_get / get, put, tenfold_put, tenfold_put / put])
+}
+
+fn mean_time(store: &mut Ours, plan: &Plan, duration: Duration) -> Result<f64> {
+    let (stamp, mut done, mut buffer) = (now(), 0, Vec::new());
+    let mut run = |duration| {
+        let (first, began) = (done, Instant::now());
+        while done == first || began.elapsed() < duration {
+            (done..done + 256).try_for_each(|number| perform(store, plan, stamp, 0, number, &mut buffer))?;
+            done += 256;
+        }
+        Ok(micros(began.elapsed()) / (done - first) as f64)
+    };
+    run(duration / 5).and_then(|_| run(duration))
+}
+
+pub const RECOVERY: [Figure; 5] = [
+    Figure::new("log_bytes", "log to replay", Unit::Bytes),
+    Figure::new("tenfold_log_bytes", "log to replay, ten times the keys", Unit::Bytes),
+    Figure::new("open_us", "time to open", Unit::Micros),
+    Figure::new("tenfold_open_us", "time to open, ten times the keys", Unit::Micros),
+    Figure::new("open_ratio", "ratio", Unit::Ratio).at_most(2.0),
+];
+
+/// A process makes the same commits in either database, and ends without closing it. The next open
+/// is timed, up to its first read.
+pub fn recovery(fixtures: &Fixtures) -> Result<[f64; 5]> {
+    // Too little log to start a checkpoint, and few enough keys that most have a leaf to themselves.
+    let written = (fixtures.keys / 100).min(10_000);
+    let measure = |load| {
+        let (settings, stamp) = (relaxed(fixtures, load)?, now());
+        let last = |index| Fields { index, stamp, number: 4, ..Fields::default() };
+        let [log_bytes] = apart(|| {
+            let mut store = Ours::open(&settings)?;
+            for (number, index) in (0..5).flat_map(|number| (0..written).map(move |index| (number, index))) {
+                store.put(&key(index), &Fields { number, ..last(index) }.encode())?;
+            }
+            store.db.sync()?;
+            let log_bytes = store.db.stats()?.log_since_checkpoint;
+            std::mem::forget(store);
+            Ok([log_bytes as f64])
+        })?;
+        apart(|| {
+            let (began, mut buffer) = (Instant::now(), Vec::new());
+            let mut store = Ours::open(&settings)?;
+            read(&mut store, 0, &mut buffer)?;
+            let time = micros(began.elapsed());
+            for index in 0..written {
+                verify!(read(&mut store, index, &mut buffer)? == last(index), "recovery lost key {index}");
+            }
+            Box::new(store).close().map(|()| [log_bytes, time])
+        })
+    };
+    let ([log, time], [tenfold_log, tenfold_time]) = (measure(Load::Sorted)?, measure(Load::Tenfold)?);
+    Ok([log, tenfold_log, time, tenfold_time, tenfold_time / time])
+}

@@ -1,0 +1,114 @@
+//! Probes: figures of latchwork alone that are not a throughput, such as a stall or a recovery.
+
+mod commits;
+mod footprint;
+mod growth;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use latchwork_cli::bench::harness::{Measurement, in_child};
+
+use crate::catalog::OURS;
+use crate::fixtures::{Fixtures, Load};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Probe {
+    Stall,
+    Chaos,
+    Idle,
+    Command,
+    Scale,
+    Recovery,
+}
+
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Micros,
+    Bytes,
+    Count,
+    Rate,
+    Ratio,
+}
+
+/// One figure of a probe.
+pub struct Figure {
+    /// Its name in `Measurement::extra`.
+    pub name: &'static str,
+    pub title: &'static str,
+    pub unit: Unit,
+    /// Whether the greatest of the runs counts, and not their median.
+    pub worst: bool,
+    /// The most that it should be.
+    pub limit: Option<f64>,
+}
+
+impl Figure {
+    const fn new(name: &'static str, title: &'static str, unit: Unit) -> Self {
+        Self { name, title, unit, worst: false, limit: None }
+    }
+
+    const fn at_most(self, limit: f64) -> Self {
+        Self { limit: Some(limit), ..self }
+    }
+
+    const fn worst(self) -> Self {
+        Self { worst: true, ..self }
+    }
+}
+
+impl Probe {
+    pub fn figures(self) -> &'static [Figure] {
+        match self {
+            Self::Stall => &commits::STALL,
+            Self::Chaos => &commits::CHAOS,
+            Self::Idle => &footprint::IDLE,
+            Self::Command => &footprint::COMMAND,
+            Self::Scale => &growth::SCALE,
+            Self::Recovery => &growth::RECOVERY,
+        }
+    }
+
+    pub fn is_repeated(self, economy: bool) -> bool {
+        match self {
+            Self::Stall | Self::Recovery => true,
+            Self::Scale => !economy,
+            // These take many samples in one run, or give the same answer each time.
+            Self::Chaos | Self::Idle | Self::Command => false,
+        }
+    }
+
+    pub fn prepare(self, fixtures: &Fixtures) -> Result<()> {
+        let loads: &[Load] = match self {
+            Self::Stall | Self::Idle => &[Load::Random],
+            Self::Scale | Self::Recovery => &[Load::Sorted, Load::Tenfold],
+            Self::Chaos | Self::Command => &[],
+        };
+        loads.iter().try_for_each(|&load| fixtures.store(OURS, load).map(drop))
+    }
+
+    /// `directory` is empty, and is removed afterwards.
+    pub fn run(self, fixtures: &Fixtures, directory: &Path, duration: Duration) -> Result<Measurement> {
+        let values = match self {
+            Self::Stall => commits::stall(fixtures)?.to_vec(),
+            Self::Chaos => commits::chaos(fixtures, directory, duration)?.to_vec(),
+            Self::Idle => footprint::idle(fixtures)?.to_vec(),
+            Self::Command => footprint::command(fixtures, directory)?.to_vec(),
+            Self::Scale => growth::scale(fixtures, duration)?.to_vec(),
+            Self::Recovery => growth::recovery(fixtures)?.to_vec(),
+        };
+        let extra = self.figures().iter().map(|figure| figure.name.to_owned()).zip(values).collect();
+        Ok(Measurement { clients: 1, extra, ..Measurement::default() })
+    }
+}
+
+/// Takes some figures in a process of its own.
+fn apart<const N: usize>(measure: impl FnOnce() -> Result<[f64; N]>) -> Result<[f64; N]> {
+    let answer = in_child(|| Ok(serde_json::to_string(&measure()?[..])?))?;
+    Ok(serde_json::from_str::<Vec<f64>>(&answer)?[..].try_into()?)
+}
+
+fn micros(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e6
+}
