@@ -184,7 +184,9 @@ impl Engine {
         if self.is_overlaid {
             return self.region.leave(|| Ok(()));
         }
-        let synced = if self.options.read_only { Ok(()) } else { self.sync() };
+        // Not just `sync`: others' `Relaxed` commits must stop relying on the timer that has ended.
+        let sync = |access: Access<'_>| self.sync_relaxed(access.client);
+        let synced = if self.options.read_only { Ok(()) } else { self.with_spare_access(sync) };
         self.hand_over_upkeep();
         synced.and(self.region.leave(|| {
             self.with_spare_access(|access| {

@@ -1,9 +1,9 @@
-//! Who waits for the disk, and when. No thread runs here, so every sync is some caller's.
+//! Who waits for the disk, and when. Where no thread runs, every sync is some caller's.
 
 use latchwork::testing::TestOptions;
 use latchwork::{Db, Durability, Error, Options, Table};
 
-use crate::support::Site;
+use crate::support::{Site, wait_until};
 use crate::{listed, once_stopped, open_with, relaxed, resume, stop_at, text};
 
 fn syncs_during(db: &Db, work: impl FnOnce()) -> u64 {
@@ -40,6 +40,21 @@ fn sync_and_close_cover_relaxed_commits() {
     assert_eq!(syncs_during(&db, || other.close().unwrap()), 1);
     db.close().unwrap();
     assert_eq!(listed(table.iter()), "k=2");
+}
+
+#[test]
+fn a_handle_that_closes_leaves_nobody_relying_on_its_timer() {
+    let site = Site::new();
+    let (db, table) = open_with(&site, relaxed());
+    // A round proves nothing if its commits are so far apart that the second finds the first overdue.
+    for _ in 0..5 {
+        let (leaving, its_table) = open_with(&site, relaxed());
+        its_table.put("k", "1").unwrap();
+        drop((leaving, its_table));
+        let before = db.stats().unwrap().syncs;
+        table.put("k", "2").unwrap();
+        wait_until("the commit is synced", || db.stats().unwrap().syncs > before);
+    }
 }
 
 /// Counts the syncs that `read` makes while another process's `Durable` commit awaits one.
