@@ -88,13 +88,26 @@ impl Run {
 
     fn transaction(&mut self) {
         let (mut transaction, mut model) = (self.db.begin().unwrap(), self.model.clone());
-        for _ in 0..if self.rng.u8(..8) == 0 { 300 } else { self.rng.usize(..8) } {
+        let length = match self.rng.u8(..64) {
+            0 => 2000,
+            1..8 => 300,
+            _ => self.rng.usize(..8),
+        };
+        // An iterator that the transaction goes on writing under.
+        let mut early = None;
+        for _ in 0..length {
             let (index, key) = (self.rng.usize(..3), self.key());
             let table = self.tables[index].clone();
             match self.rng.u8(..40) {
                 0 => {
                     let bounds = self.bounds();
                     self.compare(transaction.range(&table, bounds.clone()), &model[index], &bounds);
+                }
+                1 if self.rng.u8(..4) == 0 => {
+                    let new = (transaction.iter(&table), model[index].clone());
+                    if let Some((entries, map)) = early.replace(new) {
+                        self.compare(entries, &map, &(Bound::Unbounded, Bound::Unbounded));
+                    }
                 }
                 1..6 => assert!(transaction.get(&table, &key).unwrap().as_ref() == model[index].get(&key)),
                 6..16 => {

@@ -2,11 +2,11 @@
 
 use std::fmt;
 use std::iter::FusedIterator;
-use std::ops::Bound::{Excluded, Included};
 use std::sync::Arc;
 
 use super::keys::{Bounds, PREFIX};
-use super::transaction::{Reads, WriteSet};
+use super::transaction::Reads;
+use super::write_set::WriteSet;
 use super::{Entry, Snapshot};
 use crate::log::Lsn;
 use crate::tree::Direction::{self, Backward, Forward};
@@ -176,10 +176,7 @@ impl Iter {
             end.is_ahead = end.is_ahead || end.advance(snapshot, reads)?;
             let remaining = bounds.start.as_slice()..bounds.end.as_slice();
             let stored = end.is_ahead.then(|| end.cursor.key()).filter(|key| remaining.contains(key));
-            let own = writes.and_then(|writes| {
-                let mut own = writes.range::<[u8], _>((Included(remaining.start), Excluded(remaining.end)));
-                if direction == Forward { own.next() } else { own.next_back() }
-            });
+            let own = writes.and_then(|writes| writes.first_in(remaining, direction));
             let comes_first =
                 |own: &[u8], stored: &[u8]| if direction == Forward { own <= stored } else { own >= stored };
             match (own.filter(|(own, _)| stored.is_none_or(|stored| comes_first(own, stored))), stored) {

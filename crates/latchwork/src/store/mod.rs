@@ -18,6 +18,7 @@ mod turn;
 mod upkeep;
 mod watch;
 mod worker;
+mod write_set;
 
 pub use db::Db;
 pub use inspect::{Blocked, CheckReport, SnapshotHolder, Stats};

@@ -1,6 +1,5 @@
 //! Transactions: reads from a snapshot, and writes that stay private until the commit.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -9,13 +8,11 @@ use smallvec::SmallVec;
 use super::commit::Request;
 use super::engine::Engine;
 use super::keys::{self, Bounds, FullKey, KeyRange, MAX_TRANSACTION_SIZE, PREFIX};
+use super::write_set::WriteSet;
 use super::{Db, Durability, Entry, Iter, Snapshot, Table};
 use crate::log::Lsn;
 use crate::tree::{Change, Span, Write};
 use crate::{Error, Result};
-
-/// Each key that is written, with its prefix; `None` deletes it.
-pub type WriteSet = BTreeMap<Box<[u8]>, Option<Arc<[u8]>>>;
 
 /// What a transaction and its iterators have read.
 pub struct Reads {
@@ -98,7 +95,7 @@ impl Transaction {
         })
     }
 
-    /// Chooses this commit's durability, in place of the handle's.
+    /// Chooses this commit's durability, in place of the [`Db`]'s. That of its tables plays no part.
     pub fn set_durability(&mut self, durability: Durability) {
         self.durability = durability;
     }
@@ -208,9 +205,7 @@ impl Transaction {
         if size > MAX_TRANSACTION_SIZE {
             check_size(table, size - writes.get(full.as_slice()).map_or(0, |old| size_of(old.as_deref())))?;
         }
-        size -= writes
-            .insert(full.as_slice().into(), value.map(Arc::from))
-            .map_or(0, |old| size_of(old.as_deref()));
+        size -= writes.insert(&full, value.map(Arc::from)).map_or(0, |old| size_of(old.as_deref()));
         self.size = size;
         match self.tables.binary_search_by_key(&table.id(), |(known, _)| known.id()) {
             Ok(index) => self.tables[index].1 |= value.is_some(),
