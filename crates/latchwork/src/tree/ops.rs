@@ -176,7 +176,7 @@ impl<'a> Input<'a> {
     }
 }
 
-/// A record being read. It yields its sections, or `None` in place of one that is malformed.
+/// A record being read. It yields its sections, and ends with `None` in place of one that is malformed.
 pub struct Record<'a> {
     pub part: Part,
     end: Lsn,
@@ -212,7 +212,11 @@ impl<'a> Iterator for Record<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        (!self.rest.0.is_empty()).then(|| self.section())
+        let section = (!self.rest.0.is_empty()).then(|| self.section())?;
+        if section.is_none() {
+            self.rest = Input(&[]);
+        }
+        Some(section)
     }
 }
 
