@@ -15,10 +15,10 @@ use super::scan::Window;
 use super::segments::{Control, Directory, Segments};
 use super::wal::{Wal, WalPlace};
 use super::{Lsn, SyncMethod};
-use crate::Result;
 use crate::disk::{ALIGN, Buffer};
 use crate::os::{self, kill_point};
 use crate::shm::{Region, Remains};
+use crate::{Error, Result};
 
 const NO_LIMIT: Lsn = Lsn(1 << 63);
 
@@ -27,6 +27,7 @@ pub struct Survey {
     control: Control,
     segments: Segments,
     method: SyncMethod,
+    window: Window,
     /// The log is known to be durable up to here.
     proved: Lsn,
     /// The files hold intact records up to here.
@@ -40,14 +41,15 @@ impl Survey {
     pub fn take(directory: Directory, method: SyncMethod, remains: Option<Remains>) -> Result<Self> {
         let control = directory.read_control()?;
         let segments = Segments::new(directory, control.identity, control.segment_size, method);
-        let synced = Lsn(control.synced);
+        let (synced, window) = (Lsn(control.synced), Window::default());
         let mut survey =
-            Self { control, segments, method, proved: synced, intact: synced, salvaged: Vec::new() };
+            Self { control, segments, method, window, proved: synced, intact: synced, salvaged: Vec::new() };
         if control.closed == 0 {
             survey.segments.expect_room(synced..Lsn(control.prepared))?;
             survey.find_end()?;
             remains.into_iter().for_each(|remains| survey.salvage(remains));
         }
+        survey.expect_no_later_epoch()?;
         Ok(survey)
     }
 
@@ -109,6 +111,22 @@ impl Survey {
         Ok(())
     }
 
+    /// Fails if records of another epoch follow the end, and show that the log was synced past it.
+    /// Records that were cut never do, so these were written under a later control file.
+    fn expect_no_later_epoch(&mut self) -> Result<()> {
+        let (mut at, limit) = (self.intact, self.intact + 2 * self.control.ring_size as usize);
+        while let Some(header) = self.window.record(&self.segments, self.control.identity, at, limit)? {
+            if header.synced(at) > self.intact {
+                return Err(Error::refused(
+                    &self.segments.directory.control_path(),
+                    "is older than the segments beside it; put the files of one moment together",
+                ));
+            }
+            at = at + header.footprint();
+        }
+        Ok(())
+    }
+
     /// Takes what the ring holds past the files' end, if the ring is of these files as they are.
     fn salvage(&mut self, Remains { epoch, start, mut bytes }: Remains) {
         let (start, seal) = (Lsn(start), self.seal());
@@ -134,13 +152,12 @@ impl Survey {
     }
 
     /// Makes the log durable as it was found, and starts it in a new region.
-    pub fn recover(self, region: &Arc<Region>, place: &WalPlace) -> Result<Wal> {
+    pub fn recover(mut self, region: &Arc<Region>, place: &WalPlace) -> Result<Wal> {
         let (segments, end) = (&self.segments, self.end());
         let from = self.proved.align_down(ALIGN);
         let on_disk = (self.intact - from) as usize;
         let mut tail = Buffer::zeroed(((end - from) as usize).next_multiple_of(ALIGN));
-        let mut window = Window::default();
-        let read = window.bytes(segments, from, on_disk, self.intact)?;
+        let read = self.window.bytes(segments, from, on_disk, self.intact)?;
         if read.len() < on_disk {
             return Err(segments.damaged(from + read.len(), "the file is missing, or ends too soon"));
         }
