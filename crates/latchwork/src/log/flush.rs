@@ -102,7 +102,7 @@ impl Wal {
         leadership.target.store(target.0, SeqCst);
         kill_point!("log.leading");
         let result = self.wait_for_lanes(client, target).and_then(|()| {
-            self.check_home(client).and_then(|()| self.write_out(self.durable(), target)).inspect_err(
+            self.check_home(client, target).and_then(|()| self.write_out(self.durable(), target)).inspect_err(
                 |error| {
                     let number =
                         if let Error::Io { source, .. } = error { source.raw_os_error() } else { None };
@@ -147,12 +147,15 @@ impl Wal {
         Ok(())
     }
 
-    /// Commits must not go on vanishing into files that no longer have a name.
-    fn check_home(&self, client: Client<'_>) -> Result<()> {
+    /// Commits must not go on vanishing into files that no longer have a name, nor ever go to
+    /// those that have taken it.
+    fn check_home(&self, client: Client<'_>, target: Lsn) -> Result<()> {
         // Relaxed: the write latch orders it.
         let checked_at = &self.state.leadership.home_checked_at;
         let time = coarse_now();
-        if time.wrapping_sub(checked_at.load(Relaxed)) > 200 * MILLISECOND {
+        if time.wrapping_sub(checked_at.load(Relaxed)) > 200 * MILLISECOND
+            || self.segments.must_open(self.durable()..target)
+        {
             client.region.check_home()?;
             checked_at.store(time, Relaxed);
         }

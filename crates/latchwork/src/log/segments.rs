@@ -214,6 +214,14 @@ impl Segments {
         Ok(())
     }
 
+    /// Whether writing `range` opens a file by its name.
+    pub fn must_open(&self, range: Range<Lsn>) -> bool {
+        let current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        current
+            .as_ref()
+            .is_none_or(|(open, _)| [range.start, range.end].map(|at| self.locate(at).0) != [*open; 2])
+    }
+
     fn for_writing(&self, number: u64) -> Result<Arc<File>> {
         let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
         match &*current {
