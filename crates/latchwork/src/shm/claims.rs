@@ -6,11 +6,13 @@ use std::sync::{Arc, PoisonError};
 use super::{Layout, Line, Part, Place, Region, Shareable, shared_struct};
 use crate::error::Commas;
 use crate::os::map::Mapping;
-use crate::os::sync::{AtomicU32, AtomicU64};
+use crate::os::sync::{AtomicU32, AtomicU64, now};
 use crate::{Error, Result};
 
 /// Entries are given space this many at a time.
 const BATCH: usize = 128;
+/// Beside an entry's owner: it is taken for one piece of the library's own work.
+const BRIEFLY: u32 = 1 << 31;
 
 shared_struct! {
     struct Extent {
@@ -53,34 +55,41 @@ impl<T> Claims<T> {
 
     pub fn owner(&self, index: usize) -> u32 {
         // Pairs with the exchange in `claim`.
-        self.owners[index].load(Acquire)
+        self.owners[index].load(Acquire) & !BRIEFLY
     }
 
     pub fn owned_by(&self, owner: u32) -> impl Iterator<Item = usize> {
         (0..self.used()).filter(move |&index| self.owner(index) == owner)
     }
 
-    /// Takes the lowest free entry from `first` on, clearing up after the dead if there is none.
-    pub fn claim(&self, region: &Region, first: usize) -> Result<Option<usize>> {
-        let owner = region.owner.load(Relaxed);
-        for swept in [false, true] {
-            if swept {
-                region.reap_all();
-            }
+    /// Takes the lowest free entry from `first` on. If there is none, clears up after the dead, and
+    /// waits for any entry that is about to be free. One taken `briefly` is worth waiting for.
+    pub fn claim(&self, region: &Region, first: usize, briefly: bool) -> Result<Option<usize>> {
+        let owner = region.owner.load(Relaxed) | if briefly { BRIEFLY } else { 0 };
+        let (mut began, mut is_worth_waiting) = (None, false);
+        loop {
             for (index, entry) in self.owners.iter().enumerate().skip(first) {
-                if entry.load(Relaxed) != 0 {
-                    continue;
+                let mut found = entry.load(Relaxed);
+                if found == 0 {
+                    self.back(region, index)?;
+                    // Before the claim, so that a reaper's scan reaches whatever we own.
+                    self.extent.used.fetch_max(index as u32 + 1, SeqCst);
+                    // Pairs with the store in `free`.
+                    match entry.compare_exchange(0, owner, AcqRel, Relaxed) {
+                        Ok(_) => return Ok(Some(index)),
+                        Err(taken) => found = taken,
+                    }
                 }
-                self.back(region, index)?;
-                // Before the claim, so that a reaper's scan reaches whatever we own.
-                self.extent.used.fetch_max(index as u32 + 1, SeqCst);
-                // Pairs with the store in `free`.
-                if entry.compare_exchange(0, owner, AcqRel, Relaxed).is_ok() {
-                    return Ok(Some(index));
-                }
+                is_worth_waiting |= found & BRIEFLY != 0;
             }
+            match began {
+                None => began = Some(now()),
+                Some(began) if is_worth_waiting && region.wait_for_a_place(began)? => {}
+                Some(_) => return Ok(None),
+            }
+            region.reap_all();
+            is_worth_waiting = region.is_clearing_up();
         }
-        Ok(None)
     }
 
     fn backed(&self) -> usize {
@@ -125,7 +134,7 @@ impl Region {
         if let Some(index) = self.spare_marks.lock().unwrap_or_else(PoisonError::into_inner).pop() {
             return Ok(Mark(index));
         }
-        self.marks.claim(self, 0)?.map(Mark).ok_or_else(|| {
+        self.marks.claim(self, 0, false)?.map(Mark).ok_or_else(|| {
             let limit = self.marks.entries.len();
             let detail = format!(
                 "too many open snapshots, iterators and transactions; the limit is {}, four for each of `max_clients`",

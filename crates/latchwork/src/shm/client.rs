@@ -206,7 +206,7 @@ impl Region {
         let slot = match known {
             Ok(Some(slot)) => slot,
             _ => {
-                let slot = self.claim_slot(1 + RESERVED_SLOTS)?;
+                let slot = self.claim_slot(false)?;
                 // A thread that is past its destructors keeps the slot until the process leaves.
                 let _ = TENANCIES.try_with(|tenancies| tenancies.borrow_mut().push(self.tenancy(slot)));
                 slot
@@ -220,7 +220,8 @@ impl Region {
         Tenancy { region: self.this.clone(), region_id: self.id, slot }
     }
 
-    /// Runs the library's own `work` in a slot that does not count against `max_clients`.
+    /// Runs the library's own `work`, which does not count against `max_clients`: in this thread's
+    /// slot if it has one that is at rest, or else in a spare.
     pub fn with_spare_client<T>(&self, work: impl FnOnce(Client<'_>) -> Result<T>) -> Result<T> {
         struct Spare<'r>(&'r Region, SlotId);
         impl Drop for Spare<'_> {
@@ -228,7 +229,11 @@ impl Region {
                 self.0.give_back(self.1);
             }
         }
-        let spare = Spare(self, self.claim_slot(1)?);
+        let (region_id, own) = RECENT.get();
+        if region_id == self.id && self.slot(own).hold_count() == 0 {
+            return work(self.client_of(own));
+        }
+        let spare = Spare(self, self.claim_slot(true)?);
         work(self.client_of(spare.1))
     }
 
@@ -240,8 +245,9 @@ impl Region {
         }
     }
 
-    fn claim_slot(&self, first: usize) -> Result<SlotId> {
-        let index = self.slots.claim(self, first)?.ok_or_else(|| self.too_many_clients())?;
+    fn claim_slot(&self, is_spare: bool) -> Result<SlotId> {
+        let first = if is_spare { 1 } else { 1 + RESERVED_SLOTS };
+        let index = self.slots.claim(self, first, is_spare)?.ok_or_else(|| self.too_many_clients())?;
         Ok(SlotId(index as u16))
     }
 

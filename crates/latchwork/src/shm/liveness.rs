@@ -1,46 +1,104 @@
 //! Joining a region, leaving it, and noticing that another process has died.
 //!
-//! A process holds one byte of the lock file. To ask whether it lives is to try to take that byte,
-//! and whoever gets it clears up while holding it. If that one dies too, the next starts over.
+//! A process holds one byte of the lock file. If that byte is free the process is dead, and whoever
+//! takes it clears up while holding it. If that one dies too, the next starts over.
 
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
 use super::{Region, SlotId};
-use crate::Result;
 use crate::error::Context;
 use crate::os::kill_point;
-use crate::os::sync::{MILLISECOND, SECOND, now};
+use crate::os::sync::{self, MILLISECOND, SECOND, now};
+use crate::{Error, Result};
 
 /// How many suspects one patrol asks about. Each question costs O(processes) in the kernel.
 const SUSPECTS_PER_PATROL: usize = 32;
 
+// An entry of `processes`. The low half is the process's id, for messages only.
+/// The count of arrivals, which tells a process from its successor even if their ids are equal.
+const ARRIVAL_SHIFT: u32 = 32;
+/// It has been found dead, so whoever holds its byte is only clearing up.
+const DEAD: u64 = 1 << 63;
+
+/// Without a timeout, how long a newcomer waits for a place that is about to be free.
+const WAIT_FOR_A_PLACE: Duration = Duration::from_secs(60);
+
+struct OnDrop<F: Fn()>(F);
+
+impl<F: Fn()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}
+
 impl Region {
     /// Takes a byte of the lock file, and with it a place among the region's processes.
     pub(super) fn enrol(&self) -> Result<()> {
-        let count = self.processes.len();
+        let (count, began) = (self.processes.len(), now());
         let start = self.common.process_cursor.fetch_add(1, Relaxed) as usize;
-        for only_free in [true, false] {
-            for index in (0..count).map(|step| (start + step) % count) {
-                if only_free && self.processes[index].load(Relaxed) != 0
-                    || !self.locks.try_take(index).during("lock", self.path())?
-                {
-                    continue;
+        let entry = ((start as u64) << ARRIVAL_SHIFT | u64::from(std::process::id())) & !DEAD;
+        loop {
+            let mut is_worth_waiting = false;
+            for only_free in [true, false] {
+                for index in (0..count).map(|step| (start + step) % count) {
+                    if only_free && self.processes[index].load(Relaxed) != 0 {
+                        continue;
+                    }
+                    if self.take_place(index, entry)? {
+                        // Each arrival checks on the owners of two slots, so the dead do not pile up.
+                        let used = self.slots.used().max(1);
+                        (0..2).for_each(|step| self.reap(self.slots.owner((2 * start + step) % used)));
+                        return Ok(());
+                    }
+                    // Relaxed: the lock call orders it after the flag of whoever holds the byte.
+                    is_worth_waiting |= matches!(self.processes[index].load(Relaxed), 0 | DEAD..);
                 }
-                if !self.clear_up(index) {
-                    self.locks.give_back(index);
-                    continue;
-                }
-                // Pairs with the acquire in `pid`.
-                self.processes[index].store(std::process::id(), Release);
-                self.owner.store(index as u32 + 1, Relaxed);
-                // Each arrival checks on the owners of two slots, so the dead do not pile up.
-                let used = self.slots.used().max(1);
-                (0..2).for_each(|step| self.reap(self.slots.owner((2 * start + step) % used)));
-                return Ok(());
+            }
+            if !(is_worth_waiting && self.wait_for_a_place(began)?) {
+                return Err(self.too_many_clients());
             }
         }
-        Err(self.too_many_clients())
+    }
+
+    fn take_place(&self, index: usize, entry: u64) -> Result<bool> {
+        let _listed = self.list_as_reaping(index);
+        if !self.locks.try_take(index).during("lock", self.path())? {
+            return Ok(false);
+        }
+        self.note_dead(index, self.processes[index].load(Relaxed));
+        if !self.clear_up(index) {
+            self.locks.give_back(index);
+            return Ok(false);
+        }
+        // Pairs with the acquire in `pid`.
+        self.processes[index].store(entry, Release);
+        self.owner.store(index as u32 + 1, Relaxed);
+        Ok(true)
+    }
+
+    fn note_dead(&self, index: usize, entry: u64) {
+        if entry != 0 {
+            // Relaxed: it only decides whether a newcomer waits or is turned away.
+            let _ = self.processes[index].compare_exchange(entry, entry | DEAD, Relaxed, Relaxed);
+        }
+    }
+
+    /// Whether a dead process still has slots or marks, which somebody is about to free.
+    pub(super) fn is_clearing_up(&self) -> bool {
+        // Pairs with the release in `clear_up`.
+        self.processes.iter().any(|entry| entry.load(Acquire) & DEAD != 0)
+    }
+
+    /// Sleeps a moment, in a wait that `began` then. False if it has lasted too long.
+    pub(super) fn wait_for_a_place(&self, began: u64) -> Result<bool> {
+        if self.is_interrupted() {
+            return Err(Error::Interrupted);
+        }
+        let waited = now() - began;
+        sync::nap((waited / 4).clamp(MILLISECOND / 5, 20 * MILLISECOND));
+        Ok(waited < sync::nanos(self.timeout().unwrap_or(WAIT_FOR_A_PLACE)))
     }
 
     /// Gives up this process's slots, marks and byte.
@@ -61,30 +119,32 @@ impl Region {
         if index >= self.processes.len() || owner == self.owner.load(Relaxed) {
             return;
         }
-        let reaping = || self.reaping.lock().unwrap_or_else(PoisonError::into_inner);
-        {
-            let mut reaping = reaping();
-            if reaping.contains(&index) {
-                return;
-            }
-            reaping.push(index);
+        let entry = self.processes[index].load(Relaxed);
+        if self.locks.is_taken(index) {
+            return;
         }
-        struct Done<F: Fn()>(F);
-        impl<F: Fn()> Drop for Done<F> {
-            fn drop(&mut self) {
-                (self.0)();
-            }
-        }
-        let _listed = Done(|| reaping().retain(|&other| other != index));
+        // Before we take the byte, or a newcomer would mistake us for its living owner.
+        self.note_dead(index, entry);
+        let Some(_listed) = self.list_as_reaping(index) else { return };
         if matches!(self.locks.try_take(index), Ok(true)) {
-            let _taken = Done(|| self.locks.give_back(index));
+            let _taken = OnDrop(|| self.locks.give_back(index));
             self.clear_up(index);
         }
     }
 
+    /// Keeps this process's other calls of `reap` off a byte. `None` if one is at it already.
+    fn list_as_reaping(&self, index: usize) -> Option<impl Drop> {
+        let reaping = || self.reaping.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut listed = reaping();
+        (!listed.contains(&index)).then(|| {
+            listed.push(index);
+            OnDrop(move || reaping().retain(|&other| other != index))
+        })
+    }
+
     pub fn reap_all(&self) {
-        for (index, pid) in self.processes.iter().enumerate() {
-            if pid.load(Relaxed) != 0 {
+        for (index, entry) in self.processes.iter().enumerate() {
+            if entry.load(Relaxed) != 0 {
                 self.reap(index as u32 + 1);
             }
         }
@@ -169,9 +229,9 @@ impl Region {
     }
 
     pub(super) fn pid(&self, owner: u32) -> Option<u32> {
-        // Pairs with the releases in `enrol` and `clear_up`.
-        let pid = self.processes.get((owner as usize).checked_sub(1)?)?.load(Acquire);
-        (pid != 0).then_some(pid)
+        // Pairs with the releases in `take_place` and `clear_up`.
+        let entry = self.processes.get((owner as usize).checked_sub(1)?)?.load(Acquire);
+        (entry != 0).then_some(entry as u32)
     }
 
     pub fn pid_of(&self, slot: SlotId) -> Option<u32> {
@@ -186,7 +246,8 @@ impl Region {
     /// Forgets every process and slot, in a region that outlived them all and perhaps a reboot.
     pub(super) fn forget_everyone(&self) {
         // Relaxed: we hold the door, and nobody else is attached.
-        self.processes.iter().filter(|pid| pid.load(Relaxed) != 0).for_each(|pid| pid.store(0, Relaxed));
+        let taken = self.processes.iter().filter(|entry| entry.load(Relaxed) != 0);
+        taken.for_each(|entry| entry.store(0, Relaxed));
         self.slots.reset(super::Slot::clear);
         self.common.patrol_after.store(0, Relaxed);
     }

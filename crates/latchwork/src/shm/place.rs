@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::door::Directions;
+use super::home::Directions;
 use super::region::{Backing, LABEL_SIZE};
 use super::{Layout, MOST_CLIENTS, RingNote, Shape};
 use crate::disk::format::{Header, SECTOR};

@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::claims::{Claims, ClaimsPlace};
 use super::client::{RESERVED_SLOTS, Slot};
-use super::door::Locks;
+use super::locks::Locks;
 use super::{Client, Layout, Line, Part, Patience, Place, shared_struct};
 use crate::Result;
 use crate::disk::format::SECTOR;
@@ -78,7 +78,7 @@ const GRANTED: u32 = 2;
 /// The places of what every region has. The caller lays its own parts out after these.
 pub(super) struct Basics {
     common: Place<Line<Common>>,
-    processes: Place<[AtomicU32]>,
+    processes: Place<[AtomicU64]>,
     slots: ClaimsPlace<Slot>,
     marks: ClaimsPlace<Line<AtomicU64>>,
 }
@@ -116,8 +116,8 @@ pub struct Region {
     /// One more than this process's index in `processes`; zero until it has one, and after leaving.
     pub(super) owner: std::sync::atomic::AtomicU32,
     pub(super) common: Part<Line<Common>>,
-    /// The id of each attached process, for messages only; zero where there is none.
-    pub(super) processes: Part<[AtomicU32]>,
+    /// An entry for each attached process, and zero where there is none; see `liveness.rs`.
+    pub(super) processes: Part<[AtomicU64]>,
     pub(super) slots: Claims<Slot>,
     pub(super) marks: Claims<Line<AtomicU64>>,
     pub(super) spare_marks: Mutex<Vec<usize>>,

@@ -4,6 +4,7 @@
 //! 1. The commit that dirties a clean log arms its own process's timer.
 //! 2. A commit that finds an unsynced one older than `OVERDUE` waits for the sync, and leads it if
 //!    need be. So a dead process's timer, or a slow disk, slows commits down rather than lose more.
+//! 3. Others rely on an armed timer, so a process that closes or exits does its timer's work first.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Mutex, Weak};
@@ -53,8 +54,8 @@ impl Engine {
 
     fn arm_timer(&self) -> bool {
         // Relaxed: the list's mutex orders the rest.
-        if !self.syncs_at_exit.swap(true, Relaxed) {
-            sync_at_exit(self.this.clone());
+        if !self.syncs_at_exit.load(Relaxed) && sync_at_exit(self.this.clone()) {
+            self.syncs_at_exit.store(true, Relaxed);
         }
         self.flusher.request(self, Self::run_flusher, TIMER)
     }
@@ -89,7 +90,8 @@ impl Engine {
 static OPEN_AT_EXIT: Mutex<Vec<Weak<Engine>>> = Mutex::new(Vec::new());
 
 /// A process that exits without closing takes its timer with it, so it syncs on the way out.
-fn sync_at_exit(engine: Weak<Engine>) {
+/// False if this must be asked for again.
+fn sync_at_exit(engine: Weak<Engine>) -> bool {
     extern "C" fn sync_all() {
         let Ok(engines) = OPEN_AT_EXIT.try_lock() else { return };
         for engine in engines.iter().filter_map(Weak::upgrade).filter(|engine| engine.region.is_attached()) {
@@ -97,11 +99,11 @@ fn sync_at_exit(engine: Weak<Engine>) {
         }
     }
     // Never a blocking lock: a forked child may have inherited it held.
-    if let Ok(mut engines) = OPEN_AT_EXIT.try_lock() {
-        if engines.capacity() == 0 {
-            fork::at_exit(sync_all);
-        }
-        engines.retain(|engine| engine.strong_count() > 0);
-        engines.push(engine);
+    let Ok(mut engines) = OPEN_AT_EXIT.try_lock() else { return false };
+    if engines.capacity() == 0 {
+        fork::at_exit(sync_all);
     }
+    engines.retain(|engine| engine.strong_count() > 0);
+    engines.push(engine);
+    true
 }

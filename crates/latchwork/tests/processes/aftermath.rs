@@ -2,11 +2,12 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use latchwork::testing::{self, Fate, TestOptions};
-use latchwork::{Durability, Options};
+use latchwork::{Db, Durability, Options};
 
-use crate::steps::{assert_sound, open, open_with, text, wait_until_stopped};
+use crate::steps::{assert_sound, idle_until_killed, open, open_with, text, wait_until_stopped};
 use crate::support::{Site, wait_until};
 
 #[test]
@@ -64,4 +65,45 @@ fn a_panic_in_the_function_that_interrupts_a_wait_harms_no_other_waiter() {
     holder.finish();
     assert_eq!(text(&table, "key").unwrap(), "the holder's");
     assert_sound(&db);
+}
+
+/// Has another process make a `Relaxed` commit and `leave`, at once makes one too, and sees it synced.
+fn commit_behind_a_leaver(leave: fn(&Site, u64)) {
+    let site = Site::new();
+    let (db, table) = open_with(&site, Options::new().durability(Durability::Relaxed));
+    // A commit that comes late finds the first one overdue, so a slow machine only weakens the test.
+    for _ in 0..5 {
+        site.spawn(0, leave).finish();
+        let syncs = db.stats().unwrap().syncs;
+        table.put("key", "the stayer's").unwrap();
+        wait_until("the commit is synced", || db.stats().unwrap().syncs > syncs);
+    }
+}
+
+#[test]
+fn a_relaxed_commit_does_not_rely_on_the_timer_of_a_process_that_has_left() {
+    fn commit(site: &Site) -> Db {
+        let (db, table) = open_with(site, Options::new().durability(Durability::Relaxed));
+        table.put("key", "the leaver's").unwrap();
+        db
+    }
+    commit_behind_a_leaver(|site, _| commit(site).close().unwrap());
+    commit_behind_a_leaver(|site, _| std::mem::forget(commit(site)));
+}
+
+#[test]
+fn a_relaxed_commit_syncs_what_a_dead_timer_left_overdue() {
+    let site = Site::new();
+    let (db, table) = open_with(&site, Options::new().durability(Durability::Relaxed));
+    let die = |site: &Site, _| {
+        let (_db, table) = open_with(site, Options::new().durability(Durability::Relaxed));
+        testing::arm("relaxed.syncing", 0, Fate::Kill);
+        table.put("key", "the dead one's").unwrap();
+        idle_until_killed();
+    };
+    site.spawn(0, die).expect_killed();
+    std::thread::sleep(Duration::from_millis(200));
+    let syncs = db.stats().unwrap().syncs;
+    table.put("key", "the survivor's").unwrap();
+    assert!(db.stats().unwrap().syncs > syncs);
 }

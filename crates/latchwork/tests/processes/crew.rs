@@ -203,6 +203,19 @@ pub fn audit(site: &Site) -> u64 {
     history.db.stats().unwrap().resets
 }
 
+/// [`audit`], once all others have gone. No death may have left space that cannot be reclaimed.
+pub fn final_audit(site: &Site) {
+    let history = open(site, 0);
+    audit_through(site, &history);
+    history.db.reclaim().unwrap();
+    let live: usize =
+        history.items.iter().map(Result::unwrap).map(|(key, value)| key.len() + value.len()).sum();
+    let stats = history.db.stats().unwrap();
+    let used = (stats.pages - stats.free_pages) as usize * 8192;
+    println!("{live} bytes of items in {used} bytes of pages");
+    assert!(used < 4 * live + (256 << 10), "{live} bytes of items: {stats:?}");
+}
+
 /// Writers, numbered from zero, and then readers.
 pub struct Crew<'s> {
     site: &'s Site,

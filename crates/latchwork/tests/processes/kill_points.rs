@@ -11,7 +11,7 @@ use Stage::{Appending, Closing, Creating, Joining, Recovering, Repairing, Workin
 use latchwork::log::{self, Log};
 use latchwork::testing::{self, Fate};
 
-use crate::crew::{self, Commits, Crew, Sizes, Writer, audit, site_with};
+use crate::crew::{self, Commits, Crew, Sizes, Writer, audit, final_audit, site_with};
 use crate::history::PERIOD;
 use crate::support::{Site, seeds, sized};
 
@@ -44,6 +44,7 @@ const POINTS: &[(&str, Stage)] = &[
     ("commit.installed", Working),
     ("create.drafted", Creating),
     ("create.log_made", Creating),
+    ("gate.end_read", Working),
     ("large.closing", Working),
     ("large.ended", Working),
     ("large.step", Working),
@@ -253,10 +254,10 @@ fn die_among_others(commits: Commits) {
         case.run(&site);
         // Before the audit, which would notice the death for them.
         crew.wait_for_everyone();
-        audit(&site);
+        crew.on_hold(|| _ = audit(&site));
     }
     crew.finish();
-    audit(&site);
+    final_audit(&site);
 }
 
 fn die_while_repairing(commits: Commits) {
@@ -271,10 +272,10 @@ fn die_while_repairing(commits: Commits) {
             case.run(&site);
         });
         crew.wait_for_everyone();
-        audit(&site);
+        crew.on_hold(|| _ = audit(&site));
     }
     crew.finish();
-    audit(&site);
+    final_audit(&site);
 }
 
 fn die_alone(commits: Commits) {
@@ -287,7 +288,7 @@ fn die_alone(commits: Commits) {
         }
         case.run(&site);
         Crew::start(&site, 2, 0).finish();
-        audit(&site);
+        final_audit(&site);
     }
 }
 

@@ -1,10 +1,15 @@
 //! The ends of each range: clients, keys, values and the cache.
 
+use std::sync::Barrier;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
-use latchwork::{Error, MAX_VALUE_SIZE, Options};
+use latchwork::testing::{self, Fate};
+use latchwork::{Durability, Error, MAX_VALUE_SIZE, Options};
 
-use crate::steps::{assert_sound, idle_until_killed, open, open_with, text};
+use crate::steps::{
+    assert_sound, follow, idle_until_killed, open, open_with, reach, text, wait_for, wait_until_stopped,
+};
 use crate::support::{Child, Site, sized, wait_until};
 
 #[test]
@@ -32,6 +37,69 @@ fn the_slots_of_killed_workers_are_reclaimed() {
     }
     assert_eq!(text(&table, "count"), Some((1 + site.counter(0).load(SeqCst)).to_string()));
     assert_eq!(db.stats().unwrap().processes, [std::process::id()]);
+}
+
+/// Long enough for a call that would be refused to have been. A slow machine only weakens the test.
+const MOMENT: Duration = Duration::from_millis(300);
+
+#[test]
+fn a_newcomer_gets_the_place_that_another_is_clearing() {
+    let site = Site::new();
+    let mut reaper = site.spawn(0, |site, _| {
+        let (db, _table) = open_with(site, Options::new().max_clients(2));
+        reach(site, 1);
+        wait_for(site, 2);
+        testing::arm("reset.begun", 0, Fate::Stop);
+        db.stats().unwrap();
+        wait_for(site, 4);
+    });
+    follow(&site, &mut reaper, 1);
+    let die = |site: &Site, _| {
+        testing::arm("step.marked", 0, Fate::Kill);
+        open(site).1.put("key", "the dead one's").unwrap();
+    };
+    site.spawn(0, die).expect_killed();
+    reach(&site, 2);
+    wait_until_stopped(&mut reaper);
+    let mut newcomer = site.spawn(0, |site, _| {
+        reach(site, 3);
+        open(site).1.put("key", "the newcomer's").unwrap();
+        reach(site, 4);
+    });
+    follow(&site, &mut newcomer, 3);
+    std::thread::sleep(MOMENT);
+    reaper.signal(libc::SIGCONT);
+    [newcomer, reaper].into_iter().for_each(Child::finish);
+}
+
+#[test]
+fn as_many_clients_as_are_allowed_can_all_sync_at_once() {
+    const THREADS: usize = 40;
+    let site = Site::new();
+    let (db, table) =
+        open_with(&site, Options::new().max_clients(THREADS + 1).durability(Durability::Relaxed));
+    // So that every sync lasts until the others have begun.
+    let mut leader = site.spawn(0, |site, _| {
+        testing::arm("log.leading", 0, Fate::Stop);
+        open(site).1.put("key", "value").unwrap();
+    });
+    wait_until_stopped(&mut leader);
+    let barrier = Barrier::new(2 * THREADS + 1);
+    std::thread::scope(|scope| {
+        let (db, table, barrier) = (&db, &table, &barrier);
+        // Those that have not read have no slot, and need more spares than there are.
+        for reads in [true, false].repeat(THREADS) {
+            scope.spawn(move || {
+                let read = reads.then(|| table.get("missing")).transpose();
+                barrier.wait();
+                (read.unwrap(), db.sync().unwrap());
+            });
+        }
+        barrier.wait();
+        std::thread::sleep(MOMENT);
+        leader.signal(libc::SIGCONT);
+    });
+    leader.finish();
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use latchwork::testing;
 
-use crate::crew::{self, Commits, Crew, Sizes, Writer, audit, site_with};
+use crate::crew::{self, Commits, Crew, Sizes, Writer, audit, final_audit, site_with};
 use crate::history::PERIOD;
 use crate::support::{Site, seeds, sized};
 
@@ -28,11 +28,15 @@ fn kill_among_64_writers(sizes: Sizes, kills: usize) {
             let victims = random.choose_multiple(mortal.clone().filter(is_fit), count);
             crew.replace(&victims);
             victims.iter().for_each(|&victim| rounds_at_birth[victim] = crew.rounds(victim));
+            if (killed + victims.len()) / 1000 > killed / 1000 {
+                audit(&site);
+                println!("{} kills so far", killed + victims.len());
+            }
             killed += victims.len();
         }
         let (resets, commits) = (audit(&site), crew.commits());
         crew.finish();
-        audit(&site);
+        final_audit(&site);
         println!("{kills} kills, {resets} resets, {commits} commits");
         assert!(resets > 0, "no victim held or awaited a latch");
     }
@@ -97,7 +101,7 @@ fn survivors_lose_nothing_when_running_writers_die() {
         });
         let resets = audit(&site);
         crew.finish();
-        audit(&site);
+        final_audit(&site);
         println!("{sizes:?}: {resets} resets");
         assert!(resets > 0, "no victim held or awaited a latch");
     }
@@ -127,7 +131,7 @@ fn kill_all_writers_at_once(sizes: Sizes, commits: Commits) {
             })
             .finish();
         }
-        audit(&site);
+        final_audit(&site);
     }
 }
 
