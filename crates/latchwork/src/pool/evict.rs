@@ -16,6 +16,8 @@ use crate::{Error, Result};
 
 /// How long every frame must stay pinned before that is an error, where it can be one.
 const PATIENCE: Duration = Duration::from_millis(250);
+/// And for how many ticks, each of which frees what the dead pinned. In a crowd they take longer.
+const PATIENT_TICKS: u32 = 2;
 
 type Victim<'a> = (usize, Latched<'a>);
 
@@ -83,6 +85,8 @@ impl<'a> Pages<'a> {
         let cache = self.cache;
         let mut wait = Wait::new(self.client, PAGE);
         let mut failure = None;
+        // How far into the wait every frame was first found pinned, and the ticks since.
+        let mut pinned = None;
         loop {
             let frames = cache.frames_used();
             // Once writing has failed, a clean frame is worth any search.
@@ -114,6 +118,10 @@ impl<'a> Pages<'a> {
             if let Some(error) = failure {
                 return Err(error);
             }
+            if dirty > 0 {
+                // Those frames only need writing, however long that takes and whoever does it.
+                pinned = None;
+            }
             match self.write_ahead_of_clock() {
                 Ok(true) => continue,
                 Ok(false) => {}
@@ -122,12 +130,14 @@ impl<'a> Pages<'a> {
                     continue;
                 }
             }
-            if self.may_run_dry && wait.waited() > PATIENCE {
+            let (since, ticks) = pinned.get_or_insert((wait.waited(), 0));
+            if self.may_run_dry && *ticks >= PATIENT_TICKS && wait.waited() - *since > PATIENCE {
                 let detail =
                     format!("all {frames} frames are pinned; drop some guards, or raise the cache size");
                 return Err(Error::limit(self.client.region.path(), frames, detail));
             }
             if wait.nap()? {
+                *ticks += 1;
                 self.mend()?;
             }
         }

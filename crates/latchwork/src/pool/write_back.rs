@@ -77,7 +77,8 @@ impl<'a> Pages<'a> {
             if !frame.descriptor.is_dirty() {
                 continue;
             }
-            // A dirty frame keeps its page, since only we could make it clean.
+            // A dirty frame keeps its page, since only we could make it clean. One that was evicted
+            // as we looked may pass for dirty, and is then written as the file already has it.
             let version = frame.descriptor.version();
             frame.copy_block(batch.next_block());
             match frame.descriptor.page() {

@@ -1,5 +1,8 @@
 //! The pool, when its users are killed.
 
+use std::sync::Barrier;
+use std::thread;
+
 use latchwork::Error;
 use latchwork::log::Log;
 use latchwork::pool::{PAGE_SIZE, PageId, Pool};
@@ -62,6 +65,28 @@ fn a_killed_reader_costs_nothing() {
     .expect_killed();
     add_one(&pool, FIRST);
     assert_eq!((count(&pool, FIRST), pool.stats().unwrap().pages_reverted), (2, 0));
+}
+
+#[test]
+fn frames_that_the_dead_pinned_come_back_among_thousands_of_clients() {
+    const CROWD: usize = 3000;
+    let site = Site::new();
+    let pool = grow(open(&site), 2 * FRAMES);
+    // The more slots have been in use, the longer a waiter sleeps before it looks for deaths.
+    let all_in = Barrier::new(CROWD);
+    thread::scope(|scope| {
+        for _ in 0..CROWD {
+            let client = || (pool.page_count(), all_in.wait()).0.unwrap();
+            thread::Builder::new().stack_size(128 << 10).spawn_scoped(scope, client).unwrap();
+        }
+    });
+    let writer = site.start(0, |site, _| {
+        let pool = open(site);
+        let _pages: Vec<_> = ids(0..FRAMES).map(|id| pool.write(id).unwrap()).collect();
+        site.pause();
+    });
+    writer.kill();
+    assert_eq!(count(&pool, PageId::new(FRAMES)), 0);
 }
 
 fn die_in_new_page(site: &Site, _: u64) {
