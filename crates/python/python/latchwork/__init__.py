@@ -1,0 +1,56 @@
+"""A transactional, ordered dictionary on disk that thousands of processes can write at once.
+
+with latchwork.open("app.db") as db:
+    db["greeting"] = "hello"
+    db.add("visits")
+"""
+
+from collections.abc import MutableMapping as _MutableMapping
+
+from latchwork._errors import (
+    AccessError,
+    ClosedError,
+    ConflictError,
+    DamagedError,
+    Error,
+    ForkedError,
+    InvalidError,
+    LimitError,
+    NotFoundError,
+    OutcomeUnknownError,
+    ReadOnlyError,
+    RefusedError,
+    StorageError,
+    WaitTimeoutError,
+)
+from latchwork._latchwork import Database, Scope, Snapshot, Table, Transaction, Watcher, open
+from latchwork._latchwork import __version__ as __version__
+from latchwork._reports import CheckReport, Stats
+
+__all__ = [
+    "AccessError",
+    "CheckReport",
+    "ClosedError",
+    "ConflictError",
+    "DamagedError",
+    "Database",
+    "Error",
+    "ForkedError",
+    "InvalidError",
+    "LimitError",
+    "NotFoundError",
+    "OutcomeUnknownError",
+    "ReadOnlyError",
+    "RefusedError",
+    "Scope",
+    "Snapshot",
+    "Stats",
+    "StorageError",
+    "Table",
+    "Transaction",
+    "WaitTimeoutError",
+    "Watcher",
+    "open",
+]
+
+_MutableMapping.register(Table)

@@ -1,0 +1,60 @@
+"""The shapes of what `Database.stat` and `Database.check` return."""
+
+from typing import TypedDict
+
+
+class SnapshotHolder(TypedDict):
+    """A process that holds a snapshot, and how much has been logged since it was taken."""
+
+    pid: int
+    log_bytes_behind: int
+
+
+class Waits(TypedDict):
+    """How often, and for how long in all, clients have slept on one group of latches."""
+
+    name: str
+    waits: int
+    seconds: float
+
+
+class Blocked(TypedDict):
+    """A client that is asleep now, and the process that it waits for, where there is just one."""
+
+    pid: int
+    group: str
+    holder: int | None
+
+
+class Stats(TypedDict):
+    """Sizes and activity. Counters cover all processes, since the first of them opened the database."""
+
+    data_bytes: int
+    log_bytes: int
+    pages: int
+    free_pages: int
+    log_since_checkpoint: int
+    cache_size: int
+    cache_used: int
+    cache_hits: int
+    cache_misses: int
+    commits: int
+    conflicts: int
+    syncs: int
+    resets: int
+    checkpoints: int
+    max_clients: int
+    huge_pages: bool
+    processes: list[int]
+    region: str | None
+    oldest_snapshot: SnapshotHolder | None
+    waits: list[Waits]
+    blocked: list[Blocked]
+
+
+class CheckReport(TypedDict):
+    """The pages, of 8 KiB, and the keys in all tables of a sound database."""
+
+    pages: int
+    free_pages: int
+    entries: int

@@ -1,0 +1,153 @@
+//! `open`, and the database that it returns.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+
+use crate::codec::Format;
+use crate::failure::Failure;
+use crate::handle::{Handle, Settings};
+use crate::reports;
+use crate::scope::Scope;
+use crate::snapshot::Snapshot;
+use crate::table::Table;
+use crate::transaction::{self, Transaction};
+
+/// Open the database in the directory `path`, from as many processes as you like.
+///
+/// keys, values: the formats of the table `main`; see `Scope.table`.
+/// durability: "durable" commits survive a power cut. "relaxed" ones survive the kill of any or
+///     all processes, and a power cut can take the last 200 ms of them.
+/// timeout: the most seconds that one wait for another process may last. None is no limit.
+/// read_only: refuse writes, and never make a database.
+/// create: make the database if it is missing, rather than raise NotFoundError.
+/// cache_size: the bytes of shared memory for pages, by default 256 MiB.
+/// max_clients: how many threads, in all processes, may use it at once, by default 8,192.
+/// region_in_directory: keep the shared memory in the directory, not in /dev/shm.
+///
+/// The first process to open the database decides the last three.
+#[pyfunction]
+#[pyo3(signature = (
+    path, *, keys="bytes", values="bytes", durability="durable", timeout=None, read_only=false,
+    create=true, cache_size=None, max_clients=None, region_in_directory=false,
+))]
+#[allow(clippy::too_many_arguments, reason = "they are keyword arguments")]
+pub fn open<'py>(
+    py: Python<'py>,
+    path: PathBuf,
+    keys: &str,
+    values: &str,
+    durability: &str,
+    timeout: Option<f64>,
+    read_only: bool,
+    create: bool,
+    cache_size: Option<i64>,
+    max_clients: Option<i64>,
+    region_in_directory: bool,
+) -> PyResult<Bound<'py, Database>> {
+    let (format, durability) = (Format::parse(py, keys, values)?, durability.into());
+    let settings = Settings { durability, timeout, read_only, cache_size, max_clients, region_in_directory };
+    let main = Table::open(py, Arc::new(Handle::open(py, &path, settings, create)?), "main", format)?;
+    Bound::new(py, Scope::over(main.clone()).add_subclass(Database { main }))
+}
+
+/// An open database, which is itself a mapping over its table `main`. Made by `latchwork.open`.
+///
+/// It and its tables may be shared by threads, inherited through fork, and pickled.
+#[pyclass(module = "latchwork", frozen, mapping, extends = Scope)]
+pub struct Database {
+    main: Table,
+}
+
+#[pymethods]
+impl Database {
+    /// The database's directory, as an absolute path.
+    #[getter]
+    fn path(&self) -> &PathBuf {
+        &self.main.handle.path
+    }
+
+    /// Whether `close` has been called.
+    #[getter]
+    fn closed(&self, py: Python<'_>) -> bool {
+        self.main.handle.registry.is_closed(py)
+    }
+
+    /// Return the names of the tables that exist, in order.
+    fn tables(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.main.handle.call(py, |db| Ok(db.tables()?))
+    }
+
+    /// Delete a table and all its keys in one commit, and return whether it existed.
+    #[pyo3(signature = (name, /))]
+    fn drop_table(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
+        self.main.handle.long_call(py, |db| db.drop_table(name))
+    }
+
+    /// Begin a transaction, for `with db.transaction() as tx:`. Its commit may raise ConflictError.
+    fn transaction<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, Transaction>> {
+        Transaction::begin(py, &self.main)
+    }
+
+    /// Call `function` with a transaction, commit, and return what it returned.
+    ///
+    /// On a conflict it is called again, so it should have no other effects. It always gets through
+    /// in the end. If it raises, nothing is written. It must write only through its transaction.
+    #[pyo3(signature = (function, /))]
+    fn transact(&self, function: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+        transaction::transact(&self.main, function)
+    }
+
+    /// Return every table as it is now, for `with db.snapshot() as snapshot:`.
+    fn snapshot<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, Snapshot>> {
+        Snapshot::take(py, &self.main)
+    }
+
+    /// Wait until every commit so far, by any process, is on disk.
+    fn sync(&self, py: Python<'_>) -> PyResult<()> {
+        self.main.handle.call(py, |db| Ok(db.sync()?))
+    }
+
+    /// Write a consistent, compact copy to the new directory `destination`, while writers go on.
+    fn backup(&self, py: Python<'_>, destination: PathBuf) -> PyResult<()> {
+        self.main.handle.long_call(py, |db| db.backup(destination))
+    }
+
+    /// Verify every page, and return what was counted. Raise DamagedError with any faults found.
+    fn check<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let report = self.main.handle.long_call(py, |db| db.check())?;
+        if !report.is_ok() {
+            return Err(Failure::Damaged(report.problems).into_exception(py));
+        }
+        reports::check(py, &report)
+    }
+
+    /// Return sizes, counters, and who is attached. This reads no table.
+    fn stat<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        reports::stats(py, &self.main.handle.long_call(py, |db| db.stats())?)
+    }
+
+    /// Sync and close, along with all its tables, iterators, snapshots, transactions and watchers.
+    ///
+    /// Calls under way in other threads go on to their end, and are not waited for. Later calls
+    /// raise ClosedError. Closing again does nothing.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.main.handle.close(py)
+    }
+
+    fn __enter__<'py>(this: Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
+        this.get().main.handle.call(this.py(), |_| Ok(()))?;
+        Ok(this)
+    }
+
+    #[pyo3(signature = (*_details))]
+    fn __exit__(&self, py: Python<'_>, _details: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self.close(py)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        self.main.reduce(py, None)
+    }
+}

@@ -1,0 +1,130 @@
+//! An open database as all of its Python objects share it, and the settings that opened it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use latchwork::{Db, Durability, Options};
+use pyo3::prelude::*;
+
+use crate::failure::invalid;
+use crate::gil;
+use crate::resource::{Registry, Resource};
+
+/// A table of the library's. The `Arc` makes a call's clone of it cheap.
+pub type StoredTable = Resource<Arc<latchwork::Table>>;
+
+/// The arguments of `open` that another process needs, to open the database alike.
+#[derive(IntoPyObjectRef)]
+pub struct Settings {
+    pub durability: String,
+    pub timeout: Option<f64>,
+    pub read_only: bool,
+    pub cache_size: Option<i64>,
+    pub max_clients: Option<i64>,
+    pub region_in_directory: bool,
+}
+
+impl Settings {
+    fn options(&self, py: Python<'_>) -> PyResult<Options> {
+        let durability = match self.durability.as_str() {
+            "durable" => Durability::Durable,
+            "relaxed" => Durability::Relaxed,
+            other => {
+                return Err(invalid(
+                    py,
+                    format!("`durability` is {other:?}; use \"durable\" or \"relaxed\""),
+                ));
+            }
+        };
+        let mut options = Options::new()
+            .durability(durability)
+            .read_only(self.read_only)
+            .region_in_directory(self.region_in_directory)
+            .interrupt_when(gil::is_interrupted);
+        let count = |name, number: i64| {
+            usize::try_from(number)
+                .map_err(|_| invalid(py, format!("`{name}` is {number}; use a positive number")))
+        };
+        if let Some(timeout) = parse_timeout(py, self.timeout)? {
+            options = options.timeout(timeout);
+        }
+        if let Some(bytes) = self.cache_size {
+            options = options.cache_size(count("cache_size", bytes)?);
+        }
+        if let Some(clients) = self.max_clients {
+            options = options.max_clients(count("max_clients", clients)?);
+        }
+        Ok(options)
+    }
+}
+
+/// `None` for no limit.
+pub fn parse_timeout(py: Python<'_>, seconds: Option<f64>) -> PyResult<Option<Duration>> {
+    match seconds {
+        Some(seconds) if seconds.is_nan() || seconds < 0.0 => {
+            Err(invalid(py, format!("`timeout` is {seconds}; use seconds from 0 up, or None for no limit")))
+        }
+        seconds => Ok(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())),
+    }
+}
+
+pub struct Handle {
+    pub path: PathBuf,
+    pub settings: Settings,
+    pub registry: Registry,
+    db: Resource<Db>,
+}
+
+impl Handle {
+    pub fn open(py: Python<'_>, path: &Path, settings: Settings, create: bool) -> PyResult<Self> {
+        let options = settings.options(py)?.create(create);
+        let db = gil::call(py, || Ok(options.open(path)?))?;
+        let registry = Registry::new();
+        Ok(Self { path: db.path().into(), settings, db: registry.keep(py, db), registry })
+    }
+
+    /// Runs `work` as a [`gil::call`].
+    pub fn call<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&Db) -> Result<T, crate::failure::Failure> + Send,
+    ) -> PyResult<T> {
+        let db = self.db.get(py)?;
+        gil::call(py, move || work(&db))
+    }
+
+    /// [`call`](Self::call), for work that is long even if it never blocks.
+    pub fn long_call<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&Db) -> latchwork::Result<T> + Send,
+    ) -> PyResult<T> {
+        self.call(py, |db| {
+            gil::release();
+            Ok(work(db)?)
+        })
+    }
+
+    pub fn table(&self, py: Python<'_>, name: &str) -> PyResult<StoredTable> {
+        let table = self.call(py, |db| Ok(db.table(name)?))?;
+        Ok(self.registry.keep(py, Arc::new(table)))
+    }
+
+    pub fn close(&self, py: Python<'_>) -> PyResult<()> {
+        if self.registry.is_closed(py) {
+            return Ok(());
+        }
+        let (db, resources) = (self.db.get(py)?, self.registry.close(py));
+        if gil::is_in_handler() {
+            // The interrupted call, if it is on this database, closes it as it ends.
+            gil::dispose(py, (resources, db));
+            return Ok(());
+        }
+        gil::call(py, move || {
+            gil::release();
+            drop(resources);
+            Ok(db.close()?)
+        })
+    }
+}

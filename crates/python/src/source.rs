@@ -1,0 +1,165 @@
+//! What a table reads and writes: the database as it is now, a snapshot, or a transaction.
+
+use std::ops::Bound;
+use std::sync::Arc;
+use std::time::Duration;
+
+use latchwork::{Iter, Snapshot, Table, Transaction};
+use pyo3::prelude::*;
+
+use crate::failure::Failure;
+use crate::gil;
+use crate::resource::{Loan, Resource};
+
+#[derive(Clone)]
+pub enum Source {
+    Live,
+    Snapshot(Arc<Resource<Snapshot>>),
+    Transaction(Arc<Shared>),
+}
+
+/// A transaction that threads take turns with.
+pub struct Shared {
+    pub transaction: Resource<Transaction>,
+    /// The process that began it. In a child, the thread that has it on loan may not exist.
+    pid: u32,
+}
+
+impl Shared {
+    pub fn new(transaction: Resource<Transaction>) -> Arc<Self> {
+        Arc::new(Self { transaction, pid: std::process::id() })
+    }
+
+    pub fn borrow<'a>(&'a self, py: Python<'a>) -> PyResult<Loan<'a, Transaction>> {
+        loop {
+            if let Some(loan) = self.transaction.try_borrow(py)? {
+                return Ok(loan);
+            }
+            gil::call(py, || {
+                if self.pid != std::process::id() {
+                    return Err(latchwork::Error::Forked.into());
+                }
+                gil::release();
+                std::thread::sleep(Duration::from_micros(200));
+                Ok(())
+            })?;
+            py.check_signals()?;
+        }
+    }
+}
+
+/// A source, for the length of one call.
+pub enum Access<'a> {
+    Live,
+    Snapshot(&'a Snapshot),
+    Transaction(&'a mut Transaction),
+}
+
+impl Source {
+    /// Runs `work` as a [`gil::call`].
+    #[inline]
+    pub fn call<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(Access<'_>) -> Result<T, Failure> + Send,
+    ) -> PyResult<T> {
+        match self {
+            Self::Live => gil::call(py, || work(Access::Live)),
+            Self::Snapshot(snapshot) => {
+                let snapshot = snapshot.get(py)?;
+                gil::call(py, move || work(Access::Snapshot(&snapshot)))
+            }
+            Self::Transaction(shared) => {
+                let transaction = &mut *shared.borrow(py)?;
+                gil::call(py, || work(Access::Transaction(transaction)))
+            }
+        }
+    }
+}
+
+pub type KeyRange<'k> = (Bound<&'k [u8]>, Bound<&'k [u8]>);
+pub const EVERYTHING: KeyRange<'_> = (Bound::Unbounded, Bound::Unbounded);
+
+impl Access<'_> {
+    #[inline]
+    pub fn get_into(&self, table: &Table, key: &[u8], buffer: &mut Vec<u8>) -> Result<bool, Failure> {
+        Ok(match self {
+            Self::Live => table.get_into(key, buffer),
+            Self::Snapshot(snapshot) => snapshot.get_into(table, key, buffer),
+            Self::Transaction(transaction) => transaction.get_into(table, key, buffer),
+        }?)
+    }
+
+    pub fn contains_key(&self, table: &Table, key: &[u8]) -> Result<bool, Failure> {
+        Ok(match self {
+            Self::Live => table.contains_key(key),
+            Self::Snapshot(snapshot) => snapshot.contains_key(table, key),
+            Self::Transaction(transaction) => transaction.contains_key(table, key),
+        }?)
+    }
+
+    pub fn range(&self, table: &Table, range: KeyRange<'_>) -> Iter {
+        match self {
+            Self::Live => table.range(range),
+            Self::Snapshot(snapshot) => snapshot.range(table, range),
+            Self::Transaction(transaction) => transaction.range(table, range),
+        }
+    }
+
+    pub fn prefix(&self, table: &Table, prefix: &[u8]) -> Iter {
+        match self {
+            Self::Live => table.prefix(prefix),
+            Self::Snapshot(snapshot) => snapshot.prefix(table, prefix),
+            Self::Transaction(transaction) => transaction.prefix(table, prefix),
+        }
+    }
+
+    pub fn count(&self, table: &Table) -> Result<usize, Failure> {
+        if let Self::Live = self {
+            return Ok(table.size()?.entries as usize);
+        }
+        let (mut entries, mut count) = (self.range(table, EVERYTHING), 0);
+        while entries.next_ref().transpose()?.is_some() {
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    /// Sets `key`, or with `None` removes it, without reading it.
+    #[inline]
+    pub fn write(self, table: &Table, key: &[u8], value: Option<&[u8]>) -> Result<(), Failure> {
+        Ok(match (self, value) {
+            (Self::Live, Some(value)) => table.put(key, value),
+            (Self::Live, None) => table.delete(key),
+            (Self::Snapshot(_), _) => return Err(Failure::SnapshotWritten),
+            (Self::Transaction(transaction), Some(value)) => transaction.put(table, key, value),
+            (Self::Transaction(transaction), None) => transaction.delete(table, key),
+        }?)
+    }
+
+    pub fn delete_range(self, table: &Table, range: KeyRange<'_>) -> Result<u64, Failure> {
+        match self {
+            Self::Live => Ok(table.delete_range(range)?),
+            Self::Snapshot(_) => Err(Failure::SnapshotWritten),
+            Self::Transaction(transaction) => Ok(transaction.delete_range(table, range)?),
+        }
+    }
+
+    pub fn add(self, table: &Table, key: &[u8], amount: i64) -> Result<i64, Failure> {
+        if let Self::Live = self {
+            return Ok(table.add(key, amount)?);
+        }
+        let mut text = Vec::new();
+        let number = match self.get_into(table, key, &mut text)? {
+            true => str::from_utf8(&text).ok().and_then(|text| text.parse::<i64>().ok()),
+            false => Some(0),
+        };
+        let refuse = |reason: &str| Failure::Invalid(format!("cannot add: {reason}"));
+        let number = number
+            .ok_or_else(|| refuse("the value is not a 64-bit decimal integer; put a number there first"))?;
+        let sum = number
+            .checked_add(amount)
+            .ok_or_else(|| refuse(&format!("{number} + {amount} overflows a 64-bit integer")))?;
+        self.write(table, key, Some(sum.to_string().as_bytes())).map(|()| sum)
+    }
+}

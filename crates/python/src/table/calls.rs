@@ -1,0 +1,63 @@
+//! Running a table's work in the library, against its source.
+
+use std::ops::Bound::{Excluded, Included, Unbounded};
+
+use latchwork::Transaction;
+use pyo3::prelude::*;
+
+use super::{Object, Table};
+use crate::failure::Failure;
+use crate::source::{Access, KeyRange, Source};
+
+impl Table {
+    #[inline]
+    pub(super) fn call<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(Access<'_>, &latchwork::Table) -> Result<T, Failure> + Send,
+    ) -> PyResult<T> {
+        let table = self.stored.get(py)?;
+        self.source.call(py, move |access| work(access, &table))
+    }
+
+    pub(super) fn call_on_range<T>(
+        &self,
+        py: Python<'_>,
+        start: Option<&Object<'_>>,
+        stop: Option<&Object<'_>>,
+        work: impl FnOnce(Access<'_>, &latchwork::Table, KeyRange<'_>) -> Result<T, Failure> + Send,
+    ) -> PyResult<T> {
+        let start = start.map(|key| self.format.key(key)).transpose()?;
+        let stop = stop.map(|key| self.format.key(key)).transpose()?;
+        let range =
+            (start.as_deref().map_or(Unbounded, Included), stop.as_deref().map_or(Unbounded, Excluded));
+        self.call(py, |access, table| work(access, table, range))
+    }
+
+    /// Runs `work` in the source's snapshot or transaction, or else in a snapshot of its own.
+    pub(super) fn at_one_moment<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(Access<'_>, &latchwork::Table) -> Result<T, Failure> + Send,
+    ) -> PyResult<T> {
+        let Source::Live = self.source else { return self.call(py, work) };
+        let table = self.stored.get(py)?;
+        self.handle.call(py, move |db| work(Access::Snapshot(&db.snapshot()?), &table))
+    }
+
+    /// Runs `work` in the source's transaction, or else in one of its own, as often as that takes.
+    pub(super) fn atomically<T>(
+        &self,
+        py: Python<'_>,
+        mut work: impl FnMut(&mut Transaction, &latchwork::Table) -> Result<T, Failure> + Send,
+    ) -> PyResult<T> {
+        if let Source::Live = self.source {
+            let table = self.stored.get(py)?;
+            return self.handle.call(py, move |db| db.transact(|transaction| work(transaction, &table)));
+        }
+        self.call(py, |access, table| match access {
+            Access::Transaction(transaction) => work(transaction, table),
+            _ => Err(Failure::SnapshotWritten),
+        })
+    }
+}

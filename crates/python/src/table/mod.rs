@@ -1,0 +1,326 @@
+//! The mapping as Python sees it. Databases, transactions and snapshots are each one too.
+
+mod batches;
+mod calls;
+mod exchanges;
+mod look_up;
+
+use std::sync::Arc;
+
+use pyo3::exceptions::{PyKeyError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyMapping, PyTuple};
+
+use crate::codec::Format;
+use crate::failure::invalid;
+use crate::gil;
+use crate::handle::{Handle, StoredTable};
+use crate::iterator::{Entries, Part};
+use crate::source::{EVERYTHING, Source};
+use crate::watcher::Watcher;
+
+type Object<'py> = Bound<'py, PyAny>;
+type Entry = (Vec<u8>, Vec<u8>);
+type Pair = (Py<PyAny>, Py<PyAny>);
+
+/// Copying more bytes than this, or a batch of more keys, is worth letting other threads run.
+const MANY_BYTES: usize = 256 << 10;
+const MANY_KEYS: usize = 256;
+
+/// A mutable mapping, ordered by the bytes of its keys, that all processes share.
+///
+/// Each call is atomic. Each iterator sees the table as of the moment when it was made.
+#[pyclass(module = "latchwork", frozen, subclass, mapping, generic, weakref)]
+#[derive(Clone)]
+pub struct Table {
+    pub handle: Arc<Handle>,
+    pub stored: Arc<StoredTable>,
+    pub name: Arc<str>,
+    pub format: Format,
+    pub source: Source,
+}
+
+#[pymethods]
+impl Table {
+    /// The table's name.
+    #[getter]
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn __getitem__<'py>(&self, key: &Object<'py>) -> PyResult<Object<'py>> {
+        self.look_up(key)?.ok_or_else(|| missing(key))
+    }
+
+    /// Return the value of `key`, or `default` if there is none.
+    #[pyo3(signature = (key, /, default=None))]
+    fn get<'py>(&self, key: &Object<'py>, default: Option<Object<'py>>) -> PyResult<Option<Object<'py>>> {
+        Ok(self.look_up(key)?.or(default))
+    }
+
+    /// Return a list of the values of `keys` as of one moment, with `default` for each missing one.
+    #[pyo3(signature = (keys, /, default=None))]
+    fn get_many<'py>(
+        &self,
+        keys: &Object<'py>,
+        default: Option<Object<'py>>,
+    ) -> PyResult<Vec<Option<Object<'py>>>> {
+        self.look_up_many(keys, default)
+    }
+
+    fn __contains__(&self, py: Python<'_>, key: &Object<'_>) -> PyResult<bool> {
+        let key = self.format.key(key)?;
+        self.call(py, |access, table| access.contains_key(table, &key))
+    }
+
+    fn __len__(&self, py: Python<'_>) -> PyResult<usize> {
+        self.call(py, |access, table| {
+            gil::release();
+            access.count(table)
+        })
+    }
+
+    fn __bool__(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, |access, table| Ok(access.range(table, EVERYTHING).next_ref().transpose()?.is_some()))
+    }
+
+    fn __setitem__(&self, py: Python<'_>, key: &Object<'_>, value: &Object<'_>) -> PyResult<()> {
+        let (key, value) = (self.format.key(key)?, self.format.value(value)?);
+        self.call(py, |access, table| {
+            if value.len() > MANY_BYTES {
+                gil::release();
+            }
+            access.write(table, &key, Some(&value))
+        })
+    }
+
+    /// Store a mapping's items, or an iterable's pairs, in one commit.
+    #[pyo3(signature = (items, /))]
+    fn put_many(&self, py: Python<'_>, items: &Object<'_>) -> PyResult<()> {
+        self.put_all(py, &self.encode_items(items)?)
+    }
+
+    /// As `dict.update`, in one commit.
+    #[pyo3(signature = (items=None, /, **named))]
+    fn update(
+        &self,
+        py: Python<'_>,
+        items: Option<&Object<'_>>,
+        named: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<()> {
+        let mut entries = Vec::new();
+        for items in items.into_iter().chain(named.map(Bound::as_any)) {
+            entries.append(&mut self.encode_items(items)?);
+        }
+        self.put_all(py, &entries)
+    }
+
+    /// Return the value of `key`, storing `default` first if there is none.
+    ///
+    /// Of the processes that race to set one key, all get the winner's value.
+    #[pyo3(signature = (key, default=None, /))]
+    fn setdefault<'py>(&self, key: &Object<'py>, default: Option<Object<'py>>) -> PyResult<Object<'py>> {
+        self.look_up_or_put(key, default)
+    }
+
+    /// Add `amount` to the decimal integer at `key`, and return the sum. A missing key counts as 0.
+    ///
+    /// Outside a transaction, any number of processes add to one key without a conflict.
+    #[pyo3(signature = (key, /, amount=1))]
+    fn add(&self, py: Python<'_>, key: &Object<'_>, amount: i64) -> PyResult<i64> {
+        let key = self.format.key(key)?;
+        self.call(py, |access, table| access.add(table, &key, amount))
+    }
+
+    /// Set `key` to `new` if its value is `expected`, and return whether it was.
+    ///
+    /// None is no value: as `expected` it matches a missing key, and as `new` it removes the key.
+    /// JSON values are compared once decoded, so None also matches a stored null.
+    #[pyo3(signature = (key, /, expected, new))]
+    fn compare_and_swap(
+        &self,
+        py: Python<'_>,
+        key: &Object<'_>,
+        expected: Option<&Object<'_>>,
+        new: Option<&Object<'_>>,
+    ) -> PyResult<bool> {
+        self.swap(py, key, expected, new)
+    }
+
+    fn __delitem__(&self, py: Python<'_>, key: &Object<'_>) -> PyResult<()> {
+        if self.remove(py, key)? { Ok(()) } else { Err(missing(key)) }
+    }
+
+    /// Remove `key` if it is there. Unlike `del`, this reads nothing, so it never conflicts.
+    #[pyo3(signature = (key, /))]
+    fn discard(&self, py: Python<'_>, key: &Object<'_>) -> PyResult<()> {
+        let key = self.format.key(key)?;
+        self.call(py, |access, table| access.write(table, &key, None))
+    }
+
+    /// Remove `key` and return its value. If there is none, return `default` or raise KeyError.
+    ///
+    /// Of the processes that race to pop one key, exactly one gets the value.
+    #[pyo3(signature = (key, /, default=Fallback(None)))]
+    fn pop<'py>(&self, key: &Object<'py>, default: Fallback) -> PyResult<Object<'py>> {
+        let (py, encoded) = (key.py(), self.format.key(key)?);
+        let popped = self.take(py, |transaction, table| {
+            Ok(transaction.get(table, &encoded)?.map(|value| (encoded.to_vec(), value)))
+        })?;
+        let value = popped.map(|(_, value)| value).or(default.0);
+        value.map(|value| value.into_bound(py)).ok_or_else(|| missing(key))
+    }
+
+    /// Remove and return the pair with the lowest key, or the highest. Raise KeyError if empty.
+    #[pyo3(signature = (*, last=false))]
+    fn popitem(&self, py: Python<'_>, last: bool) -> PyResult<Pair> {
+        let popped = self.take(py, |transaction, table| match last {
+            true => transaction.last(table),
+            false => transaction.first(table),
+        })?;
+        popped.ok_or_else(|| PyKeyError::new_err("popitem(): the table is empty"))
+    }
+
+    /// Remove the keys from `start` up to, but without, `stop` in one commit. Return their number.
+    fn delete_range(
+        &self,
+        py: Python<'_>,
+        start: Option<&Object<'_>>,
+        stop: Option<&Object<'_>>,
+    ) -> PyResult<u64> {
+        self.call_on_range(py, start, stop, |access, table, range| {
+            gil::release();
+            access.delete_range(table, range)
+        })
+    }
+
+    /// Remove every key, in one commit.
+    fn clear(&self, py: Python<'_>) -> PyResult<()> {
+        self.delete_range(py, None, None).map(drop)
+    }
+
+    /// Iterate over the (key, value) pairs from `start` up to, but without, `stop`.
+    ///
+    /// None is no bound. With `reverse`, the same pairs come highest first.
+    #[pyo3(signature = (start=None, stop=None, *, reverse=false))]
+    fn range(
+        &self,
+        py: Python<'_>,
+        start: Option<&Object<'_>>,
+        stop: Option<&Object<'_>>,
+        reverse: bool,
+    ) -> PyResult<Entries> {
+        let entries =
+            self.call_on_range(py, start, stop, |access, table, range| Ok(access.range(table, range)))?;
+        Ok(Entries::new(py, self, entries, Part::Pair, reverse))
+    }
+
+    /// Iterate over the (key, value) pairs whose keys begin with `prefix`.
+    #[pyo3(signature = (prefix, /, *, reverse=false))]
+    fn prefix(&self, py: Python<'_>, prefix: &Object<'_>, reverse: bool) -> PyResult<Entries> {
+        let prefix = self.format.key(prefix)?;
+        let entries = self.call(py, |access, table| Ok(access.prefix(table, &prefix)))?;
+        Ok(Entries::new(py, self, entries, Part::Pair, reverse))
+    }
+
+    fn __iter__(&self, py: Python<'_>) -> PyResult<Entries> {
+        self.every_key(py, false)
+    }
+
+    /// Iterate over the keys, highest first.
+    fn __reversed__(&self, py: Python<'_>) -> PyResult<Entries> {
+        self.every_key(py, true)
+    }
+
+    /// Return a view of the keys.
+    fn keys<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        view(this, "Keys")
+    }
+
+    /// Return a view of the values, in the order of their keys.
+    fn values<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        view(this, "Values")
+    }
+
+    /// Return a view of the (key, value) pairs.
+    fn items<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        view(this, "Items")
+    }
+
+    /// Begin to watch for commits to this table, by any process.
+    ///
+    /// Watch, then look at the table, then wait: no change is missed in between.
+    fn watch(&self, py: Python<'_>) -> PyResult<Watcher> {
+        if !matches!(self.source, Source::Live) {
+            return Err(invalid(py, "a snapshot or transaction sees no commits; watch the database's table"));
+        }
+        let watcher = self.call(py, |_, table| Ok(table.watch()?))?;
+        Ok(Watcher::new(self.handle.registry.keep(py, watcher)))
+    }
+
+    fn __eq__(&self, py: Python<'_>, other: &Bound<'_, PyMapping>) -> PyResult<bool> {
+        let dict = py.get_type::<PyDict>();
+        let ours = dict.call1((self.range(py, None, None, false)?,))?;
+        ours.eq(dict.call1((other.call_method0("items")?,))?)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        self.reduce(py, Some(&self.name))
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        let (class, Self { name, handle, .. }) = (this.get_type().name()?, this.get());
+        let state = if handle.registry.is_closed(this.py()) { "closed " } else { "" };
+        Ok(format!("<{state}latchwork.{class} {name:?} in {}>", handle.path.display()))
+    }
+}
+
+impl Table {
+    pub fn open(py: Python<'_>, handle: Arc<Handle>, name: &str, format: Format) -> PyResult<Self> {
+        let stored = Arc::new(handle.table(py, name)?);
+        Ok(Self { handle, stored, name: name.into(), format, source: Source::Live })
+    }
+
+    /// The same table, as `source` has it.
+    pub fn seen_through(&self, source: Source) -> Self {
+        Self { source, ..self.clone() }
+    }
+
+    /// How another process opens the table `name` of this database, or the database itself.
+    pub fn reduce<'py>(&self, py: Python<'py>, name: Option<&str>) -> PyResult<Bound<'py, PyTuple>> {
+        if !matches!(self.source, Source::Live) {
+            return Err(PyTypeError::new_err(
+                "cannot pickle a transaction or snapshot; pass the database instead",
+            ));
+        }
+        let (Handle { path, settings, .. }, Format { keys, values }) = (&*self.handle, self.format);
+        self.call(py, |_, _| Ok(()))?;
+        let reopen = py.import("latchwork._pickling")?.getattr("reopen")?;
+        (reopen, (path.as_os_str(), settings, name, keys.name(), values.name())).into_pyobject(py)
+    }
+
+    fn every_key(&self, py: Python<'_>, reverse: bool) -> PyResult<Entries> {
+        let entries = self.call(py, |access, table| Ok(access.range(table, EVERYTHING)))?;
+        Ok(Entries::new(py, self, entries, Part::Key, reverse))
+    }
+}
+
+/// An optional argument for which None is a value like any other.
+struct Fallback(Option<Py<PyAny>>);
+
+impl FromPyObject<'_, '_> for Fallback {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        Ok(Self(Some(object.to_owned().unbind())))
+    }
+}
+
+#[cold]
+fn missing(key: &Object<'_>) -> PyErr {
+    PyKeyError::new_err(key.clone().unbind())
+}
+
+fn view<'py>(table: &Bound<'py, Table>, class: &str) -> PyResult<Object<'py>> {
+    table.py().import("latchwork._views")?.call_method1(class, (table,))
+}

@@ -1,0 +1,141 @@
+//! Transactions: those that the user ends, and those that `transact` runs.
+
+use std::mem::replace;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+
+use crate::failure::{Failure, invalid};
+use crate::gil;
+use crate::scope::Scope;
+use crate::source::{Shared, Source};
+use crate::table::Table;
+
+/// Reads and writes, over any tables, that take effect together or not at all.
+///
+/// It sees the database as of its beginning, with its own writes. As a context manager it commits,
+/// or rolls back on an exception.
+#[pyclass(module = "latchwork", frozen, mapping, extends = Scope)]
+pub struct Transaction {
+    shared: Arc<Shared>,
+    /// Whether it is `transact` that ends it.
+    is_managed: bool,
+}
+
+impl Transaction {
+    pub fn begin<'py>(py: Python<'py>, main: &Table) -> PyResult<Bound<'py, Self>> {
+        let transaction = main.handle.call(py, |db| Ok(db.begin()?))?;
+        Self::wrap(py, main, transaction, false)
+    }
+
+    fn wrap<'py>(
+        py: Python<'py>,
+        main: &Table,
+        transaction: latchwork::Transaction,
+        is_managed: bool,
+    ) -> PyResult<Bound<'py, Self>> {
+        let shared = Shared::new(main.handle.registry.keep(py, transaction));
+        let main = main.seen_through(Source::Transaction(Arc::clone(&shared)));
+        Bound::new(py, Scope::over(main).add_subclass(Self { shared, is_managed }))
+    }
+
+    fn check_unmanaged(&self, py: Python<'_>) -> PyResult<()> {
+        match self.is_managed {
+            true => {
+                Err(invalid(py, "`transact` ends this transaction; return to commit, or raise to roll back"))
+            }
+            false => Ok(()),
+        }
+    }
+}
+
+#[pymethods]
+impl Transaction {
+    /// Make the writes visible together, and end the transaction.
+    ///
+    /// Raise ConflictError, having written nothing, if a key or range that it read has changed.
+    fn commit(&self, py: Python<'_>) -> PyResult<()> {
+        self.check_unmanaged(py)?;
+        let transaction = self.shared.borrow(py)?.into_inner();
+        gil::call(py, || {
+            // It may have any number of writes.
+            gil::release();
+            Ok(transaction.commit()?)
+        })
+    }
+
+    /// Forget the writes, and end the transaction. If it has ended, do nothing.
+    fn rollback(&self, py: Python<'_>) -> PyResult<()> {
+        self.check_unmanaged(py).map(|()| self.shared.transaction.end(py))
+    }
+
+    fn __enter__<'py>(this: Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
+        this.get().check_unmanaged(this.py())?;
+        drop(this.get().shared.borrow(this.py())?);
+        Ok(this)
+    }
+
+    #[pyo3(signature = (kind, _error, _traceback, /))]
+    fn __exit__(
+        &self,
+        py: Python<'_>,
+        kind: &Bound<'_, PyAny>,
+        _error: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        if kind.is_none() && !self.shared.transaction.has_ended(py) {
+            self.commit(py)
+        } else {
+            self.rollback(py)
+        }
+    }
+}
+
+/// Calls `function` with a transaction until that commits or the function raises.
+pub fn transact(main: &Table, function: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+    let (py, function) = (function.py(), function.as_unbound());
+    // Python's objects stay out here, so that none is dropped without the lock.
+    let mut outcome = Ok(py.None());
+    let finished = main.handle.call(py, |db| {
+        let finished = db.transact(|transaction| {
+            // Python may keep what it is given, so it gets the transaction itself, in exchange.
+            let stand_in = db.begin()?;
+            gil::holding(|py| {
+                outcome = attempt(py, main, function, replace(transaction, stand_in), transaction);
+                if outcome.is_ok() { Ok(()) } else { Err(Failure::Abandoned) }
+            })
+        });
+        match finished {
+            Err(Failure::Abandoned) => Ok(()),
+            other => other,
+        }
+    });
+    finished.and(outcome)
+}
+
+/// Lends `transaction` to `function`, then puts it in `home`.
+fn attempt(
+    py: Python<'_>,
+    main: &Table,
+    function: &Py<PyAny>,
+    transaction: latchwork::Transaction,
+    home: &mut latchwork::Transaction,
+) -> PyResult<Py<PyAny>> {
+    let lent = Transaction::wrap(py, main, transaction, true)?;
+    let returned = function.call1(py, (&lent,));
+    let shared = &lent.get().shared;
+    let recovered = shared.borrow(py).map(|loan| *home = loan.into_inner());
+    shared.transaction.end(py);
+    let returned = returned?;
+    // Their bodies have not run, so the transaction would seem to succeed and do nothing.
+    let kind = returned.bind(py).get_type();
+    if ["coroutine", "generator", "async_generator"].contains(&kind.name()?.to_str()?)
+        && kind.module()? == "builtins"
+    {
+        return Err(pyo3::exceptions::PyTypeError::new_err(format!(
+            "the function given to `transact` returned a {}, which would run after the commit; use a plain function",
+            kind.name()?
+        )));
+    }
+    recovered.map(|()| returned)
+}

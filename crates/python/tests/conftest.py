@@ -1,0 +1,53 @@
+import os
+import signal
+
+import pytest
+
+import latchwork
+from support import FORK, until
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "test.db"
+
+
+@pytest.fixture
+def db(path):
+    with latchwork.open(path) as db:
+        yield db
+
+
+def check_for_ever(db):
+    while True:
+        db.check()
+
+
+@pytest.fixture
+def blocker(db):
+    """A process that is stopped while it keeps all commits waiting. Kill it to let them through."""
+    db.table("ballast").put_many((f"{n}", "x" * 100) for n in range(5000))
+    process = FORK.Process(target=check_for_ever, args=(db,))
+    process.start()
+
+    def is_caught(probe):
+        os.kill(process.pid, signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        try:
+            probe.table("ballast")["probe"] = ""
+        except latchwork.WaitTimeoutError as error:
+            if "large commit" in str(error):
+                return True
+        except latchwork.OutcomeUnknownError:
+            pass  # It was stopped while it synced the log.
+        os.kill(process.pid, signal.SIGCONT)
+        return False
+
+    try:
+        with latchwork.open(db.path, timeout=0.2) as probe:
+            until(lambda: process.pid in probe.stat()["processes"])
+            until(lambda: is_caught(probe))
+        yield process
+    finally:
+        process.kill()
+        process.join()

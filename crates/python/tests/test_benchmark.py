@@ -1,0 +1,36 @@
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT
+
+BENCHES = ROOT / "crates/python/benches"
+
+
+def test_the_benchmark_replaces_its_table_and_leaves_nothing_behind(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("Before.\n<!-- python:table -->\nstale\n<!-- /python:table -->\nAfter.\n")
+    options = ["--processes=2", "--seconds=0.02", "--repeats=1", "--keys=100", f"--dir={tmp_path}"]
+    subprocess.run([sys.executable, BENCHES / "compare.py", *options, f"--page={page}"], check=True)
+    text = page.read_text()
+    assert text.startswith("Before.\n<!-- python:table -->\n| ")
+    assert text.endswith("\n<!-- /python:table -->\nAfter.\n")
+    assert ("stale" in text, text.count(" | 2 | ")) == (False, 4)
+    assert list(tmp_path.iterdir()) == [page]
+
+
+def test_the_audit_notices_lost_puts_and_wrong_values(path, monkeypatch):
+    monkeypatch.syspath_prepend(BENCHES)
+    import runs
+    import stores
+
+    store, contents = stores.Latchwork(path, durable=False), runs.make_contents(10)
+    with store.connect() as connection:
+        connection.load(dict.fromkeys(contents, b"wrong"))
+    with pytest.raises(runs.AuditError, match="failed"):
+        runs.time_gets(store, contents, 1, 0.01, in_snapshot=False)
+    real = stores.Connection
+    monkeypatch.setattr(stores, "Connection", lambda _put, *others: real(lambda *_: None, *others))
+    with pytest.raises(runs.AuditError, match="lost a put"):
+        runs.time_puts(store, contents, 1, 0.01)
