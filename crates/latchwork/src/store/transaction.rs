@@ -16,6 +16,7 @@ use crate::{Error, Result};
 
 /// What a transaction and its iterators have read.
 pub struct Reads {
+    /// Never held through a wait: a binding may lock it while it holds its interpreter's lock.
     seen: Mutex<Seen>,
 }
 
@@ -228,6 +229,10 @@ impl Transaction {
         let engine = self.snapshot.engine()?;
         let mut seen = self.reads.seen();
         let mut ended = Ended { commit: None, sync_needed: seen.deferred_sync.take().unwrap_or_default() };
+        // The commit may wait, and an iterator on another thread must not wait for the mutex meanwhile.
+        let has_iterators = Arc::strong_count(&self.reads) > 1;
+        let spans = if has_iterators { seen.spans.clone() } else { std::mem::take(&mut seen.spans) };
+        drop(seen);
         if keep_writes && !self.writes.is_empty() {
             let writes = self.writes.iter().map(|(key, value)| Write {
                 key,
@@ -240,7 +245,7 @@ impl Transaction {
                     .iter()
                     .map(|(table, is_put_in)| (table, *is_put_in))
                     .collect::<SmallVec<[_; 2]>>(),
-                reads: &seen.spans,
+                reads: &spans,
                 snapshot: self.snapshot.position(),
                 durability: self.durability,
             };
