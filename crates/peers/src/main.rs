@@ -1,6 +1,9 @@
 //! `peers`: measures latchwork beside other systems, and writes the tables and plots.
 //! `docs/benchmarks.md` has the method and each peer's settings.
 
+// `check` lints while it builds.
+#![cfg_attr(clippy, deny(warnings))]
+
 mod catalog;
 mod fixtures;
 mod locks;

@@ -1,5 +1,8 @@
 //! Runs every engine for a moment, and checks the report on results that are known.
 
+// `check` lints while it builds.
+#![cfg_attr(clippy, deny(warnings))]
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;

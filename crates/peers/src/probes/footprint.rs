@@ -99,7 +99,7 @@ pub fn command(fixtures: &Fixtures, directory: &Path) -> Result<[f64; 2]> {
         let began = Instant::now();
         let value = run(&["get", "db", &format!("key{row}")])?;
         *time = micros(began.elapsed());
-        verify!(value == format!("value{row}").as_bytes(), "`latchwork get` printed a wrong value");
+        verify!(value == format!("value{row}\n").as_bytes(), "`latchwork get` printed a wrong value");
     }
     times.sort_by(f64::total_cmp);
     Ok([times[RUNS / 2], times[RUNS - 1]])

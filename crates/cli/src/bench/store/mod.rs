@@ -46,7 +46,7 @@ pub struct Engine {
 /// A store as one process holds it.
 pub trait Store: Sync {
     fn session(&self) -> Result<Box<dyn Session + '_>>;
-    /// The size of the data on disk, without logs.
+    /// The size of the data on disk, without logs or journals.
     fn data_bytes(&self) -> Result<u64>;
     /// Finishes the background work that a load left.
     fn settle(&self) -> Result<()> {

@@ -34,7 +34,8 @@ impl Store for Ours {
     }
 
     fn data_bytes(&self) -> Result<u64> {
-        Ok(self.db.stats()?.data_bytes)
+        // Not the figure of `stats`, which takes in the double-write file.
+        Ok(self.db.path().join("data").metadata()?.len())
     }
 
     fn settle(&self) -> Result<()> {
