@@ -1,0 +1,28 @@
+//! What the files survive: power cuts, failing calls, a full disk, damage and mixing.
+//!
+//! `docs/durability.md` says which promise each module tests.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod disk;
+mod guard;
+mod layout;
+mod model;
+mod sample;
+mod world;
+
+mod damage;
+mod faults;
+mod fixtures;
+mod full_disk;
+mod fuzz;
+mod layers;
+mod mixed_files;
+mod power_cuts;
+mod recovery_cost;
+mod structure;
+mod syncs;
+
+/// A broken promise, as a value, since some tests break the library on purpose and expect one.
+type Verdict<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;

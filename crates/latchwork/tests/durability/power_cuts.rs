@@ -1,0 +1,212 @@
+//! After a power cut, the state is a prefix of the history that holds every `Durable` commit.
+
+use std::collections::BTreeMap;
+use std::thread;
+
+use fastrand::Rng;
+use latchwork::testing::TestOptions;
+use latchwork::{Db, Durability, Error, Options, Table};
+
+use crate::disk::{Call, SECTOR, SimulatedDisk};
+use crate::guard::guarded;
+use crate::model::{self, Model, PATH};
+use crate::sample::{self, FIRST_SEGMENT, path_of};
+use crate::support::{seeds, sized};
+use crate::world::{self, World};
+use crate::{Verdict, layout};
+
+/// A database's life, with crashes that it goes on from, and many more that are tried on copies.
+pub fn life(disk: &SimulatedDisk, seed: u64) -> Verdict {
+    let mut world = World::new(disk, seed);
+    for _ in 0..120 {
+        world.step()?;
+        for _ in 0..(world.moments() + world.rng.usize(..8)) / 8 {
+            world.audit()?;
+        }
+        // Steps with more I/O are likelier to be cut short.
+        if world.rng.usize(..200) < world.moments().min(30) {
+            world.crash();
+        }
+    }
+    world.verify()?;
+    world.step_to_close()?;
+    world.audit()
+}
+
+/// A creation that is cut short again and again, and the first commits after it.
+pub fn birth(disk: &SimulatedDisk, seed: u64) -> Verdict {
+    let mut world = World::new(disk, seed);
+    for _ in 0..world.rng.u8(..5) {
+        world.step()?;
+        world.crash();
+    }
+    (0..3).try_for_each(|_| world.step().and_then(|()| world.audit()))
+}
+
+/// A backup is missing or whole at any moment, and there for good, with no log, once it has returned.
+pub fn backup(disk: &SimulatedDisk, seed: u64) -> Verdict {
+    const COPY: &str = "/backups/today/db";
+    let db = model::open(disk)?;
+    let (model, disk) = (sample::fill(&db, seed, 10), disk.clone().recording());
+    db.backup(COPY)?;
+    let moments = disk.take_moments();
+    let last = moments.len() - 1;
+    for index in (0..last).chain([last; 8]) {
+        let image = disk.cut(&moments[index].image);
+        match image.list(COPY) {
+            Err(_) if index < last => continue,
+            Ok(names) if names == ["data", "log.control"] => {}
+            other => return Err(format!("the backup holds {other:?}").into()),
+        }
+        let copy = model::options(&disk.sibling(image)).create(false).open(COPY)?;
+        if Model::read(&copy)? != model {
+            return Err("the backup differs".into());
+        }
+        world::check(&copy, &model)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn state_after_a_power_cut_is_a_prefix_with_every_durable_commit() {
+    let (mut cuts, mut calls) = (0, BTreeMap::<Call, u64>::new());
+    for seed in seeds(u64::MAX) {
+        let disk = SimulatedDisk::new(seed);
+        guarded(&format!("seed {seed}"), {
+            let disk = disk.clone();
+            move || life(&disk, seed)
+        });
+        let ledger = disk.ledger();
+        ledger.calls.iter().for_each(|(&call, count)| *calls.entry(call).or_default() += count);
+        cuts += ledger.power_cuts;
+        if cuts >= sized(2000, 100_000) {
+            break;
+        }
+    }
+    println!("{cuts} power cuts; calls: {calls:?}");
+    for call in [Call::Rename, Call::Remove, Call::Allocate, Call::Punch] {
+        assert!(calls.contains_key(&call), "the workload never reached {call:?}");
+    }
+}
+
+#[test]
+fn creation_can_be_cut_short_any_number_of_times() {
+    for seed in seeds(sized(200, 5000)) {
+        guarded(&format!("seed {seed}"), move || birth(&SimulatedDisk::new(seed), seed));
+    }
+}
+
+#[test]
+fn backup_is_whole_or_missing_after_a_power_cut() {
+    for seed in seeds(sized(3, 50)) {
+        guarded(&format!("seed {seed}"), move || backup(&SimulatedDisk::new(seed), seed));
+    }
+}
+
+/// Takes the next number and makes a key of it, in one commit.
+fn append(db: &Db, durability: Durability, len: usize) -> Result<u32, Error> {
+    let table = db.table("numbers")?;
+    db.transact(|transaction| {
+        transaction.set_durability(durability);
+        let last = transaction.get(&table, "")?;
+        let number = last.map_or(0, |last| u32::from_be_bytes(last.try_into().unwrap())) + 1;
+        transaction.put(&table, "", number.to_be_bytes())?;
+        transaction.put(&table, number.to_be_bytes(), vec![number as u8; len])?;
+        Ok(number)
+    })
+}
+
+/// How many numbers `append` has taken. Each must have its key, and no other may.
+fn count_appended(db: &Db) -> Verdict<u32> {
+    let entries = db.table("numbers")?.iter().collect::<Result<Vec<_>, _>>()?;
+    let Some(((_, last), rest)) = entries.split_first() else { return Ok(0) };
+    assert_eq!(*last, (rest.len() as u32).to_be_bytes());
+    for (number, (key, value)) in (1u32..).zip(rest) {
+        assert!(*key == number.to_be_bytes() && value.iter().all(|&byte| byte == number as u8));
+    }
+    assert_eq!(db.check()?.problems, [""; 0]);
+    Ok(rest.len() as u32)
+}
+
+fn crowd(seed: u64) -> Verdict {
+    let disk = SimulatedDisk::new(seed).recording();
+    let options =
+        Options::new().cache_size(256 << 10).log_sizes(64 << 10, 64 << 10).checkpoint_every(64 << 10);
+    let db = options.disk(disk.shared()).open(PATH)?;
+    let writer = |index: u64| {
+        let (mut rng, mut acknowledged) = (Rng::with_seed(seed << 8 | index), Vec::new());
+        for _ in 0..60 {
+            let durability = if rng.bool() { Durability::Durable } else { Durability::Relaxed };
+            let len = if rng.u8(..20) == 0 { 20_000 } else { rng.usize(..1500) };
+            let number = append(&db, durability, len).unwrap();
+            if durability == Durability::Durable {
+                acknowledged.push((disk.calls(), number));
+            }
+        }
+        acknowledged
+    };
+    let acknowledged: Vec<_> = thread::scope(|scope| {
+        let writers: Vec<_> = (0..6).map(|index| scope.spawn(move || writer(index))).collect();
+        writers.into_iter().flat_map(|writer| writer.join().unwrap()).collect()
+    });
+    db.close()?;
+    let (moments, mut rng) = (disk.take_moments(), Rng::with_seed(seed));
+    for moment in (0..80).map(|_| &moments[rng.usize(..moments.len())]) {
+        let copy = disk.sibling(disk.cut(&moment.image));
+        let db = model::open(&copy)?;
+        let owed = acknowledged.iter().filter(|(calls, _)| *calls <= moment.calls).map(|&(_, number)| number);
+        assert!(count_appended(&db)? >= owed.max().unwrap_or(0), "a durable commit is lost");
+        copy.kill(db);
+    }
+    Ok(())
+}
+
+#[test]
+fn concurrent_writers_and_background_upkeep_leave_a_prefix() {
+    for seed in seeds(sized(3, 60)) {
+        guarded(&format!("seed {seed}"), move || crowd(seed));
+    }
+}
+
+#[test]
+fn durable_delete_holds_even_if_a_relaxed_one_left_it_nothing_to_do() {
+    let deletes: [fn(&Table); 2] =
+        [|table| table.delete("key").unwrap(), |table| _ = table.delete_range(..).unwrap()];
+    for delete in deletes {
+        let disk = SimulatedDisk::new(0);
+        let table = model::open(&disk).unwrap().table("t").unwrap();
+        table.put("key", "value").unwrap();
+        table.with_durability(Durability::Relaxed).delete("key").unwrap();
+        delete(&table);
+        let after_cut = model::open(&disk.sibling(disk.cut(&disk.image()))).unwrap();
+        assert_eq!(after_cut.table("t").unwrap().get("key").unwrap(), None);
+    }
+}
+
+/// The later commits lie intact behind a hole, and new ones of the same size grow right up to them.
+#[test]
+fn commits_cut_with_a_torn_tail_never_return() {
+    // Its writes are not rounded up to blocks, so none wipes the old records out.
+    let disk = SimulatedDisk::new(0);
+    let write = |db: &Db, keys: std::ops::Range<u8>, byte: u8| {
+        let table = db.table("t").unwrap().with_durability(Durability::Relaxed);
+        keys.for_each(|key| table.put([key], [byte; 700]).unwrap());
+        db.sync().unwrap();
+    };
+    let read = |db: &Db| db.table("t").unwrap().iter().map(|entry| entry.unwrap().1[0]).collect::<Vec<_>>();
+    let (db, segment) = (model::open(&disk).unwrap(), path_of(FIRST_SEGMENT));
+    write(&db, 0..1, 1);
+    write(&db, 1..10, 2);
+    disk.kill(db);
+    let records = layout::records(&disk.image().read(&segment));
+    disk.restore(disk.image().with_bytes(&segment, records[1].start.next_multiple_of(SECTOR), &[0; SECTOR]));
+
+    let db = model::open(&disk).unwrap();
+    assert_eq!(read(&db), [1]);
+    write(&db, 1..8, 3);
+    disk.kill(db);
+    assert_eq!(layout::records(&disk.image().read(&segment)), records, "the old records do not follow on");
+
+    disk.restore(disk.cut(&disk.image()));
+    assert_eq!(read(&model::open(&disk).unwrap()), [1, 3, 3, 3, 3, 3, 3, 3]);
+}

@@ -1,0 +1,40 @@
+//! A small database with every kind of page in it, for tests to spoil.
+
+use fastrand::Rng;
+use latchwork::Db;
+use latchwork::testing::TestOptions;
+
+use crate::disk::{Image, SimulatedDisk};
+use crate::model::{self, Commit, Model, PATH};
+
+pub const FIRST_SEGMENT: &str = "log.0000000000000000";
+
+pub fn path_of(name: &str) -> String {
+    format!("{PATH}/{name}")
+}
+
+/// Runs `count` random commits, and syncs.
+pub fn fill(db: &Db, seed: u64, count: usize) -> Model {
+    let mut rng = Rng::with_seed(seed);
+    (0..count).for_each(|_| Commit::random(&mut rng).run(db).unwrap());
+    db.sync().unwrap();
+    Model::read(db).unwrap()
+}
+
+pub fn closed(seed: u64) -> (Image, Model) {
+    let disk = SimulatedDisk::new(seed);
+    let db = model::open(&disk).unwrap();
+    let model = fill(&db, seed, 60);
+    db.close().unwrap();
+    (disk.image(), model)
+}
+
+/// One that has had no checkpoint, with all its log in the first segment.
+pub fn crashed(seed: u64) -> (Image, Model) {
+    let disk = SimulatedDisk::new(seed);
+    let options = model::options(&disk).log_sizes(64 << 10, 16 << 20).checkpoint_every(16 << 20);
+    let db = options.cache_size(4 << 20).open(PATH).unwrap();
+    let model = fill(&db, seed, 40);
+    disk.kill(db);
+    (disk.image(), model)
+}

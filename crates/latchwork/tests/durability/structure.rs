@@ -1,0 +1,136 @@
+//! A broken tree whose checksums are all good: `check` notices, and other calls report it.
+
+use latchwork::Db;
+
+use crate::disk::SimulatedDisk;
+use crate::layout::{self, PAGE_HEADER, number, set_number};
+use crate::model;
+use crate::sample::path_of;
+
+const MAP: usize = 0;
+const ROOT: usize = 1;
+// Offsets in a page: see `tree/node.rs` and `tree/space.rs`.
+const LEVEL: usize = 1;
+const COUNT: usize = 2;
+const SLOTS: usize = 40;
+const BITS: usize = 16;
+
+/// A data file with a root over leaves, and two values on overflow pages at the start of the first.
+struct Data(Vec<u8>);
+
+impl Data {
+    fn page(&mut self, page: usize) -> &mut [u8] {
+        &mut self.0[layout::block_of(page)][PAGE_HEADER..]
+    }
+
+    /// Where the value of a cell lies in its page.
+    fn value_at(&mut self, page: usize, index: usize) -> usize {
+        let slot = &self.page(page)[SLOTS + 8 * index..];
+        (number(slot, 4, 2) + 10 + number(slot, 6, 2)) as usize
+    }
+
+    /// The page that a cell links to. Links leave the maps out of their count.
+    fn link(&mut self, page: usize, index: usize) -> usize {
+        let at = self.value_at(page, index);
+        number(self.page(page), at, 4) as usize + 1
+    }
+
+    fn set_link(&mut self, page: usize, index: usize, to: usize) {
+        let at = self.value_at(page, index);
+        set_number(self.page(page), at, 4, to as u64 - 1);
+    }
+
+    fn leaf(&mut self, index: usize) -> usize {
+        self.link(ROOT, index)
+    }
+
+    fn flip_allocation(&mut self, page: usize) {
+        self.page(MAP)[BITS + (page - 1) / 8] ^= 1 << ((page - 1) % 8);
+    }
+}
+
+fn spoiled(spoil: fn(&mut Data)) -> Db {
+    let disk = SimulatedDisk::new(0);
+    let db = model::open(&disk).unwrap();
+    let table = db.table("t").unwrap();
+    (0..100u32)
+        .for_each(|key| table.put(key.to_be_bytes(), vec![7; if key < 2 { 5000 } else { 300 }]).unwrap());
+    drop((table, db));
+
+    let mut data = Data(disk.image().read(path_of("data")));
+    spoil(&mut data);
+    let identity = layout::identity(&data.0);
+    for page in layout::written_pages(&data.0) {
+        layout::seal_block(&mut data.0[layout::block_of(page)], identity, page);
+    }
+    let forged = disk.sibling(disk.image().with_file(path_of("data"), &data.0));
+    model::open(&forged).unwrap()
+}
+
+fn problems_after(spoil: fn(&mut Data)) -> Vec<String> {
+    spoiled(spoil).check().unwrap().problems
+}
+
+#[track_caller]
+fn expect(problem: &str, spoil: fn(&mut Data)) {
+    let problems = problems_after(spoil);
+    let names_it = |found: &String| found.contains(problem) && found.contains("/data: damaged at offset");
+    assert!(problems.iter().any(names_it), "{problems:?}");
+}
+
+#[test]
+fn resealing_alone_breaks_nothing() {
+    assert_eq!(problems_after(|_| {}), [""; 0]);
+}
+
+#[test]
+fn check_notices_keys_out_of_order() {
+    expect("has keys out of order", |data| {
+        let leaf = data.leaf(1);
+        data.page(leaf)[SLOTS..SLOTS + 16].rotate_left(8);
+    });
+}
+
+#[test]
+fn check_notices_a_malformed_page() {
+    expect("is malformed", |data| {
+        let leaf = data.leaf(1);
+        data.page(leaf)[COUNT] -= 1;
+    });
+}
+
+#[test]
+fn check_notices_a_version_from_the_future() {
+    expect("newer than the log", |data| {
+        let leaf = data.leaf(1);
+        let cell = number(data.page(leaf), SLOTS + 4, 2) as usize;
+        set_number(data.page(leaf), cell, 8, 1 << 40);
+    });
+}
+
+#[test]
+fn check_notices_wrong_links() {
+    expect("other fences than its parent", |data| {
+        let (first, second) = (data.leaf(1), data.leaf(2));
+        data.set_link(ROOT, 1, second);
+        data.set_link(ROOT, 2, first);
+    });
+    expect("is linked to twice", |data| data.set_link(ROOT, 1, ROOT));
+    expect("is linked to, but is free", |data| data.set_link(ROOT, 1, 1 << 30));
+    expect("is at the wrong level", |data| data.page(ROOT)[LEVEL] += 1);
+}
+
+#[test]
+fn check_notices_a_page_that_is_not_used_exactly_once() {
+    expect("is linked to twice", |data| {
+        // The first cell is the catalog's.
+        let leaf = data.leaf(0);
+        let overflow = data.link(leaf, 1);
+        data.set_link(leaf, 2, overflow);
+    });
+    expect("is linked to, but is free", |data| {
+        let leaf = data.leaf(1);
+        data.flip_allocation(leaf);
+    });
+    expect("nothing links to it", |data| data.flip_allocation(25));
+}
