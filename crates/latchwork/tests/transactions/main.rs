@@ -13,6 +13,7 @@ mod growth;
 mod large;
 mod limits;
 mod peer;
+mod races;
 mod tables;
 mod timeouts;
 mod watch;
