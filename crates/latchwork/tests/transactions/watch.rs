@@ -50,7 +50,7 @@ fn reads_rollbacks_and_other_tables_end_no_wait() {
 fn a_commit_under_way_is_in_the_next_snapshot_or_ends_the_wait() {
     const POINTS: [&str; 6] =
         ["step.marked", "log.reserved", "log.copying", "step.applied", "large.closing", "large.step"];
-    for point in 0..POINTS.len() {
+    for (point, name) in POINTS.iter().enumerate() {
         let site = Site::new();
         let (db, table) = open(&site);
         let _earlier = table.watch().unwrap();
@@ -63,7 +63,7 @@ fn a_commit_under_way_is_in_the_next_snapshot_or_ends_the_wait() {
         resume(writer);
         let is_noticed =
             snapshot.contains_key(&table, "k").unwrap() || watcher.wait_for(Duration::ZERO).unwrap();
-        assert!(is_noticed, "missed at {}", POINTS[point]);
+        assert!(is_noticed, "missed at {name}");
     }
 }
 

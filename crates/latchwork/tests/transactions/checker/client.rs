@@ -7,6 +7,8 @@ use latchwork::{Db, Durability, Error, Iter, Snapshot, Table, Transaction};
 
 use super::history::{Event, History, SLOTS, Step, is_counter, now};
 
+type Bounds = (Bound<Vec<u8>>, Bound<Vec<u8>>);
+
 const TABLES: usize = 2;
 const KEYS: usize = SLOTS / TABLES;
 
@@ -119,7 +121,7 @@ impl Client {
         (slot, self.table(slot), self.mix.key(index))
     }
 
-    fn slots(&mut self) -> (Range<usize>, Table, (Bound<Vec<u8>>, Bound<Vec<u8>>)) {
+    fn slots(&mut self) -> (Range<usize>, Table, Bounds) {
         let (slot, table, _) = self.slot();
         let (base, start, longest) = (slot / KEYS * KEYS, slot % KEYS, [3, 12, KEYS][self.rng.usize(..3)]);
         let end = (start + self.rng.usize(..=longest)).min(KEYS);
