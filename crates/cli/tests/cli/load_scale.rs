@@ -89,7 +89,8 @@ fn memory_stays_flat_at_ten_times_the_file_size() {
     let scratch = Scratch::new();
     let [small, large] = [5_000, 50_000].map(|rows| {
         generate(&scratch, "input", 0..rows, 55);
-        let load = scratch.command(&format!("load db{rows} input --key id")).spawn();
+        // Both outgrow this pool, so that both need the buffer through which pages are written.
+        let load = scratch.command(&format!("load db{rows} input --key id --cache-size 2M")).spawn();
         peak_private_memory(vec![load.unwrap()])
     });
     assert!(large < small + (10 << 20), "{small} bytes for 5 MB, and {large} for 50 MB");

@@ -1,6 +1,9 @@
 //! `stat`, `check` and `backup`, on closed and on live databases.
 
+use std::fs::{DirEntry, File};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::{Value, json};
@@ -34,13 +37,31 @@ fn stat_shows_the_tables_the_counters_and_who_holds_the_oldest_snapshot() {
     }
 }
 
+/// How many regions in RAM are the database's. Each holds its lock file's path near its start.
+fn regions_of(db: &Path) -> usize {
+    let lock = db.canonicalize().unwrap().join("latchwork.lock");
+    let is_ours = |entry: &DirEntry| {
+        let mut start = [0; 4096];
+        entry.file_name().as_bytes().starts_with(b"latchwork-")
+            && File::open(entry.path()).and_then(|file| file.read_at(&mut start, 0)).is_ok()
+            && memchr::memmem::find(&start, lock.as_os_str().as_bytes()).is_some()
+    };
+    std::fs::read_dir("/dev/shm").unwrap().flatten().filter(is_ours).count()
+}
+
 #[test]
-fn a_command_on_a_closed_database_leaves_no_region_behind() {
+fn a_command_on_a_closed_database_leaves_no_shared_memory_behind() {
     let scratch = Scratch::new();
-    scratch.run("put db k v").ok();
-    let stats = stat(&scratch);
-    assert_eq!(stats["tables"][0]["entries"], 1);
-    assert!(stats["region"].as_str().is_none_or(|region| !std::fs::exists(region).unwrap()));
+    let db = scratch.open("db");
+    assert_eq!(regions_of(&scratch.path("db")), 1);
+    db.close().unwrap();
+    for args in
+        ["put db k v", "get db k", "get db absent", "incr db k", "scan db", "stat db", "backup db copy"]
+    {
+        assert!(scratch.run(args).0.status.code().is_some());
+        assert_eq!(regions_of(&scratch.path("db")), 0, "{args}");
+    }
+    assert_eq!(scratch.run("get copy k").ok(), "v\n");
 }
 
 #[test]
@@ -52,7 +73,7 @@ fn check_fails_on_damage_and_says_where_it_is() {
     assert!(scratch.run("check db").ok().starts_with("ok: 2000 entries"));
     for file in scratch.shell("grep -rl 'a fine value' db").ok().lines() {
         let bytes = std::fs::read(scratch.path(file)).unwrap();
-        let file = std::fs::File::options().write(true).open(scratch.path(file)).unwrap();
+        let file = File::options().write(true).open(scratch.path(file)).unwrap();
         let at = memchr::memmem::find(&bytes, b"a fine value").unwrap();
         file.write_all_at(b"a foul", at as u64).unwrap();
     }
