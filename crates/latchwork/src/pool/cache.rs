@@ -35,7 +35,7 @@ shared_struct! {
         pub starved: AtomicU32,
         /// Not zero while a failed sync of the page file has not been made good.
         pub failed: AtomicU32,
-        /// The pages that the file has space for: the first and the end, in units of 32 pages.
+        /// Pages that the file is known to have space for, as `space` packs them.
         pub claimed: AtomicU64,
         /// For the pool on its own: how many pages there are, and were at the last flush.
         pub page_count: AtomicU64,

@@ -47,6 +47,7 @@ pub use guards::{ReadGuard, WriteGuard};
 pub use handle::{Pool, Stats};
 pub use options::Options;
 pub(crate) use options::check_cache_size;
+pub(crate) use space::Era;
 pub use view::PageView;
 
 use crate::disk::format::{read, write};

@@ -1,7 +1,7 @@
 //! Disk space for pages: claiming it before they exist, giving it back, and verifying it.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::cache::Pages;
 use super::file::offset_of;
@@ -12,14 +12,38 @@ use crate::Result;
 const UNIT: u64 = 32;
 const MOST_AHEAD: u64 = 32;
 
+/// The last claim, kept to save system calls: from the top, its first unit (32 bits), its length in
+/// units (16), and its era (16). Every access is `SeqCst`, to stay on its side of a system call.
+#[derive(Clone, Copy)]
+struct Claimed(u64);
+
+/// Changes with each hole that is made. A claim holds for as long as its era does.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Era(u16);
+
+impl Claimed {
+    fn new(units: Range<u64>, era: Era) -> Self {
+        let len = (units.end - units.start).min(u16::MAX.into());
+        Self(units.start << 32 | len << 16 | u64::from(era.0))
+    }
+
+    fn covers(self, units: Range<u64>) -> bool {
+        let (first, len) = (self.0 >> 32, (self.0 >> 16) as u16);
+        first <= units.start && units.end <= first + u64::from(len)
+    }
+
+    fn era(self) -> Era {
+        Era(self.0 as u16)
+    }
+}
+
 impl Pages<'_> {
     /// Gives `pages` space in the file, so that writing them back cannot meet a full disk.
     pub fn claim(self, pages: Range<PageId>) -> Result<()> {
-        // Relaxed: it only remembers the last claim, to save system calls.
         let claimed = &self.cache.state.extent.claimed;
         let (first, end) = (pages.start.0 / UNIT, pages.end.0.div_ceil(UNIT));
-        let last = claimed.load(Relaxed);
-        if last >> 32 <= first && end <= last & u64::from(u32::MAX) {
+        let last = Claimed(claimed.load(SeqCst));
+        if last.covers(first..end) {
             return Ok(());
         }
         let file = &self.cache.file;
@@ -34,14 +58,29 @@ impl Pages<'_> {
         file.claim_double(self.batch_size().min(((end + ahead) * UNIT) as usize))?;
         let end =
             allocate(end + ahead).or_else(|error| if ahead > 0 { allocate(end) } else { Err(error) })?;
-        claimed.store(first << 32 | end, Relaxed);
+        let ours = Claimed::new(first..end, last.era()).0;
+        let _ =
+            claimed.fetch_update(SeqCst, SeqCst, |now| (Claimed(now).era() == last.era()).then_some(ours));
         Ok(())
+    }
+
+    pub fn era(self) -> Era {
+        Claimed(self.cache.state.extent.claimed.load(SeqCst)).era()
+    }
+
+    fn begin_era(self) {
+        let next = |now| Some(Claimed::new(0..0, Era(Claimed(now).era().0.wrapping_add(1))).0);
+        let _ = self.cache.state.extent.claimed.fetch_update(SeqCst, SeqCst, next);
     }
 
     /// Gives the space of unused `pages` back to the filesystem.
     pub fn punch(self, pages: Range<PageId>) -> Result<()> {
-        self.cache.state.extent.claimed.store(0, Relaxed);
-        self.cache.file.data().punch(offset_of(pages.start), offset_of(pages.end) - offset_of(pages.start))
+        let (start, end) = (offset_of(pages.start), offset_of(pages.end));
+        // Before, in case we die; and after, for a claim made in between.
+        self.begin_era();
+        let punched = self.cache.file.data().punch(start, end - start);
+        self.begin_era();
+        punched
     }
 
     /// Checks the file's copy of a page, unless a newer one is waiting to replace it.

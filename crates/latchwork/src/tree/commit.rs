@@ -188,17 +188,18 @@ impl<'a> Writer<'a> {
         overflow_pages: u32,
     ) -> Result<Attempt> {
         let mut wants: Wants<'a> = leaves.iter().map(|(leaf, _)| Want::from(leaf)).collect();
-        let mut extent = None;
+        let mut vacancy = None;
         if overflow_pages > 0 {
             let Some(free) = self.find_free(overflow_pages)? else { return Ok(Attempt::Again) };
-            for page in free.pages() {
+            for page in free.extent.pages() {
                 wants.push(self.want_blank(page, Heat::Warm)?);
             }
-            self.want_maps(free, &mut wants)?;
-            extent = Some(free);
+            self.want_maps(free.extent, &mut wants)?;
+            vacancy = Some(free);
         }
+        let extent = vacancy.map(|vacancy| vacancy.extent);
         let mut step = Step::new(self);
-        if !step.latch(&wants)? || extent.is_some_and(|extent| !step.allocate(extent)) {
+        if !step.latch(&wants)? || vacancy.is_some_and(|vacancy| !step.allocate(vacancy)) {
             return Ok(Attempt::Again);
         }
 

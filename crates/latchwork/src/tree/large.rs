@@ -15,7 +15,7 @@ use super::node::{CAPACITY, Node};
 use super::ops::{Draft, Part, Record};
 use super::overflow::{self, BYTES_PER_PAGE};
 use super::prune::Pruning;
-use super::space::{Extent, PageNo};
+use super::space::{PageNo, Vacancy};
 use super::step::{Step, Want, Wants};
 use super::writes::{self, Manner, Write};
 use super::{Access, kind};
@@ -144,18 +144,18 @@ impl<'a> Large<'a> {
             if tries == SUSPICIOUS_TRIES {
                 self.writer.expect_sound_shape()?;
             }
-            let extent = match first.overflow() {
+            let vacancy = match first.overflow() {
                 Some(value) => match self.writer.find_free(overflow::pages_for(value.len()))? {
                     None => continue,
                     found => found,
                 },
                 None => None,
             };
-            let Some((count, end)) = self.write_leaf(writes, extent)? else { continue };
+            let Some((count, end)) = self.write_leaf(writes, vacancy)? else { continue };
             kill_point!("large.step");
             after_step(end)?;
-            if let Some((extent, value)) = extent.zip(first.overflow()) {
-                for (page, bytes) in extent.pages().zip(value.chunks(BYTES_PER_PAGE)) {
+            if let Some((vacancy, value)) = vacancy.zip(first.overflow()) {
+                for (page, bytes) in vacancy.extent.pages().zip(value.chunks(BYTES_PER_PAGE)) {
                     after_step(self.write_overflow(page, bytes)?)?;
                 }
             }
@@ -165,8 +165,8 @@ impl<'a> Large<'a> {
     }
 
     /// Writes the first few of `writes`, and returns how many. An overflow value goes alone.
-    fn write_leaf(&self, writes: &[Write<'_>], extent: Option<Extent>) -> Result<Option<(usize, Lsn)>> {
-        let writer = self.writer;
+    fn write_leaf(&self, writes: &[Write<'_>], vacancy: Option<Vacancy>) -> Result<Option<(usize, Lsn)>> {
+        let (writer, extent) = (self.writer, vacancy.map(|vacancy| vacancy.extent));
         let mut wants = Wants::new();
         let leaf = writer.leaf(writes[0].target())?;
         wants.push(Want::from(&leaf));
@@ -175,7 +175,7 @@ impl<'a> Large<'a> {
         // A step that got through the gate before it closed may have come between.
         if !step.latch(&wants)?
             || !step.is_as_seen(0, &leaf)
-            || extent.is_some_and(|extent| !step.allocate(extent))
+            || vacancy.is_some_and(|vacancy| !step.allocate(vacancy))
         {
             return Ok(None);
         }

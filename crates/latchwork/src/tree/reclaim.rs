@@ -4,6 +4,8 @@
 //! 1. The redo point is the visible end: every change before it has marked its pages dirty.
 //! 2. A page's space goes back only if it was free at a redo point that is now durable. Redo then
 //!    never reads it: any later life of it begins with an image.
+//! 3. A hole is made only under the page's map, while that still shows it free. Whoever claimed the
+//!    space before that, and allocates the page after, sees a new era and claims it again.
 
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -11,8 +11,9 @@ use super::gate::Writer;
 use super::step::{Step, Want};
 use super::{Access, kind, overflow};
 use crate::disk::format::{read, write};
+use crate::os::kill_point;
 use crate::os::sync::{AtomicU32, AtomicU64};
-use crate::pool::{Heat, PAGE_SIZE, Page, PageId};
+use crate::pool::{Era, Heat, PAGE_SIZE, Page, PageId};
 use crate::shm::shared_struct;
 use crate::{Error, Result};
 
@@ -70,6 +71,11 @@ impl Extent {
         self.numbers().map(PageNo)
     }
 
+    /// From its first page to its last, with any map between them.
+    fn ids(self) -> Range<PageId> {
+        self.first.id()..PageId(PageNo(self.numbers().end - 1).id().0 + 1)
+    }
+
     /// Each map that covers some of it, with the bits there.
     pub fn in_maps(self) -> impl Iterator<Item = (PageId, Range<usize>)> {
         let Range { start, end } = self.numbers();
@@ -78,6 +84,21 @@ impl Extent {
             let base = map * GROUP;
             (map_id(map as u32), start.max(base) - base..end.min(base + GROUP) - base)
         })
+    }
+}
+
+/// Pages that looked free, and were given space in the file.
+#[derive(Clone, Copy)]
+pub struct Vacancy {
+    pub extent: Extent,
+    era: Era,
+}
+
+impl Vacancy {
+    /// Whether the pages still have their space, or could be given it again. The caller holds their
+    /// maps, so nobody gives it back from here on.
+    pub fn has_space(self, access: Access<'_>) -> bool {
+        access.pages().era() == self.era || access.pages().claim(self.extent.ids()).is_ok()
     }
 }
 
@@ -163,8 +184,8 @@ impl Access<'_> {
 }
 
 impl Writer<'_> {
-    /// Pages that looked free, and have space in the file. `None` if the step must be tried again.
-    pub(super) fn find_free(self, count: u32) -> Result<Option<Extent>> {
+    /// Room for a run of `count` pages. `None` if the step must be tried again.
+    pub(super) fn find_free(self, count: u32) -> Result<Option<Vacancy>> {
         let hint = &self.tree.state.space.search_from[count.ilog2().min(17) as usize];
         let (from, maps) = (hint.load(Relaxed), self.map_count()?);
         // Nothing read here is validated: `Step::allocate` has the last word.
@@ -186,9 +207,10 @@ impl Writer<'_> {
                     if run.start >= from + 64 {
                         let _ = hint.compare_exchange(from, run.start, Relaxed, Relaxed);
                     }
-                    let last = PageNo(run.start + count - 1).id();
-                    self.pages().claim(PageNo(run.start).id()..PageId(last.0 + 1))?;
-                    return Ok(Some(Extent { first: PageNo(run.start), count }));
+                    let (extent, era) = (Extent { first: PageNo(run.start), count }, self.pages().era());
+                    self.pages().claim(extent.ids())?;
+                    kill_point!("tree.claimed");
+                    return Ok(Some(Vacancy { extent, era }));
                 }
             }
         }

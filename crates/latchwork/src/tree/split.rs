@@ -166,7 +166,8 @@ impl<'a> Writer<'a> {
     fn split(self, level: u8, incoming: Incoming<'_>) -> Result<()> {
         let target = incoming.target();
         let page = self.descend(target, level, Side::From, Heat::Warm)?;
-        let Some(extent) = self.find_free(1)? else { return Ok(()) };
+        let Some(vacancy) = self.find_free(1)? else { return Ok(()) };
+        let extent = vacancy.extent;
         let mut wants = Wants::from_iter([Want::from(&page), self.want_blank(extent.first, Heat::Warm)?]);
         let is_root = page.id == PageNo::ROOT.id();
         if !is_root {
@@ -175,7 +176,7 @@ impl<'a> Writer<'a> {
         self.want_maps(extent, &mut wants)?;
         let mut step = Step::new(self);
         let is_needed = step.latch(&wants)?
-            && step.allocate(extent)
+            && step.allocate(vacancy)
             && step.node(0).covers(level, target)
             && (is_root || step.node(2).covers(level + 1, target))
             && !incoming.fits(step.node(0));

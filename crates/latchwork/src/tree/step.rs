@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::gate::Writer;
 use super::node::Still;
 use super::ops::{Draft, Record};
-use super::space::{Extent, PageNo};
+use super::space::{Extent, PageNo, Vacancy};
 use crate::Result;
 use crate::latch::Mode;
 use crate::log::{Appended, Lsn};
@@ -153,13 +153,14 @@ impl<'a> Step<'a> {
         (Still::new(self.held[index].page.page()), &mut self.draft)
     }
 
-    /// Allocates `extent`, whose maps are held. False if some of it has been taken meanwhile.
-    pub fn allocate(&mut self, extent: Extent) -> bool {
+    /// Allocates `vacancy`, whose maps are held. False if some of it, or of its space in the file,
+    /// has been taken meanwhile.
+    pub fn allocate(&mut self, vacancy: Vacancy) -> bool {
         let is_free = |(id, bits)| {
             self.index_of(id).is_some_and(|index| super::space::are_free(self.page(index), bits))
         };
-        let free = extent.in_maps().all(is_free);
-        self.extents.extend(free.then_some((extent, true)));
+        let free = vacancy.extent.in_maps().all(is_free) && vacancy.has_space(*self.writer);
+        self.extents.extend(free.then_some((vacancy.extent, true)));
         free
     }
 

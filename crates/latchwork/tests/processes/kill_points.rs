@@ -93,6 +93,7 @@ const POINTS: &[(&str, Stage)] = &[
     ("step.applying", Repairing("large.step")),
     ("step.applying", Working),
     ("step.marked", Working),
+    ("tree.claimed", Working),
     ("tree.merging", Working),
     ("tree.pruning", Working),
     ("tree.splitting", Working),
