@@ -11,7 +11,7 @@ use crate::disk::Files;
 use crate::error::Context;
 use crate::log::Lsn;
 use crate::os::{self, files::parent};
-use crate::pool::PageFile;
+use crate::pool::{BLOCK, PageFile};
 use crate::{Error, Result};
 
 /// How much is copied in one commit, counting what each entry takes in memory.
@@ -66,12 +66,14 @@ fn copy(source: &Db, draft: &Directory) -> Result<()> {
         }
         batch.commit()?;
     }
+    let pages = target.stats()?.pages;
     target.close()?;
-    shed_log(draft)
+    trim(draft, pages)
 }
 
-/// Moves the closed draft's log on to a segment that does not exist yet, so that it needs none.
-fn shed_log(draft: &Directory) -> Result<()> {
+/// Takes from the closed draft all but its `pages`: the space claimed ahead of them, and the log,
+/// which moves on to a segment that does not exist yet.
+fn trim(draft: &Directory, pages: u64) -> Result<()> {
     let log = draft.log();
     let mut control = log.read_control()?;
     let end = Lsn(control.synced).align_up(control.segment_size as usize).0;
@@ -79,6 +81,11 @@ fn shed_log(draft: &Directory) -> Result<()> {
     log.write_control(&control)?;
     let (file, mut header) = PageFile::open(&draft.files, &draft.join(DATA))?;
     (header.redo, header.log_end) = (end, end);
+    // The header has the first block.
+    let (used, size) = ((1 + pages) * BLOCK as u64, file.data().size()?);
+    if size > used {
+        file.data().punch(used, size - used)?;
+    }
     file.write_header(&header)?;
     file.remove_double()?;
     log.list()?.into_iter().try_for_each(|number| draft.files.remove(&log.segment_path(number)))?;

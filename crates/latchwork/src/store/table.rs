@@ -233,6 +233,9 @@ impl Table {
     pub fn size(&self) -> Result<TableSize> {
         let (mut size, mut entries) = (TableSize::default(), self.iter());
         while let Some((key, value_len)) = entries.next_key()? {
+            if size.entries.is_multiple_of(4096) && self.db().original().region.is_interrupted() {
+                return Err(Error::Interrupted);
+            }
             size.entries += 1;
             size.key_bytes += key.len() as u64;
             size.value_bytes += value_len as u64;
