@@ -30,6 +30,8 @@ mod disk;
 mod error;
 pub mod latch;
 pub mod log;
+#[cfg(all(test, models))]
+mod models;
 mod os;
 pub mod pool;
 mod position;

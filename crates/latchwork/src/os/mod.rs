@@ -8,6 +8,7 @@ pub mod fork;
 pub mod kill;
 pub mod lock;
 pub mod map;
+#[cfg_attr(all(test, models), path = "../models/sync.rs")]
 pub mod sync;
 
 use std::hash::{BuildHasher, RandomState};

@@ -1,6 +1,6 @@
 //! Atomics, futexes and the clock: all that a protocol uses to meet other clients.
 //!
-//! Protocol code takes these from here alone, so that a model checker can stand in for them.
+//! Protocol code takes these from here alone, so that `models/sync.rs` can stand in for them.
 
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use rustix::thread::futex;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 pub use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
+pub(crate) use std::thread_local;
 
 /// Sleeps while `word` holds `expected`, for at most `nanos`. May return early for no reason.
 pub fn futex_wait(word: &AtomicU32, expected: u32, nanos: u64) {

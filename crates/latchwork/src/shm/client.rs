@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::{Region, shared_struct};
 use crate::error::Commas;
 use crate::os::files::file_id;
-use crate::os::sync::{AtomicU16, AtomicU32, AtomicU64};
+use crate::os::sync::{self, AtomicU16, AtomicU32, AtomicU64};
 use crate::{Error, Result};
 
 /// How many latches one client may hold at once.
@@ -176,7 +176,7 @@ impl Drop for Tenancy {
     }
 }
 
-thread_local! {
+sync::thread_local! {
     /// The region that this thread used last, and its slot there.
     static RECENT: Cell<(u64, SlotId)> = const { Cell::new((0, SlotId(0))) };
     static TENANCIES: RefCell<Vec<Tenancy>> = const { RefCell::new(Vec::new()) };

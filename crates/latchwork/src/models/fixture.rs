@@ -1,0 +1,105 @@
+//! What the models stand on: a private region, and data that notices unordered access.
+#![allow(unsafe_code)]
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::disk::MemoryDisk;
+use super::execution::as_each_thread;
+use crate::disk::Files;
+use crate::os::sync::{AtomicU32, futex_wait, futex_wake};
+use crate::shm::{Client, Door, Home, Layout, Patience, Region, RingNote, Shape};
+
+/// A region and a disk, which each execution finds as they were saved.
+pub struct World {
+    pub region: Arc<Region>,
+    pub disk: Arc<MemoryDisk>,
+    saved: Vec<u8>,
+}
+
+impl World {
+    /// Makes a region with a slot for each thread, and returns the places that `lay_out` chose.
+    pub fn new<P>(lay_out: impl FnOnce(&mut Layout) -> P) -> (Self, P) {
+        let settings = crate::latch::settings(Patience::default(), false);
+        let door = Door::open(Path::new("model"), Home::Private { lock: None }, settings).unwrap();
+        let entered = door.enter(
+            Shape { max_clients: 8, sizes: [0; 3] },
+            |layout, _| (lay_out(layout), RingNote::default()),
+            |region, places| Ok((Arc::clone(region), places)),
+        );
+        let (region, places) = entered.unwrap();
+        as_each_thread(|| assert!(region.client().is_ok()));
+        // It takes the lease, so no execution spends its steps on looking for deaths.
+        region.patrol(None);
+        (Self { region, disk: Arc::default(), saved: Vec::new() }, places)
+    }
+
+    pub fn client(&self) -> Client<'_> {
+        self.region.client().unwrap()
+    }
+
+    pub fn files(&self) -> Files {
+        Files(self.disk.clone())
+    }
+
+    pub fn save(&mut self) {
+        let mapping = self.region.mapping();
+        // SAFETY: the region is this thread's alone, and mapped whole.
+        self.saved = unsafe { std::slice::from_raw_parts(mapping.base(), mapping.len()) }.to_vec();
+        self.disk.save();
+    }
+
+    /// Undoes the last execution's changes to plain bytes. Its atomics were the checker's.
+    pub fn restore(&self) {
+        // SAFETY: as in `save`, and the last execution's references have ended with it.
+        unsafe {
+            self.region.mapping().base().copy_from_nonoverlapping(self.saved.as_ptr(), self.saved.len())
+        };
+        self.disk.restore();
+    }
+}
+
+/// Stands for guarded data. An access fails if it overlaps a conflicting one or, under loom, is not
+/// ordered after it: a stale load then shows the other as still inside.
+#[derive(Default)]
+pub struct Witness {
+    inside: AtomicU32,
+}
+
+impl Witness {
+    const WRITER: u32 = 1 << 8;
+
+    pub fn read(&self) {
+        assert!(self.inside.load(Relaxed) < Self::WRITER, "a read races with a write");
+        self.visit(1);
+    }
+
+    pub fn write(&self) {
+        assert!(self.inside.load(Relaxed) == 0, "a write races with another access");
+        self.visit(Self::WRITER);
+    }
+
+    fn visit(&self, weight: u32) {
+        self.inside.fetch_add(weight, Relaxed);
+        self.inside.fetch_sub(weight, Relaxed);
+    }
+}
+
+/// Something that one thread of a model waits for another to have done.
+#[derive(Default)]
+pub struct Event(AtomicU32);
+
+impl Event {
+    pub fn set(&self) {
+        // Pairs with the acquire in `wait`.
+        self.0.store(1, Release);
+        futex_wake(&self.0, u32::MAX);
+    }
+
+    pub fn wait(&self) {
+        while self.0.load(Acquire) == 0 {
+            futex_wait(&self.0, 0, u64::MAX);
+        }
+    }
+}
