@@ -6,7 +6,7 @@ use super::label;
 use crate::catalog::{Metric, OURS, Row};
 use crate::results::Results;
 
-const WIDTH: f64 = 760.0;
+const WIDTH: f64 = 790.0;
 const HEIGHT: f64 = 380.0;
 const LEFT: f64 = 64.0;
 const RIGHT: f64 = 540.0;
@@ -57,7 +57,7 @@ pub fn draw(results: &Results, row: &Row) -> Option<String> {
             r#"<text x="{LEFT}" y="24" font-size="15" font-weight="bold">{}: operations a second</text>"#,
             row.title
         ),
-        text((LEFT + RIGHT) / 2.0, HEIGHT - 12.0, "middle", "clients"),
+        text((LEFT + RIGHT) / 2.0, HEIGHT - 12.0, "middle", "clients (both axes are logarithmic)"),
     ];
     let steps =
         (low as i32..=high as i32).flat_map(|decade| [1.0, 2.0, 5.0].map(|step| step * 10f64.powi(decade)));

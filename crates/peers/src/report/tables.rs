@@ -48,7 +48,8 @@ pub fn headline(results: &Results, rows: &[Row]) -> String {
                         .map(|engine| cell(engine).map_or_else(String::new, |cell| bounded_rate(&cell))),
                 );
                 line.push(format!("{}, {}", rival.name, rate(rival.figure)));
-                line.push(format!("{:.2}×", own / rival.figure));
+                // Rounded down, as in the table of targets.
+                line.push(format!("{:.2}×", (own / rival.figure * 100.0).floor() / 100.0));
                 lines.push(line);
             }
         }
