@@ -1,5 +1,6 @@
 //! The space of deleted data goes back to the filesystem while the database stays open.
 
+use std::fs;
 use std::sync::atomic::Ordering::SeqCst;
 
 use latchwork::testing::{Fate, TestOptions, arm};
@@ -134,8 +135,8 @@ fn open_untended(site: &Site) -> Db {
 
 #[test]
 fn a_commit_has_its_space_even_if_that_is_given_back_just_after_it_was_claimed() {
-    // Small enough to go in one step, so that the gate stays open.
-    const SIZE: usize = 100_000;
+    // It fits the log's first segment, so the commit needs no second attempt, which would claim anew.
+    const SIZE: usize = 20_000;
     let site = Site::new();
     let db = Options::new().without_threads().open(site.path("db")).unwrap();
     db.create_table("t").unwrap();
@@ -151,4 +152,48 @@ fn a_commit_has_its_space_even_if_that_is_given_back_just_after_it_was_claimed()
     child.finish();
     assert_eq!(db.stats().unwrap().checkpoints, 1, "the value has been written back");
     assert!(db.stats().unwrap().data_bytes >= before + SIZE as u64);
+}
+
+#[test]
+fn pages_that_change_hands_during_a_checkpoint_keep_their_space() {
+    const KEYS: u64 = 2_000;
+    for frees in [true, false] {
+        let site = Site::new();
+        let db = open_untended(&site);
+        let table = db.table("t").unwrap();
+        let put = |tx: &mut latchwork::Transaction, key: u64| {
+            tx.put(&table, key.to_be_bytes(), value(key, 1_000)).unwrap()
+        };
+        in_batches(&db, 0..KEYS, put);
+        let child = site.spawn(0, |site, _| {
+            arm("checkpoint.pages_written", 0, Fate::Stop);
+            open_untended(site).reclaim().unwrap();
+        });
+        wait_until_stopped(&child);
+        let expected = if frees {
+            // Redo will need these leaves as they were. A reader that finds them empty frees them.
+            in_batches(&db, 0..KEYS, |tx, key| tx.delete(&table, key.to_be_bytes()).unwrap());
+            assert_eq!(table.iter().count(), 0);
+            let stats = db.stats().unwrap();
+            assert!(stats.pages - stats.free_pages < 100, "{stats:?}");
+            0..0
+        } else {
+            // More than the pool holds, so that some of the new pages are in the file alone.
+            in_batches(&db, KEYS..2 * KEYS, put);
+            0..2 * KEYS
+        };
+        child.signal(libc::SIGCONT);
+        child.finish();
+
+        // A copy of the files is what a crash would leave.
+        fs::create_dir(site.path("copy")).unwrap();
+        for file in db.path().read_dir().unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), site.path("copy").join(file.file_name())).unwrap();
+        }
+        for db in [db, Db::open(site.path("copy")).unwrap()] {
+            assert_sound(&db);
+            let values = db.table("t").unwrap().iter().map(|entry| entry.unwrap().1);
+            assert!(values.eq(expected.clone().map(|key| value(key, 1_000))));
+        }
+    }
 }
