@@ -263,7 +263,7 @@ pub fn clock() -> Option<u64> {
     (stage() != Stage::Outside).then(|| STATE.with_borrow(|state| state.clocks[current_thread()]))
 }
 
-/// Lets up to `count` of this thread's sleeps run out, each at any moment.
+/// Lets up to `count` of this thread's sleeps run out, each at any moment, but none on a list lock.
 pub(super) fn let_sleeps_expire(count: usize) {
     STATE.with_borrow_mut(|state| state.expiries[current_thread()] = count);
 }
@@ -274,7 +274,10 @@ pub fn sleep(address: usize, expected: u64, nanos: u64) {
         return;
     }
     let thread = current_thread();
-    let may_expire = STATE.with_borrow(|state| state.expiries[thread] > 0);
+    // Whoever gives up on a list lock takes its holder for stopped, and leaves the queue to its
+    // ticks. A model has no ticks to count on, and no stopped thread.
+    let on_list_lock = Location::caller().file().ends_with("latch/list.rs");
+    let may_expire = !on_list_lock && STATE.with_borrow(|state| state.expiries[thread] > 0);
     let (park, unpark): (fn(), Box<dyn FnOnce()>) = if may_expire {
         (give_way, Box::new(|| ()))
     } else if stage() == Stage::Loom {
