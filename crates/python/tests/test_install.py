@@ -57,7 +57,9 @@ def make_repository(directory):
 @pytest.mark.parametrize("make_package", [make_wheel, make_repository])
 def test_a_fresh_environment_runs_the_readme_example(tmp_path, monkeypatch, make_package):
     monkeypatch.setenv("CARGO_TARGET_DIR", str(ROOT / os.environ.get("CARGO_TARGET_DIR", "target")))
-    monkeypatch.setenv("MATURIN_PEP517_ARGS", " ".join(PROFILE))
+    # pip compiles the library again, from its own clone, and that is quickest unoptimised.
+    quickly = "--config profile.dev.package.latchwork.opt-level=0"
+    monkeypatch.setenv("MATURIN_PEP517_ARGS", " ".join([*PROFILE, quickly]))
     package = make_package(tmp_path)
     run(sys.executable, "-m", "venv", "--without-pip", "fresh", cwd=tmp_path)
     python = tmp_path / "fresh/bin/python"

@@ -24,6 +24,18 @@ def test_other_threads_run_while_one_waits_for_a_process(db, blocker, pool):
     assert put.result(PATIENCE) == 1
 
 
+def test_other_threads_run_while_one_waits_for_the_disk(db):
+    source = """
+        db, go, ran = latchwork.open(path), threading.Event(), threading.Event()
+        sys.setswitchinterval(1000)  # The lock now changes hands only when it is given up.
+        threading.Thread(target=lambda: (go.wait(), ran.set())).start()
+        go.set()
+        while not ran.is_set():
+            db["a"] = "1"
+    """
+    assert finish(start_program(source, db.path)) == (0, "", "")
+
+
 def test_an_iterator_goes_on_while_its_transaction_waits_to_commit(db, blocker):
     source = f"""
         db = latchwork.open(path)
