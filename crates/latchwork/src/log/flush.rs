@@ -125,7 +125,7 @@ impl Wal {
     }
 
     /// Waits until every record that begins before `target` is whole.
-    fn wait_for_lanes(&self, client: Client<'_>, target: Lsn) -> Result<()> {
+    pub fn wait_for_lanes(&self, client: Client<'_>, target: Lsn) -> Result<()> {
         for lane in &self.state.lanes {
             loop {
                 // Pairs with the releases in `insert` and `pad_holes`.

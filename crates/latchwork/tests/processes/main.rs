@@ -14,6 +14,7 @@ mod steps;
 mod aftermath;
 mod directories;
 mod forking;
+mod holes;
 mod kill_points;
 mod limits;
 mod opening;
