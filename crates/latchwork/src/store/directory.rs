@@ -17,6 +17,8 @@ use crate::{Error, Result};
 pub const LOCK: &str = "latchwork.lock";
 pub const DATA: &str = "data";
 const DRAFT: &str = "data.new";
+/// Made after the draft is renamed, but a power cut can keep this name and undo the renaming.
+const DOUBLE: &str = "data.double";
 
 #[derive(Clone)]
 pub struct Directory {
@@ -66,7 +68,8 @@ impl Directory {
             name.starts_with(LOCK)
                 || *name == "lost+found"
                 || being_made
-                    && [DRAFT, log::Directory::DRAFT, log::Directory::CONTROL].contains(&name.as_str())
+                    && [DRAFT, DOUBLE, log::Directory::DRAFT, log::Directory::CONTROL]
+                        .contains(&name.as_str())
         };
         match names.iter().find(|name| !is_ours(name)) {
             None => Ok(false),

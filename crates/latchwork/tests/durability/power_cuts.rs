@@ -7,7 +7,7 @@ use fastrand::Rng;
 use latchwork::testing::TestOptions;
 use latchwork::{Db, Durability, Error, Options, Table};
 
-use crate::disk::{Call, SECTOR, SimulatedDisk};
+use crate::disk::{Call, Image, SECTOR, SimulatedDisk};
 use crate::guard::guarded;
 use crate::model::{self, Model, PATH};
 use crate::sample::{self, FIRST_SEGMENT, path_of};
@@ -93,6 +93,24 @@ fn state_after_a_power_cut_is_a_prefix_with_every_durable_commit() {
 fn creation_can_be_cut_short_any_number_of_times() {
     for seed in seeds(sized(200, 5000)) {
         guarded(&format!("seed {seed}"), move || birth(&SimulatedDisk::new(seed), seed));
+    }
+}
+
+/// The creator is killed before it has synced the data file's name, and the next opener builds on it.
+#[test]
+fn power_cut_can_undo_a_creation_that_another_opener_has_seen() {
+    let moments_of_opening = |disk: SimulatedDisk| {
+        let disk = disk.recording();
+        disk.kill(model::open(&disk).unwrap());
+        disk.take_moments()
+    };
+    let disk = SimulatedDisk::new(0);
+    let is_named = |image: &Image| image.list(PATH).is_ok_and(|names| names.contains(&"data".into()));
+    let named = moments_of_opening(disk.clone()).into_iter().find(|moment| is_named(&moment.image));
+    for moment in moments_of_opening(disk.sibling(named.unwrap().image)) {
+        for _ in 0..20 {
+            model::open(&disk.sibling(disk.cut(&moment.image))).unwrap();
+        }
     }
 }
 
