@@ -11,6 +11,8 @@ use crate::pool::{Heat, PAGE_SIZE};
 
 const HEADER: [u8; 8] = [kind::OVERFLOW, 0, 0, 0, 0, 0, 0, 0];
 pub const BYTES_PER_PAGE: usize = PAGE_SIZE - HEADER.len();
+/// A cell that claims a longer value gets no more memory for it, at first, than the file's size.
+const TRUSTED_LEN: usize = 4 << 20;
 
 pub fn pages_for(len: usize) -> u32 {
     len.div_ceil(BYTES_PER_PAGE) as u32
@@ -26,8 +28,9 @@ impl Access<'_> {
         let heat =
             if extent.count as usize > self.tree.cache.capacity() / 64 { Heat::Cold } else { Heat::Warm };
         out.clear();
-        // If this fails, the vector grows as pages prove to be there.
-        let _ = out.try_reserve_exact(len.min(1 << 30));
+        let believed = if len > TRUSTED_LEN { self.tree.cache.file().data().size()? as usize } else { len };
+        // If this fails or falls short, the vector grows as pages prove to be there.
+        let _ = out.try_reserve_exact(len.min(believed));
         for page in extent.pages() {
             let done = out.len();
             loop {

@@ -1,8 +1,9 @@
 //! A broken tree whose checksums are all good: `check` notices, and other calls report it.
 
-use latchwork::Db;
+use latchwork::{Db, Error};
 
 use crate::disk::SimulatedDisk;
+use crate::guard::guarded;
 use crate::layout::{self, PAGE_HEADER, number, set_number};
 use crate::model;
 use crate::sample::path_of;
@@ -133,4 +134,17 @@ fn check_notices_a_page_that_is_not_used_exactly_once() {
         data.flip_allocation(leaf);
     });
     expect("nothing links to it", |data| data.flip_allocation(25));
+}
+
+#[test]
+fn forged_length_of_a_value_takes_no_memory() {
+    guarded("a value of 1 GiB", || {
+        let db = spoiled(|data| {
+            let leaf = data.leaf(0);
+            let at = data.value_at(leaf, 1);
+            set_number(data.page(leaf), at + 4, 4, 1 << 30);
+        });
+        assert!(matches!(db.table("t")?.get(0u32.to_be_bytes()), Err(Error::Damaged { .. })));
+        Ok(())
+    });
 }
