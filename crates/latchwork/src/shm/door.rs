@@ -87,7 +87,7 @@ impl Door {
         }
         match (&self.locks.home, self.first) {
             (Home::File(_), _) => self.found = find_in_file(lock)?,
-            (_, true) => self.abandoned = find_abandoned(file, lock),
+            (_, true) => self.abandoned = find_abandoned(file, lock)?,
             (Home::Named { .. }, false) => match find_live(file, lock, &self.path) {
                 // They all died after we looked, and their region has been swept away.
                 Err(_) if others_are_dying(file, lock)? => {

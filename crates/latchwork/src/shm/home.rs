@@ -141,10 +141,14 @@ fn last_directions(file: &File, lock: &Path) -> Option<Directions> {
     same_life.then_some(directions)
 }
 
-/// The region that the last users left behind.
-pub(super) fn find_abandoned(file: &File, lock: &Path) -> Option<(Backing, Label)> {
-    let directions = last_directions(file, lock)?;
-    place::open(&directions.region(lock), directions.nonce, false).ok()
+/// The region that the last users left behind. One of another version is refused, since its ring
+/// may hold commits that only that version can salvage.
+pub(super) fn find_abandoned(file: &File, lock: &Path) -> Result<Option<(Backing, Label)>> {
+    let Some(directions) = last_directions(file, lock) else { return Ok(None) };
+    match place::open(&directions.region(lock), directions.nonce, false) {
+        Err(error @ Error::Refused { .. }) => Err(error),
+        other => Ok(other.ok()),
+    }
 }
 
 impl Region {

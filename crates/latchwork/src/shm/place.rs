@@ -111,7 +111,7 @@ pub fn open(path: &Path, nonce: u64, write: bool) -> Result<(Backing, Label)> {
     }
     let label = Label::read(&file, path)?;
     if label.nonce != nonce {
-        return Err(Error::refused(path, "is another region than the lock file names"));
+        return Err(Error::damaged(path, 0, "it is another region than the lock file names"));
     }
     Ok((Backing { file, path: Some(path.into()) }, label))
 }

@@ -1,6 +1,7 @@
 //! Files of format version 1 go on opening, and those of a later version are refused.
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use flate2::Compression;
@@ -10,11 +11,13 @@ use latchwork::latch::Shared;
 use latchwork::log::{self, Log};
 use latchwork::pool::{PageId, Pool};
 use latchwork::testing::{self, TestOptions};
-use latchwork::{Db, Error, Options, Result};
+use latchwork::{Db, Durability, Error, Options, Result};
 use tempfile::TempDir;
 
+use crate::disk::SECTOR;
 use crate::layout;
 use crate::sample::FIRST_SEGMENT;
+use crate::support::Site;
 
 /// Each fixture is a directory: how it is filled, and how it is read and then written to.
 struct Fixture {
@@ -159,6 +162,31 @@ fn later_version_is_refused_with_both_versions_named() {
             assert!(fs::read(&path).unwrap() == bytes, "{name} was changed");
         }
     }
+}
+
+/// Ignoring it would lose the acknowledged commits that only its ring holds.
+#[test]
+fn abandoned_region_of_a_later_version_is_refused() {
+    let site = Site::new();
+    let child = site.spawn(0, |site, _| {
+        let options = Options::new().cache_size(256 << 10).region_in_directory(true).without_threads();
+        let db = options.durability(Durability::Relaxed).open(site.path("db")).unwrap();
+        db.table("t").unwrap().put("key", "value").unwrap();
+        rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap();
+    });
+    child.expect_killed();
+    let region = File::options().read(true).write(true).open(site.path("db/latchwork.lock.region0")).unwrap();
+    let mut header = [0; SECTOR];
+    region.read_exact_at(&mut header, 0).unwrap();
+    let mut open_as = |version| {
+        layout::set_number(&mut header, 16, 4, version);
+        layout::seal_header(&mut header);
+        region.write_all_at(&header, 0).unwrap();
+        Db::open(site.path("db"))
+    };
+    let message = open_as(2).unwrap_err().to_string();
+    assert!(message.contains("region0: has format version 2"), "{message}");
+    assert_eq!(open_as(1).unwrap().table("t").unwrap().get("key").unwrap().unwrap(), b"value");
 }
 
 #[test]
