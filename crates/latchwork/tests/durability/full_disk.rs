@@ -105,7 +105,7 @@ fn in_private_namespace(kind: u64) {
     }
     if site.counter(0).load(SeqCst) == 0 {
         // Past the harness, which would hide it.
-        writeln!(std::io::stderr(), "skipped: a full filesystem needs root, to mount one").unwrap();
+        std::io::stderr().write_all(b"skipped: a full filesystem needs root, to mount one\n").unwrap();
     }
 }
 
