@@ -15,6 +15,7 @@ const OWN_MOUNTS: &[&str] = &["unshare", "--mount", "--propagation", "private"];
 const OWN_PIDS: &[&str] = &["unshare", "--pid", "--fork", "--kill-child"];
 
 /// Says that this test is skipped, past the harness's capture, unless `is_met`.
+#[allow(clippy::explicit_write, reason = "the harness captures `eprintln!`")]
 pub fn lacks(need: &str, is_met: bool) -> bool {
     if !is_met {
         let test = std::thread::current();

@@ -79,10 +79,9 @@ fn a_visit_by_root_does_not_lock_the_owner_out() {
     }
     fn write_as_user(site: &Site, _: u64) {
         // SAFETY: these take no pointer but the null one of an empty list.
-        assert_eq!(
-            unsafe { libc::setgroups(0, std::ptr::null()) | libc::setgid(USER) | libc::setuid(USER) },
-            0
-        );
+        let result =
+            unsafe { libc::setgroups(0, std::ptr::null()) | libc::setgid(USER) | libc::setuid(USER) };
+        assert_eq!(result, 0);
         assert_sound(&write(site));
     }
     if lacks_root() {

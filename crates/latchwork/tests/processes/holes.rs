@@ -49,10 +49,8 @@ impl Poised {
 
     fn resume_and_die(self) {
         // SAFETY: the call takes no pointer, and names a thread of our own child.
-        assert_eq!(
-            unsafe { libc::syscall(libc::SYS_tgkill, self.child.id(), self.thread, libc::SIGCONT) },
-            0
-        );
+        let result = unsafe { libc::syscall(libc::SYS_tgkill, self.child.id(), self.thread, libc::SIGCONT) };
+        assert_eq!(result, 0);
         self.child.expect_killed();
     }
 }

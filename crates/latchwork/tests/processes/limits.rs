@@ -92,7 +92,8 @@ fn as_many_clients_as_are_allowed_can_all_sync_at_once() {
             scope.spawn(move || {
                 let read = reads.then(|| table.get("missing")).transpose();
                 barrier.wait();
-                (read.unwrap(), db.sync().unwrap());
+                read.unwrap();
+                db.sync().unwrap();
             });
         }
         barrier.wait();

@@ -94,7 +94,8 @@ fn use_heavily(site: &Site, megabytes: u32, clients: usize) -> latchwork::Stats 
             scope.spawn(|| {
                 let outcome = (db.snapshot(), table.add("count", 1));
                 barrier.wait();
-                (outcome.0.unwrap(), outcome.1.unwrap());
+                outcome.0.unwrap();
+                outcome.1.unwrap();
             });
         }
     });
