@@ -51,12 +51,13 @@ fn a_panic_in_the_function_that_interrupts_a_wait_harms_no_other_waiter() {
     let site = Site::new();
     let (db, table) = open(&site);
     table.put("key", "first").unwrap();
+    // Before the holder stops: opening a table reads the page that it will hold.
+    let (_panicky_db, panicky) = open_with(&site, Options::new().interrupt_when(|| panic!("as it should")));
     let mut holder = site.spawn(0, |site, _| {
         let (_db, table) = open(site);
         testing::arm("step.marked", 0, Fate::Stop);
         table.put("key", "the holder's").unwrap();
     });
-    let (_panicky_db, panicky) = open_with(&site, Options::new().interrupt_when(|| panic!("as it should")));
     wait_until_stopped(&mut holder);
     for _ in 0..3 {
         assert!(catch_unwind(AssertUnwindSafe(|| panicky.put("key", "never"))).is_err());
