@@ -23,13 +23,13 @@ impl Bell {
     /// Returns the token to sleep with.
     pub fn listen(&self) -> u32 {
         let token = self.word.fetch_or(LISTENED_TO, SeqCst) | LISTENED_TO;
-        // Pairs with the fence in `strike`: either it sees our bit, or we see its change.
+        // Pairs with the fence in `advance`: either it sees our bit, or we see its change.
         fence(SeqCst);
         token
     }
 
     pub fn has_rung_since(&self, token: u32) -> bool {
-        // Pairs with the update in `strike`.
+        // Pairs with the update in `advance`.
         self.word.load(SeqCst) != token
     }
 

@@ -72,7 +72,8 @@ impl<T> Claims<T> {
                 let mut found = entry.load(Relaxed);
                 if found == 0 {
                     self.back(region, index)?;
-                    // Before the claim, so that a reaper's scan reaches whatever we own.
+                    // Pairs with the load in `used`. Before the claim, so that a reaper's scan
+                    // reaches whatever we own.
                     self.extent.used.fetch_max(index as u32 + 1, SeqCst);
                     // Pairs with the store in `free`.
                     match entry.compare_exchange(0, owner, AcqRel, Relaxed) {

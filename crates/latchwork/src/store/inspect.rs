@@ -55,7 +55,7 @@ pub struct Stats {
     pub cache_hits: u64,
     /// Pages read from the file.
     pub cache_misses: u64,
-    /// Commits that wrote, or tried to.
+    /// Commits that went through, other than those that only read.
     pub commits: u64,
     /// Commits turned back by a conflict.
     pub conflicts: u64,

@@ -19,7 +19,8 @@ pub enum Durability {
     #[default]
     Durable,
     /// The kill of any or all processes. A power cut can take the last 200 ms of such commits, and
-    /// always leaves a prefix of the history.
+    /// always leaves a prefix of the history. If the process that was to sync them is killed, they
+    /// stay unsynced until a later commit, sync, close or recovery.
     Relaxed,
 }
 

@@ -22,6 +22,8 @@ const OVERDUE: u64 = 100 * MILLISECOND;
 
 shared_struct! {
     /// Times, or zero for none. Every access is `SeqCst`, and so ordered against the reservations.
+    /// The load in `sync_later` pairs with the store in `sync_relaxed`: either a commit sees zero
+    /// and arms a timer, or that sync sees its record.
     pub struct Unsynced {
         /// Of the oldest `Relaxed` commit that no sync has been asked for.
         waiting_since: AtomicU64,

@@ -24,7 +24,8 @@ const PROBES: usize = 8;
 
 shared_struct! {
     struct Entry {
-        /// The table's prefix, or zero. It is set once. `SeqCst`, like the bell.
+        /// The table's prefix, or zero. It is set once. The exchange in `claim` pairs with the load
+        /// in `find`, which follows the fence in `Engine::strike`.
         table: AtomicU64,
         bell: Bell,
     }
