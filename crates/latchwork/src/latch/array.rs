@@ -35,7 +35,12 @@ pub(super) struct Source {
 }
 
 impl Source {
-    #[inline]
+    #[inline(always)]
+    pub fn attached(&self) -> Option<&Attachment> {
+        self.attachment.current()
+    }
+
+    #[inline(always)]
     pub fn attachment(&self) -> Result<&Attachment> {
         self.attachment.get(|inherited| self.attach_again(inherited))
     }

@@ -11,17 +11,19 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
+use super::Guard;
 use super::list::{Lists, Waiting, Want};
-use super::raw::{self, Guard, Hold, Mode, QUEUED, RESERVED, RawLatch, WAKING, admits, is_free};
+use super::raw::{self, Entry, Mode, QUEUED, RESERVED, RawLatch, WAKING, admits, is_free};
 use crate::os::kill_point;
-use crate::os::sync::{self, MILLISECOND};
+use crate::os::sync::{self, MILLISECOND, PATIENT_ROUND};
 use crate::shm::{Client, Group, Slot, SlotId, Wait};
 use crate::{Error, Result};
 
-impl Hold<'_> {
+impl Entry<'_> {
     /// Takes the latch however long it takes, and returns the state that it found.
     #[cold]
-    pub(super) fn contend(&self, mode: Mode, wait: Wait<'_>) -> Result<u32> {
+    #[inline(never)]
+    pub(super) fn contend(self, mode: Mode, wait: Wait<'_>) -> Result<u32> {
         Ok(self.contend_while(mode, wait, &|| true)?.unwrap_or_default())
     }
 
@@ -34,7 +36,11 @@ impl Hold<'_> {
         let _waiting = Waiting::new(self.latch, self.client);
         let mut woken = false;
         loop {
-            let mut round = 0;
+            // A holder that takes the latch again and again goes fastest if we seldom look.
+            let mut round = PATIENT_ROUND;
+            if !woken {
+                sync::spin(&mut round);
+            }
             loop {
                 if let Some(found) = self.attempt(mode, woken) {
                     return Ok(Some(found));
@@ -76,7 +82,7 @@ impl Hold<'_> {
             state.fetch_or(RESERVED, Relaxed);
         }
         if lost {
-            // Ordered against the subtraction in `Guard::drop`, like the flag in `join`.
+            // Ordered against the subtraction in `RawLatch::release`, like the flag in `join`.
             state.fetch_and(!WAKING, AcqRel);
         }
         // The second look. If the latch came free, we do what its releaser would have done.
@@ -163,7 +169,7 @@ impl RawLatch {
     pub(super) fn wake(&self, client: Client<'_>) {
         let Some(mut lists) = self.lists_unless_stuck(client) else { return };
         // If another holds the latch by now, a watcher may have come for that holder, and must not
-        // be told of a release. Pairs with the release in `Guard::drop`.
+        // be told of a release. Pairs with the release in `RawLatch::release`.
         lists.wake_watchers(is_free(self.state.load(Acquire)));
         self.wake_queue(&mut lists);
     }
@@ -175,7 +181,7 @@ impl RawLatch {
         let wake = |state| {
             (state & (QUEUED | WAKING) == QUEUED && admits(state, mode, true)).then_some(state | WAKING)
         };
-        // Pairs with the subtraction in `Guard::drop`: a holder that we see here sees the queue.
+        // Pairs with the subtraction in `RawLatch::release`: a holder that we see here sees the queue.
         if self.state.fetch_update(AcqRel, Acquire, wake).is_ok() {
             lists.wake_first();
             while want == Want::Read && lists.first_want() == Some(Want::Read) {

@@ -3,7 +3,6 @@
 use std::cell::UnsafeCell;
 use std::fmt;
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
@@ -11,10 +10,10 @@ use std::time::Duration;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::array::Source;
-use super::{Guard, Mode, RawLatch};
+use super::array::{Attachment, Source};
+use super::{Guard, Mode, RawLatch, Ticket};
 use crate::os::sync::AtomicU64;
-use crate::shm::{Client, Group, Wait};
+use crate::shm::{Client, Group, Region, Wait};
 use crate::{Error, Result};
 
 /// Data that means the same in every process: no pointers, no padding, and valid for any bytes.
@@ -49,32 +48,50 @@ impl<T: Plain> Latch<T> {
     }
 
     #[inline(always)]
-    fn enter(&self) -> Result<(&Cell<T>, Client<'_>)> {
-        let attachment = self.source.attachment()?;
+    fn cell<'a>(&self, attachment: &'a Attachment) -> &'a Cell<T> {
         let address = attachment.cells.at(self.index as usize * size_of::<Cell<T>>(), size_of::<Cell<T>>());
         // SAFETY: the file was laid out for cells of this size and alignment, the attachment keeps
         // it mapped, and a cell is valid for any bytes.
-        let cell = unsafe { &*address.cast::<Cell<T>>() };
+        unsafe { &*address.cast::<Cell<T>>() }
+    }
+
+    #[inline]
+    fn enter(&self) -> Result<(&Cell<T>, Client<'_>)> {
+        let attachment = self.source.attachment()?;
+        let cell = self.cell(attachment);
         let client = attachment.region.client()?;
         if cell.latch.is_held_by(client) {
-            return Err(already_held(client));
+            return Err(already_held(client.region));
         }
         Ok((cell, client))
     }
 
+    #[inline(always)]
     fn wait<'r>(&self, client: Client<'r>, timeout: Option<Duration>) -> Wait<'r> {
         Wait::new(client, Group { index: self.group, name: "the latch" }).within(timeout)
     }
 
     #[inline(always)]
-    fn acquire(&self, mode: Mode, timeout: Option<Duration>) -> Result<ReadGuard<'_, T>> {
+    fn acquire(&self, mode: Mode, timeout: Option<Duration>) -> Result<Held<'_, T>> {
+        if let Some(attachment) = self.source.attached()
+            && let Some(client) = attachment.region.recent_client()
+            && let cell = self.cell(attachment)
+            && let Some(ticket) = cell.latch.take_at_once(client, mode)
+        {
+            return Ok(Held { cell, ticket });
+        }
+        self.acquire_slowly(mode, timeout).map(|Held { cell, ticket }| Held { cell, ticket })
+    }
+
+    #[inline(never)]
+    fn acquire_slowly(&self, mode: Mode, timeout: Option<Duration>) -> Result<Held<'_, T>> {
         let (cell, client) = self.enter()?;
         let guard = cell.latch.acquire_with(client, mode, || self.wait(client, timeout))?;
-        Ok(ReadGuard::new(cell, guard))
+        Ok(Held::new(cell, guard))
     }
 
     #[inline]
-    fn try_acquire(&self, mode: Mode) -> Result<Option<ReadGuard<'_, T>>> {
+    fn try_acquire(&self, mode: Mode) -> Result<Option<Held<'_, T>>> {
         let (cell, client) = self.enter()?;
         let mut guard = cell.latch.try_acquire(client, mode)?;
         if guard.is_none() {
@@ -82,24 +99,24 @@ impl<T: Plain> Latch<T> {
             client.region.patrol(cell.latch.obstacle(client, mode));
             guard = cell.latch.try_acquire(client, mode)?;
         }
-        Ok(guard.map(|guard| ReadGuard::new(cell, guard)))
+        Ok(guard.map(|guard| Held::new(cell, guard)))
     }
 
     /// Waits until no writer holds the latch, and takes it shared.
     #[inline(always)]
     pub fn read(&self) -> Result<ReadGuard<'_, T>> {
-        self.acquire(Mode::Shared, None)
+        Ok(ReadGuard { held: self.acquire(Mode::Shared, None)? })
     }
 
     /// Waits until nobody holds the latch, and takes it exclusively.
     #[inline(always)]
     pub fn write(&self) -> Result<WriteGuard<'_, T>> {
-        self.acquire(Mode::Exclusive, None).map(WriteGuard::new)
+        Ok(WriteGuard::new(self.acquire(Mode::Exclusive, None)?))
     }
 
     /// [`read`](Self::read), or [`Error::Timeout`] after `timeout`.
     pub fn read_for(&self, timeout: Duration) -> Result<ReadGuard<'_, T>> {
-        self.acquire(Mode::Shared, Some(timeout))
+        self.acquire(Mode::Shared, Some(timeout)).map(|held| ReadGuard { held })
     }
 
     /// [`write`](Self::write), or [`Error::Timeout`] after `timeout`.
@@ -109,7 +126,7 @@ impl<T: Plain> Latch<T> {
 
     /// Takes the latch shared if that needs no wait.
     pub fn try_read(&self) -> Result<Option<ReadGuard<'_, T>>> {
-        self.try_acquire(Mode::Shared)
+        Ok(self.try_acquire(Mode::Shared)?.map(|held| ReadGuard { held }))
     }
 
     /// Takes the latch exclusively if that needs no wait.
@@ -123,7 +140,7 @@ impl<T: Plain> Latch<T> {
     pub fn write_or_wait(&self) -> Result<Option<WriteGuard<'_, T>>> {
         let (cell, client) = self.enter()?;
         let guard = cell.latch.acquire_or_wait(self.wait(client, None))?;
-        Ok(guard.map(|guard| WriteGuard::new(ReadGuard::new(cell, guard))))
+        Ok(guard.map(|guard| WriteGuard::new(Held::new(cell, guard))))
     }
 
     /// Waits until the writer has [published](WriteGuard::publish) a value other than `seen` and
@@ -142,8 +159,8 @@ impl<T: Plain> Latch<T> {
 }
 
 #[cold]
-fn already_held(client: Client<'_>) -> Error {
-    Error::AlreadyHeld { path: client.region.path().into() }
+fn already_held(region: &Region) -> Error {
+    Error::AlreadyHeld { path: region.path().into() }
 }
 
 impl<T> fmt::Debug for Latch<T> {
@@ -152,27 +169,40 @@ impl<T> fmt::Debug for Latch<T> {
     }
 }
 
+/// What both guards are made of.
+struct Held<'a, T> {
+    cell: &'a Cell<T>,
+    ticket: Ticket<'a>,
+}
+
+impl<'a, T> Held<'a, T> {
+    fn new(cell: &'a Cell<T>, guard: Guard<'a>) -> Self {
+        Self { cell, ticket: guard.into_ticket() }
+    }
+
+    /// In a forked child, the latch is still the parent's.
+    #[inline(always)]
+    fn is_inherited(&self) -> bool {
+        self.ticket.region.is_inherited()
+    }
+
+    #[inline(always)]
+    fn data(&self) -> &T {
+        // SAFETY: the latch is held, so no other client writes the data.
+        unsafe { &*self.cell.data.get() }
+    }
+}
+
 /// Shared access to a latch's data, until it is dropped.
 #[must_use = "the latch is released when the guard is dropped"]
 pub struct ReadGuard<'a, T> {
-    cell: &'a Cell<T>,
-    guard: ManuallyDrop<Guard<'a>>,
+    held: Held<'a, T>,
 }
 
-impl<'a, T> ReadGuard<'a, T> {
-    #[inline(always)]
-    fn new(cell: &'a Cell<T>, guard: Guard<'a>) -> Self {
-        Self { cell, guard: ManuallyDrop::new(guard) }
-    }
-
+impl<T> ReadGuard<'_, T> {
     /// Whether a writer died or panicked, and no other has held the latch since.
     pub fn is_poisoned(this: &Self) -> bool {
-        this.guard.is_poisoned()
-    }
-
-    #[inline(always)]
-    fn is_inherited(&self) -> bool {
-        self.guard.client().region.is_inherited()
+        this.held.ticket.is_poisoned
     }
 }
 
@@ -181,18 +211,15 @@ impl<T> Deref for ReadGuard<'_, T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: the latch is held, so no other client writes the data.
-        unsafe { &*self.cell.data.get() }
+        self.held.data()
     }
 }
 
 impl<T> Drop for ReadGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        // In a forked child, the latch is still the parent's.
-        if !self.is_inherited() {
-            // SAFETY: dropped once, here.
-            unsafe { ManuallyDrop::drop(&mut self.guard) };
+        if !self.held.is_inherited() {
+            self.held.cell.latch.release(self.held.ticket, Mode::Shared);
         }
     }
 }
@@ -200,16 +227,16 @@ impl<T> Drop for ReadGuard<'_, T> {
 /// Exclusive access to a latch's data, until it is dropped. A panic releases and poisons it.
 #[must_use = "the latch is released when the guard is dropped"]
 pub struct WriteGuard<'a, T> {
-    held: ReadGuard<'a, T>,
+    held: Held<'a, T>,
     /// A guard taken during a panic, in a destructor, is not cut short by that panic.
     was_panicking: bool,
 }
 
 impl<'a, T> WriteGuard<'a, T> {
     #[inline(always)]
-    fn new(held: ReadGuard<'a, T>) -> Self {
-        if held.guard.is_poisoned() {
-            held.guard.forget_dead_writer(&held.cell.progress);
+    fn new(held: Held<'a, T>) -> Self {
+        if held.ticket.is_poisoned {
+            held.cell.latch.lend(held.ticket).forget_dead_writer(&held.cell.progress);
         }
         Self { held, was_panicking: std::thread::panicking() }
     }
@@ -217,13 +244,13 @@ impl<'a, T> WriteGuard<'a, T> {
     /// Whether the writer before this one died or panicked, and so may have left the data half
     /// changed. Only this writer is told: it should check or mend the data.
     pub fn is_poisoned(this: &Self) -> bool {
-        this.held.guard.is_poisoned()
+        this.held.ticket.is_poisoned
     }
 
     /// Sets the progress value, and wakes those in [`Latch::wait_for_progress`]. Zero means none.
     pub fn publish(this: &Self, progress: u64) {
         if !this.held.is_inherited() {
-            this.held.guard.publish(&this.held.cell.progress, progress);
+            this.held.cell.latch.lend(this.held.ticket).publish(&this.held.cell.progress, progress);
         }
     }
 }
@@ -233,7 +260,7 @@ impl<T> Deref for WriteGuard<'_, T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        &self.held
+        self.held.data()
     }
 }
 
@@ -252,8 +279,9 @@ impl<T> Drop for WriteGuard<'_, T> {
             // Pairs with the acquire in `wait_for_progress`.
             self.held.cell.progress.store(0, Release);
             if std::thread::panicking() && !self.was_panicking {
-                self.held.guard.set_poisoned(true);
+                self.held.cell.latch.set_poisoned(true);
             }
+            self.held.cell.latch.release(self.held.ticket, Mode::Exclusive);
         }
     }
 }

@@ -178,7 +178,7 @@ impl<'r> Lists<'r> {
         if first || next == id {
             head.store(id, Relaxed);
         }
-        // Ordered against the subtraction in `Guard::drop`: either it sees the flag, or our next
+        // Ordered against the subtraction in `RawLatch::release`: either it sees the flag, or our next
         // look at the state sees the release.
         self.latch.state.fetch_or(flag, AcqRel);
     }

@@ -24,6 +24,7 @@
 mod array;
 mod contend;
 mod guarded;
+mod held;
 mod list;
 mod progress;
 mod raw;
@@ -33,7 +34,8 @@ use std::time::Duration;
 
 pub use array::{Array, Shared};
 pub use guarded::{Latch, Plain, ReadGuard, WriteGuard};
-pub(crate) use raw::{Guard, Mode, RawLatch};
+pub(crate) use held::{Guard, Ticket};
+pub(crate) use raw::{Mode, RawLatch};
 
 use crate::shm::{Patience, Region, Settings};
 

@@ -7,8 +7,9 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use super::Guard;
 use super::list::{Waiting, Want};
-use super::raw::{self, Guard, Hold, Mode, POISONED, RawLatch, WATCHED, is_free};
+use super::raw::{self, Entry, Mode, POISONED, RawLatch, WATCHED, is_free};
 use crate::Result;
 use crate::os::sync::{self, AtomicU64, fence};
 use crate::shm::{Slot, Wait};
@@ -20,7 +21,7 @@ impl RawLatch {
         if let Some(found) = hold.attempt(Mode::Exclusive, false) {
             return Ok(Some(Guard::new(hold, Mode::Exclusive, found)));
         }
-        // Pairs with the release in `Guard::drop`.
+        // Pairs with the release in `RawLatch::release`.
         let is_free = || is_free(self.state.load(Acquire));
         if is_free() {
             // It is kept for a waiter that has yet to run. Queue, rather than have the caller spin.
@@ -41,7 +42,7 @@ impl RawLatch {
         wait: &mut Wait<'_>,
     ) -> Result<Option<u64>> {
         let look = || {
-            // Pairs with the releases in `Guard::drop` and `set_poisoned`.
+            // Pairs with the releases in `RawLatch::release` and `set_poisoned`.
             let state = self.state.load(Acquire);
             // Pairs with the release in `publish`.
             let value = if state & POISONED != 0 { 0 } else { value.load(Acquire) };
@@ -62,7 +63,7 @@ impl RawLatch {
     }
 }
 
-impl Hold<'_> {
+impl Entry<'_> {
     /// Sleeps among the watchers unless `is_over`. True if it was a release that woke us.
     fn watch(&self, wait: &mut Wait<'_>, is_over: impl Fn() -> bool) -> Result<bool> {
         let (latch, slot) = (self.latch, self.client.slot);
@@ -91,18 +92,18 @@ impl Guard<'_> {
         value.store(progress, Release);
         // Pairs with the fence in `watch`.
         fence(SeqCst);
-        if self.hold.latch.state.load(Relaxed) & WATCHED != 0
-            && let Some(mut lists) = self.hold.latch.lists_unless_stuck(self.hold.client)
+        if self.latch.state.load(Relaxed) & WATCHED != 0
+            && let Some(mut lists) = self.latch.lists_unless_stuck(self.client())
         {
             lists.wake_watchers(false);
         }
     }
 
     /// Clears the poison, and the value that a dead writer may have left.
-    #[cold]
+    #[inline(always)]
     pub fn forget_dead_writer(&self, value: &AtomicU64) {
         // Pairs with the acquire in `wait_for_progress`.
         value.store(0, Release);
-        self.set_poisoned(false);
+        self.latch.set_poisoned(false);
     }
 }

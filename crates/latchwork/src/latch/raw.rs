@@ -1,14 +1,16 @@
-//! The latch itself: its state word, and the paths that take and release it without waiting.
+//! The latch itself: its state word, and the paths that take it without waiting.
 //!
 //! Rules:
 //! 1. A client names a latch in its slot before it touches the latch, and until it has done with
 //!    it, waking included. So whoever clears up after its death knows where to look.
 //! 2. A reader's entry says `COUNTING` whenever the entry and the count may disagree.
 
+use std::ops::Deref;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
+use super::Guard;
 use crate::os::sync::{AtomicU16, AtomicU32};
-use crate::shm::{Client, Group, HOLDS, Slot, SlotId, Wait, shared_struct};
+use crate::shm::{Client, Group, HOLDS, Region, Slot, SlotId, Wait, shared_struct};
 use crate::{Error, Result};
 
 // The state word.
@@ -79,29 +81,42 @@ pub(super) fn writer(state: u32) -> Option<SlotId> {
 }
 
 /// Whether a slot of this thread has an entry for the latch `name`.
-#[inline]
+#[inline(always)]
 pub(super) fn names(slot: &Slot, name: u32) -> bool {
     // Relaxed: the thread's own entries.
-    slot.holds_in_use().iter().any(|hold| hold.load(Relaxed) & !ROLE == name)
+    slot.has_holds() && slot.holds_in_use().iter().any(|hold| hold.load(Relaxed) & !ROLE == name)
 }
 
 /// A latch's entry in a client's slot.
-pub(super) struct Hold<'r> {
+#[derive(Clone, Copy)]
+pub(super) struct Entry<'r> {
     pub latch: &'r RawLatch,
     pub client: Client<'r>,
-    index: u8,
+    pub index: usize,
     pub name: u32,
 }
 
-impl Hold<'_> {
-    #[inline]
+/// An entry that is given back when this is dropped.
+pub(super) struct Hold<'r>(Entry<'r>);
+
+impl<'r> Deref for Hold<'r> {
+    type Target = Entry<'r>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Entry<'r> {
+        &self.0
+    }
+}
+
+impl Entry<'_> {
+    #[inline(always)]
     pub fn set_role(&self, role: u32) {
         // Pairs with the acquire in `recount`. The exchange that follows keeps it ahead of itself.
-        self.client.slot.holds[usize::from(self.index) % HOLDS].store(self.name | role, Release);
+        self.client.slot.holds[self.index % HOLDS].store(self.name | role, Release);
     }
 
     /// Takes the latch if it admits us, and returns the state that we found.
-    #[inline]
+    #[inline(always)]
     pub fn attempt(&self, mode: Mode, woken: bool) -> Option<u32> {
         let state = &self.latch.state;
         let mut seen = state.load(Relaxed);
@@ -118,7 +133,7 @@ impl Hold<'_> {
                 let served = mode == Mode::Exclusive || seen & QUEUED == 0;
                 next &= !(WAKING | if served { RESERVED } else { 0 });
             }
-            // Acquire pairs with the release in `Guard::drop`; release publishes our entry.
+            // Acquire pairs with the release in `RawLatch::release`; release publishes our entry.
             let result = state.compare_exchange(seen, next, AcqRel, Relaxed);
             if mode == Mode::Shared {
                 self.set_role(if result.is_ok() { READING } else { INVOLVED });
@@ -133,9 +148,9 @@ impl Hold<'_> {
 }
 
 impl Drop for Hold<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        self.client.slot.drop_hold(self.index.into());
+        self.client.slot.drop_hold(self.index);
     }
 }
 
@@ -145,18 +160,19 @@ impl RawLatch {
         (client.region.offset_of(self) / 4) as u32
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn hold<'r>(&'r self, client: Client<'r>) -> Result<Hold<'r>> {
-        let index = client.slot.take_hold().ok_or_else(|| too_many_holds(client))?;
-        let hold = Hold { latch: self, client, index: index as u8, name: self.name(client) };
+        let Some(index) = client.slot.take_hold() else { return Err(too_many_holds(client.region)) };
+        let hold = Hold(Entry { latch: self, client, index, name: self.name(client) });
         hold.set_role(INVOLVED);
         Ok(hold)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire<'r>(&'r self, client: Client<'r>, mode: Mode) -> Result<Option<Guard<'r>>> {
         let hold = self.hold(client)?;
-        Ok(hold.attempt(mode, false).map(|found| Guard::new(hold, mode, found)))
+        let Some(found) = hold.attempt(mode, false) else { return Ok(None) };
+        Ok(Some(Guard::new(hold, mode, found)))
     }
 
     #[inline]
@@ -165,7 +181,7 @@ impl RawLatch {
     }
 
     /// Takes the latch, waiting if need be as `wait` says.
-    #[inline]
+    #[inline(always)]
     pub fn acquire_with<'r>(
         &'r self,
         client: Client<'r>,
@@ -181,82 +197,26 @@ impl RawLatch {
     }
 
     /// Whether `client` holds this latch.
-    #[inline]
+    #[inline(always)]
     pub fn is_held_by(&self, client: Client<'_>) -> bool {
         names(client.slot, self.name(client))
     }
 
     /// The slot that holds the latch exclusively.
     pub fn writer(&self) -> Option<SlotId> {
-        // Pairs with the release in `Guard::drop`.
+        // Pairs with the release in `RawLatch::release`.
         writer(self.state.load(Acquire))
     }
 
     /// Whether an arrival could take the latch exclusively.
     pub fn is_available(&self) -> bool {
-        // Pairs with the release in `Guard::drop`.
+        // Pairs with the release in `RawLatch::release`.
         admits(self.state.load(Acquire), Mode::Exclusive, false)
     }
 }
 
 #[cold]
-fn too_many_holds(client: Client<'_>) -> Error {
+fn too_many_holds(region: &Region) -> Error {
     let detail = format!("this thread holds too many latches at once; the limit is {HOLDS}");
-    Error::limit(client.region.path(), HOLDS, detail)
-}
-
-/// A latch that is held.
-pub struct Guard<'r> {
-    pub(super) hold: Hold<'r>,
-    /// What taking the latch added to the state word.
-    share: u32,
-    poisoned: bool,
-}
-
-impl<'r> Guard<'r> {
-    #[inline]
-    pub(super) fn new(hold: Hold<'r>, mode: Mode, found: u32) -> Self {
-        let share = match mode {
-            Mode::Shared => 1,
-            Mode::Exclusive => EXCLUSIVE | u32::from(hold.client.id.0),
-        };
-        Self { hold, share, poisoned: found & POISONED != 0 }
-    }
-
-    #[inline]
-    pub fn client(&self) -> Client<'r> {
-        self.hold.client
-    }
-
-    /// Whether a writer died or panicked holding the latch, and no writer has cleared that since.
-    #[inline]
-    pub fn is_poisoned(&self) -> bool {
-        self.poisoned
-    }
-
-    pub(super) fn set_poisoned(&self, poisoned: bool) {
-        let state = &self.hold.latch.state;
-        // Pairs with the acquire in `wait_for_progress`.
-        if poisoned {
-            state.fetch_or(POISONED, Release)
-        } else {
-            state.fetch_and(!POISONED, Release)
-        };
-    }
-}
-
-impl Drop for Guard<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        let reading = self.share == 1;
-        if reading {
-            self.hold.set_role(COUNTING);
-        }
-        // Pairs with the acquire in `attempt`.
-        let state = self.hold.latch.state.fetch_sub(self.share, Release).wrapping_sub(self.share);
-        if needs_waking(state) {
-            self.hold.set_role(INVOLVED);
-            self.hold.latch.wake(self.hold.client);
-        }
-    }
+    Error::limit(region.path(), HOLDS, detail)
 }

@@ -15,12 +15,13 @@ use zerocopy::IntoBytes;
 
 use super::Lsn;
 use super::record::{self, HEADER, Header, Kind};
-use super::wal::{FILLING, IDLE, LANE, LANES, Lane, Wal};
+use super::wal::{FILLING, IDLE, LANE, LANES, Lane, SYNC, Wal};
 use crate::Result;
 use crate::disk::ALIGN;
 use crate::disk::format::checksum;
 use crate::latch::{Guard, Mode};
 use crate::os::kill_point;
+use crate::os::sync::{self, PATIENT_ROUND};
 use crate::shm::Client;
 
 pub enum Appended {
@@ -88,7 +89,7 @@ impl Wal {
     }
 
     /// Tries every lane before it waits for one, so that a descheduled holder delays nobody.
-    #[inline]
+    #[inline(always)]
     fn take_lane<'a>(&'a self, client: Client<'a>) -> Result<(&'a Lane, Guard<'a>)> {
         let lane_at = |step: usize| &*self.state.lanes[(usize::from(client.id.0) + step) % LANES];
         let is_sound = |lane: &Lane, held: &Guard<'_>| {
@@ -121,14 +122,19 @@ impl Wal {
     fn reserve(&self, lane: &Lane, size: usize) -> Option<(Lsn, Lsn)> {
         let durable = self.durable();
         let limit = self.limit(durable);
-        let advance = |start: u64| {
+        let mut round = PATIENT_ROUND;
+        loop {
+            let start = self.end().0;
             // Pairs with the acquire in `wait_for_lanes`. Nobody is woken: the release is soon enough.
             lane.progress.store(start | FILLING, Release);
-            Some(start + size as u64).filter(|&end| end <= limit.0)
-        };
-        // Pairs with the load in `Wal::end`.
-        let start = self.state.reserved.fetch_update(SeqCst, SeqCst, advance).ok()?;
-        Some((Lsn(start), durable))
+            let end = Some(start + size as u64).filter(|&end| end <= limit.0)?;
+            // Pairs with the load in `Wal::end`.
+            if self.state.reserved.compare_exchange(start, end, SeqCst, Relaxed).is_ok() {
+                return Some((Lsn(start), durable));
+            }
+            // The winner appends several records in the time that moving the counter would take.
+            sync::spin(&mut round);
+        }
     }
 
     /// How far records may reach. While a failed group is in doubt, nowhere.
@@ -160,13 +166,23 @@ impl Wal {
         if self.is_in_doubt(durable) {
             self.flush(client, end)?;
         } else if needed > self.ring_limit(durable) {
-            // One group is enough, whoever leads it.
-            self.flush(client, durable + 1)?;
+            self.wait_for_ring(client, len)?;
         }
         if end - Lsn(self.state.epoch_start.load(Relaxed)) > 1 << 20 {
             client.region.ask_for_huge_pages();
         }
         self.prepare(client, needed)
+    }
+
+    /// Waits for the next group to free some of the ring. Appenders queue for that, since waking
+    /// them all would be for nothing when the room that one group frees lasts for only a few.
+    fn wait_for_ring(&self, client: Client<'_>, len: usize) -> Result<()> {
+        let _held = self.state.room_latch.acquire(client, Mode::Exclusive, SYNC)?;
+        let durable = self.durable();
+        if self.end() + record::footprint(len) > self.ring_limit(durable) {
+            self.flush(client, durable + 1)?;
+        }
+        Ok(())
     }
 
     /// Turns what dead appenders left unfinished into padding.

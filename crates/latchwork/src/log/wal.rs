@@ -71,6 +71,8 @@ shared_struct! {
         pub leadership: Line<Leadership>,
         /// Held to make, recycle or remove segments, and to write the control file.
         pub space_latch: RawLatch,
+        /// Held to wait for room in the ring.
+        pub room_latch: RawLatch,
         /// Held throughout the appending of a chain.
         pub chain_latch: RawLatch,
         /// No chain has a fragment past this position.

@@ -249,7 +249,7 @@ pub fn fence(order: Ordering) {
 
 /// Spinning only repeats a try, so loom does none and shuttle one round.
 pub fn spin(round: &mut u32) -> bool {
-    let spins = stage() == Stage::Shuttle && *round == 0;
+    let spins = stage() == Stage::Shuttle && round.is_multiple_of(super::sync::PATIENT_ROUND);
     *round += u32::from(spins);
     spins
 }

@@ -122,12 +122,26 @@ impl<T> PerProcess<T> {
         &self.value
     }
 
-    /// This process's value, which `remake` builds from an ancestor's if there is none yet.
-    #[inline]
-    pub fn get(&self, remake: impl FnOnce(&T) -> Result<T>) -> Result<&T> {
-        if self.generation.is_inherited() { self.descend(remake) } else { Ok(&self.value) }
+    /// This process's value, if it has made one.
+    #[inline(always)]
+    pub fn current(&self) -> Option<&T> {
+        let mut last = self;
+        while last.generation.is_inherited() {
+            last = last.next.get()?;
+        }
+        Some(&last.value)
     }
 
+    /// This process's value, which `remake` builds from an ancestor's if there is none yet.
+    #[inline(always)]
+    pub fn get(&self, remake: impl FnOnce(&T) -> Result<T>) -> Result<&T> {
+        match self.current() {
+            Some(value) => Ok(value),
+            None => self.descend(remake),
+        }
+    }
+
+    #[cold]
     #[inline(never)]
     fn descend(&self, remake: impl FnOnce(&T) -> Result<T>) -> Result<&T> {
         let mut last = self;

@@ -23,6 +23,9 @@ pub fn futex_wake(word: &AtomicU32, count: u32) -> usize {
     futex::wake(word, futex::Flags::empty(), count.min(i32::MAX as u32)).unwrap_or(0)
 }
 
+/// The round of [`spin`] that lasts about a microsecond: several moves of a cache line.
+pub const PATIENT_ROUND: u32 = 4;
+
 /// Waits without sleeping, twice as long as in the round before. False once the rounds are spent.
 #[inline]
 pub fn spin(round: &mut u32) -> bool {

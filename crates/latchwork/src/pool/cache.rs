@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::file::PageFile;
-use super::frame::{Descriptor, Frame};
+use super::frame::{Descriptor, Frame, STRIDE};
 use super::{BLOCK, Block, PageId};
 use crate::Result;
 use crate::latch::RawLatch;
@@ -83,8 +83,8 @@ impl CachePlace {
             buckets: layout.many((2 * frames).next_power_of_two()),
             descriptors: layout.many_lazy(frames, CHUNK),
             blocks: layout.bytes(
-                frames * BLOCK,
-                CHUNK * BLOCK,
+                frames * STRIDE,
+                CHUNK * STRIDE,
                 if frames > CHUNK { HUGE_PAGE } else { BLOCK },
             ),
         }

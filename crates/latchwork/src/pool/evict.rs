@@ -6,10 +6,9 @@
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::time::Duration;
 
-use super::BLOCK;
 use super::cache::{CHUNK, COLD_RING, PAGE, Pages};
 use super::fetch::Heat;
-use super::frame::{Latched, State};
+use super::frame::{Latched, STRIDE, State};
 use crate::latch::Mode;
 use crate::shm::Wait;
 use crate::{Error, Result};
@@ -47,7 +46,7 @@ impl<'a> Pages<'a> {
 
     /// A frame that has never been used, while the pool may still grow.
     fn fresh_frame(self) -> Option<usize> {
-        let (cache, region) = (self.cache, self.client.region);
+        let cache = self.cache;
         let extent = &cache.state.extent;
         loop {
             let (used, backed) = (cache.frames_used(), cache.frames_backed());
@@ -55,23 +54,35 @@ impl<'a> Pages<'a> {
                 return None;
             }
             if used >= backed {
-                region.ask_for_huge_pages();
-                let descriptors = &cache.descriptors[backed..(backed + CHUNK).min(cache.descriptors.len())];
-                let len = descriptors.len() * BLOCK;
-                let claimed = region.claim(descriptors, size_of_val(descriptors));
-                match claimed.and_then(|()| region.claim(cache.blocks.at(backed * BLOCK, len), len)) {
-                    Ok(()) => drop(extent.backed.fetch_max((backed + descriptors.len()) as u32, Relaxed)),
-                    Err(error) => {
-                        tracing::warn!(%error, "the cache stays smaller than was asked");
-                        extent.starved.store(1, Relaxed);
-                        return None;
-                    }
+                if let Err(error) = self.back_chunk(backed) {
+                    tracing::warn!(%error, "the cache stays smaller than was asked");
+                    extent.starved.store(1, Relaxed);
+                    return None;
                 }
             // Pairs with the acquire in `frames_used`.
             } else if extent.used.compare_exchange(used as u32, used as u32 + 1, AcqRel, Relaxed).is_ok() {
                 return Some(used);
             }
         }
+    }
+
+    /// Gives space to the frames from `first` on. Several clients may do so at once.
+    fn back_chunk(self, first: usize) -> Result<()> {
+        let (cache, region) = (self.cache, self.client.region);
+        region.ask_for_huge_pages();
+        let descriptors = &cache.descriptors[first..(first + CHUNK).min(cache.descriptors.len())];
+        let len = descriptors.len() * STRIDE;
+        region.claim(descriptors, size_of_val(descriptors))?;
+        region.claim(cache.blocks.at(first * STRIDE, len), len)?;
+        cache.state.extent.backed.fetch_max((first + descriptors.len()) as u32, Relaxed);
+        Ok(())
+    }
+
+    /// Keeps a little space ahead of a growing pool, so that no client waits for memory to be zeroed.
+    pub fn grow_ahead(self) {
+        let (cache, used) = (self.cache, self.cache.frames_used());
+        let wanted = (used + (used / 4).min(4 * CHUNK)).min(cache.capacity());
+        while cache.frames_backed() < wanted && self.back_chunk(cache.frames_backed()).is_ok() {}
     }
 
     fn take_if_clean(self, index: usize) -> Result<Option<Victim<'a>>> {

@@ -39,7 +39,7 @@ impl<'a> Glance<'a> {
 
 impl<'a> Pages<'a> {
     /// Begins an optimistic read, first bringing the page in or waiting out its writer if need be.
-    #[inline]
+    #[inline(always)]
     pub fn glance(self, id: PageId, heat: Heat) -> Result<Glance<'a>> {
         match self.glance_if_ready(id, heat) {
             Some(glance) => Ok(glance),
@@ -47,7 +47,7 @@ impl<'a> Pages<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn glance_if_ready(self, id: PageId, heat: Heat) -> Option<Glance<'a>> {
         let frame = self.cache.look_up(id)?;
         let version = frame.descriptor.version();
@@ -58,8 +58,8 @@ impl<'a> Pages<'a> {
         })
     }
 
-    #[inline]
-    fn note_hit(self, frame: Frame<'_>, heat: Heat) {
+    #[inline(always)]
+    pub(super) fn note_hit(self, frame: Frame<'_>, heat: Heat) {
         self.client.count(Counter::Hits);
         if heat == Heat::Warm {
             frame.descriptor.touch();
@@ -79,7 +79,6 @@ impl<'a> Pages<'a> {
     }
 
     /// Latches a page, bringing it in if need be.
-    #[inline]
     pub fn latch(self, id: PageId, mode: Mode, heat: Heat) -> Result<Latched<'a>> {
         loop {
             let latched = self.fetch(id, mode, heat, true)?;

@@ -12,10 +12,10 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::{BLOCK, BLOCK_HEADER, Block, Page, PageId, PageView};
-use crate::latch::{Guard, Mode, RawLatch};
+use crate::latch::{Guard, Mode, RawLatch, Ticket};
 use crate::os::sync::{AtomicU32, AtomicU64, fence};
 use crate::position::Lsn;
-use crate::shm::{Bytes, shared_struct};
+use crate::shm::{Bytes, Client, shared_struct};
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub enum State {
@@ -60,6 +60,10 @@ shared_struct! {
         pub(super) usage: AtomicU32,
     }
 }
+
+/// From one frame to the next. The extra line spreads the pages' first bytes over all of the
+/// processor's cache; at multiples of 8 KiB they would crowd into a few of its sets.
+pub(super) const STRIDE: usize = BLOCK + 64;
 
 const MOST_USAGE: u32 = 3;
 
@@ -121,7 +125,7 @@ pub struct Frame<'a> {
 impl<'a> Frame<'a> {
     #[inline]
     pub(super) fn new(descriptor: &'a Descriptor, blocks: &'a Bytes, index: usize) -> Self {
-        Self { descriptor, block: blocks.at(index * BLOCK, BLOCK) }
+        Self { descriptor, block: blocks.at(index * STRIDE, BLOCK) }
     }
 
     #[inline]
@@ -160,6 +164,44 @@ impl<'a> Frame<'a> {
     }
 }
 
+/// A ready frame whose latch is held shared, until `release`.
+#[derive(Clone, Copy)]
+pub(super) struct Reading<'a> {
+    frame: Frame<'a>,
+    pub ticket: Ticket<'a>,
+}
+
+impl<'a> Reading<'a> {
+    /// Latches a frame if that needs no wait, and it holds the page `id`, ready.
+    #[inline(always)]
+    pub fn at_once(frame: Frame<'a>, client: Client<'a>, id: PageId) -> Option<Self> {
+        let descriptor = frame.descriptor;
+        let reading = Self { frame, ticket: descriptor.latch.take_at_once(client, Mode::Shared)? };
+        if descriptor.version().state() == State::Ready && descriptor.page() == Some(id) {
+            return Some(reading);
+        }
+        reading.release();
+        None
+    }
+
+    #[inline(always)]
+    pub fn page(&self) -> &Page {
+        // SAFETY: the latch is held and the frame is not torn, so nobody writes the page.
+        unsafe { &*self.frame.block.add(BLOCK_HEADER).cast() }
+    }
+
+    /// The position of the last logged change.
+    pub fn lsn(&self) -> Lsn {
+        // SAFETY: as in `page`, for the whole block.
+        super::lsn_of(unsafe { &*self.frame.block.cast() })
+    }
+
+    #[inline(always)]
+    pub fn release(self) {
+        self.frame.descriptor.latch.release(self.ticket, Mode::Shared);
+    }
+}
+
 /// A frame whose latch is held, and which is not torn.
 pub struct Latched<'a> {
     pub frame: Frame<'a>,
@@ -175,6 +217,11 @@ impl<'a> Latched<'a> {
     pub(super) fn new(frame: Frame<'a>, guard: Guard<'a>, exclusive: bool) -> Option<Self> {
         let before = frame.descriptor.version().state();
         (before != State::Changing).then_some(Self { frame, exclusive, before, guard })
+    }
+
+    /// Leaves the release to the caller. The frame is ready.
+    pub(super) fn into_reading(self) -> Reading<'a> {
+        Reading { frame: self.frame, ticket: self.guard.into_ticket() }
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use super::frame::Latched;
+use super::frame::{Latched, Reading};
 use super::options::{from_stored, to_stored};
 use super::{PAGE_SIZE, PageId};
 use crate::position::Lsn;
@@ -12,14 +12,13 @@ use crate::position::Lsn;
 #[must_use = "the page is released when the guard is dropped"]
 pub struct ReadGuard<'a> {
     id: PageId,
-    /// `None` only while it is dropped.
-    latched: Option<Latched<'a>>,
+    reading: Reading<'a>,
 }
 
 impl<'a> ReadGuard<'a> {
-    #[inline]
-    pub(super) fn new(id: PageId, latched: Latched<'a>) -> Self {
-        Self { id, latched: Some(latched) }
+    #[inline(always)]
+    pub(super) fn new(id: PageId, reading: Reading<'a>) -> Self {
+        Self { id, reading }
     }
 
     /// The page's number.
@@ -29,35 +28,25 @@ impl<'a> ReadGuard<'a> {
 
     /// The position last given to [`WriteGuard::set_lsn`] for this page.
     pub fn lsn(&self) -> Option<Lsn> {
-        from_stored(self.latched().lsn())
-    }
-
-    #[inline]
-    fn latched(&self) -> &Latched<'a> {
-        self.latched.as_ref().expect("the guard is alive")
-    }
-
-    /// In a forked child, the latch is still the parent's.
-    #[inline]
-    fn is_inherited(&self) -> bool {
-        self.latched().guard.client().region.is_inherited()
+        from_stored(self.reading.lsn())
     }
 }
 
 impl Deref for ReadGuard<'_> {
     type Target = [u8; PAGE_SIZE];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &Self::Target {
-        self.latched().page()
+        self.reading.page()
     }
 }
 
 impl Drop for ReadGuard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.is_inherited() {
-            std::mem::forget(self.latched.take());
+        // In a forked child, the latch is still the parent's.
+        if !self.reading.ticket.region.is_inherited() {
+            self.reading.release();
         }
     }
 }
@@ -65,26 +54,28 @@ impl Drop for ReadGuard<'_> {
 /// Exclusive access to a page, which counts as changed.
 #[must_use = "the page is released when the guard is dropped"]
 pub struct WriteGuard<'a> {
-    held: ReadGuard<'a>,
+    id: PageId,
+    /// `None` only while it is dropped.
+    latched: Option<Latched<'a>>,
     /// A guard taken during a panic, in a destructor, is not cut short by that panic.
     was_panicking: bool,
 }
 
 impl<'a> WriteGuard<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(id: PageId, mut latched: Latched<'a>) -> Self {
         latched.begin_change();
-        Self { held: ReadGuard::new(id, latched), was_panicking: std::thread::panicking() }
+        Self { id, latched: Some(latched), was_panicking: std::thread::panicking() }
     }
 
     /// The page's number.
     pub fn id(&self) -> PageId {
-        self.held.id
+        self.id
     }
 
     /// The position last given to [`set_lsn`](Self::set_lsn) for this page.
     pub fn lsn(&self) -> Option<Lsn> {
-        self.held.lsn()
+        from_stored(self.held().lsn())
     }
 
     /// Records the position of the log record that covers this change.
@@ -93,33 +84,41 @@ impl<'a> WriteGuard<'a> {
         self.latched().set_lsn(to_stored(position));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn latched(&mut self) -> &mut Latched<'a> {
-        self.held.latched.as_mut().expect("the guard is alive")
+        self.latched.as_mut().expect("the guard is alive")
+    }
+
+    #[inline]
+    fn held(&self) -> &Latched<'a> {
+        self.latched.as_ref().expect("the guard is alive")
     }
 }
 
 impl Deref for WriteGuard<'_> {
     type Target = [u8; PAGE_SIZE];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &Self::Target {
-        &self.held
+        self.held().page()
     }
 }
 
 impl DerefMut for WriteGuard<'_> {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut Self::Target {
         self.latched().page_mut()
     }
 }
 
 impl Drop for WriteGuard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        // A panic leaves the page torn, as a death would.
-        if !self.held.is_inherited() && (self.was_panicking || !std::thread::panicking()) {
+        if self.held().guard.client().region.is_inherited() {
+            // In a forked child, the latch is still the parent's.
+            std::mem::forget(self.latched.take());
+        } else if self.was_panicking || !std::thread::panicking() {
+            // A panic leaves the page torn, as a death would.
             self.latched().end_change();
         }
     }
@@ -133,6 +132,6 @@ impl fmt::Debug for ReadGuard<'_> {
 
 impl fmt::Debug for WriteGuard<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("WriteGuard").field(&self.held.id).finish()
+        f.debug_tuple("WriteGuard").field(&self.id).finish()
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::file::side_path;
+use super::frame::Reading;
 use super::options::Hooks;
 use super::{
     BLOCK, Cache, CachePlace, Checkpoint, Heat, Options, PAGE, PageFile, PageId, PageView, Pages, ReadGuard,
@@ -142,17 +143,21 @@ impl Pool {
         Ok(Self(Arc::new(PerProcess::new(Attachment::open(path, options)?))))
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter(&self) -> Result<Pages<'_>> {
         let attachment =
             self.0.get(|inherited| Attachment::open(inherited.region.path(), &inherited.hooks.0))?;
         Ok(pages(&attachment.cache, &attachment.hooks, attachment.region.client()?))
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter_for(&self, id: PageId) -> Result<Pages<'_>> {
         let pages = self.enter()?;
-        if id.0 < page_count(pages.cache) { Ok(pages) } else { Err(no_such_page(pages, id)) }
+        if id.0 < page_count(pages.cache) {
+            Ok(pages)
+        } else {
+            Err(no_such_page(pages.client.region, pages.cache, id))
+        }
     }
 
     /// Adds a page of zeros at the end of the file.
@@ -180,14 +185,28 @@ impl Pool {
     ///
     /// If every frame stays pinned by guards, this gives [`Error::Limit`]. If this thread holds the
     /// page already, it gives [`Error::AlreadyHeld`].
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, id: PageId) -> Result<ReadGuard<'_>> {
-        Ok(ReadGuard::new(id, self.enter_for(id)?.latch(id, Mode::Shared, Heat::Warm)?))
+        if let Some(Attachment { region, cache, hooks }) = self.0.current()
+            && let Some(client) = region.recent_client()
+            && id.0 < page_count(cache)
+            && let Some(frame) = cache.look_up(id)
+            && let Some(reading) = Reading::at_once(frame, client, id)
+        {
+            pages(cache, hooks, client).note_hit(frame, Heat::Warm);
+            return Ok(ReadGuard::new(id, reading));
+        }
+        Ok(ReadGuard::new(id, self.read_slowly(id, Heat::Warm)?))
+    }
+
+    #[inline(never)]
+    fn read_slowly(&self, id: PageId, heat: Heat) -> Result<Reading<'_>> {
+        Ok(self.enter_for(id)?.latch(id, Mode::Shared, heat)?.into_reading())
     }
 
     /// [`read`](Self::read) for scans: however many pages go by, those in use stay in the cache.
     pub fn read_cold(&self, id: PageId) -> Result<ReadGuard<'_>> {
-        Ok(ReadGuard::new(id, self.enter_for(id)?.latch(id, Mode::Shared, Heat::Cold)?))
+        Ok(ReadGuard::new(id, self.read_slowly(id, Heat::Cold)?))
     }
 
     /// Waits until nobody holds the page, and lends it for writing.
@@ -245,10 +264,10 @@ impl Pool {
 }
 
 #[cold]
-fn no_such_page(pages: Pages<'_>, id: PageId) -> Error {
+fn no_such_page(region: &Region, cache: &Cache, id: PageId) -> Error {
     let reason =
-        format!("there is no page {id}; the file has {}, and `allocate` adds more", page_count(pages.cache));
-    Error::invalid(pages.client.region.path(), reason)
+        format!("there is no page {id}; the file has {}, and `allocate` adds more", page_count(cache));
+    Error::invalid(region.path(), reason)
 }
 
 impl fmt::Debug for Pool {

@@ -8,9 +8,9 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::PageId;
 use super::cache::{Cache, PARTITION, Pages};
 use super::frame::{Frame, Latched, State};
+use super::{PAGE_SIZE, PageId, view};
 use crate::Result;
 use crate::latch::Mode;
 use crate::os::kill_point;
@@ -29,12 +29,22 @@ impl Cache {
     }
 
     /// The frame that probably holds `page`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn look_up(&self, page: PageId) -> Option<Frame<'_>> {
         self.probe(page, LONGEST_PROBE)
     }
 
-    #[inline]
+    /// Starts bringing in the lines that a change to `page` will touch first, without waiting for any.
+    pub fn prefetch(&self, page: PageId) {
+        // Relaxed: a hint.
+        if let Some(index) = (self.buckets[self.bucket(page)].load(Relaxed) as usize).checked_sub(1) {
+            let frame = self.frame(index);
+            view::prefetch(frame.descriptor);
+            (0..9).map(|line| line * 64).chain([PAGE_SIZE - 1]).for_each(|at| frame.view().prefetch(at));
+        }
+    }
+
+    #[inline(always)]
     fn probe(&self, page: PageId, steps: usize) -> Option<Frame<'_>> {
         // Both pair with the releases in `bind` and `unbind`.
         let mut link = self.buckets[self.bucket(page)].load(Acquire);

@@ -110,12 +110,17 @@ impl<'a> PageView<'a> {
     /// Starts bringing the cache line at `offset` in.
     #[inline]
     pub(crate) fn prefetch(self, offset: usize) {
-        let _line = self.start.wrapping_add(offset);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch is a hint, and never faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
-        }
+        prefetch(self.start.wrapping_add(offset));
+    }
+}
+
+/// Starts bringing the cache line at an address in.
+#[inline]
+pub(super) fn prefetch<T>(_line: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, and never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
+use std::ptr;
 use std::sync::Weak;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -76,7 +77,7 @@ impl Slot {
     }
 
     /// Takes a free entry of `holds`.
-    #[inline]
+    #[inline(always)]
     pub fn take_hold(&self) -> Option<usize> {
         for (word, in_use) in self.in_use.iter().enumerate() {
             let bits = in_use.load(Relaxed);
@@ -88,12 +89,27 @@ impl Slot {
         None
     }
 
-    #[inline]
+    /// Takes the first entry of `holds`, if none is in use.
+    #[inline(always)]
+    pub fn take_only_hold(&self) -> bool {
+        let is_only = !self.has_holds();
+        if is_only {
+            self.in_use[0].store(1, Relaxed);
+        }
+        is_only
+    }
+
+    #[inline(always)]
     pub fn drop_hold(&self, index: usize) {
         // Pairs with the acquire of whoever counts readers: the latch was released before this.
         self.holds[index % HOLDS].store(0, Release);
         let in_use = &self.in_use[index % HOLDS / 64];
         in_use.store(in_use.load(Relaxed) & !(1 << (index % 64)), Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn has_holds(&self) -> bool {
+        self.in_use[0].load(Relaxed) | self.in_use[1].load(Relaxed) != 0
     }
 
     /// The entries of `holds` up to the last one in use.
@@ -169,7 +185,7 @@ impl Drop for Tenancy {
         // A guard that was leaked, or lives in a later thread-local, keeps the slot taken.
         if !region.slot(self.slot).is_involved() {
             if RECENT.get().0 == self.region_id {
-                RECENT.set((0, SlotId(0)));
+                RECENT.set((0, SlotId(0), ptr::null()));
             }
             region.give_back(self.slot);
         }
@@ -178,7 +194,7 @@ impl Drop for Tenancy {
 
 sync::thread_local! {
     /// The region that this thread used last, and its slot there.
-    static RECENT: Cell<(u64, SlotId)> = const { Cell::new((0, SlotId(0))) };
+    static RECENT: Cell<(u64, SlotId, *const Slot)> = const { Cell::new((0, SlotId(0), ptr::null())) };
     static TENANCIES: RefCell<Vec<Tenancy>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -190,10 +206,25 @@ impl Region {
     }
 
     /// This thread's client. The caller has checked that the region is not inherited.
-    #[inline]
+    #[inline(always)]
     pub fn client(&self) -> Result<Client<'_>> {
-        let (region_id, slot) = RECENT.get();
-        Ok(self.client_of(if region_id == self.id { slot } else { self.find_slot()? }))
+        match self.recent_client() {
+            Some(client) => Ok(client),
+            None => Ok(self.client_of(self.find_slot()?)),
+        }
+    }
+
+    /// [`client`](Self::client), if this is the region that the thread used last.
+    #[inline(always)]
+    pub fn recent_client(&self) -> Option<Client<'_>> {
+        let (region_id, id, slot) = RECENT.get();
+        // SAFETY: no other attachment has our id, so the slot is in our mapping.
+        (region_id == self.id).then(|| Client {
+            region: self,
+            slot: unsafe { &*slot },
+            id,
+            _this_thread: PhantomData,
+        })
     }
 
     #[cold]
@@ -212,7 +243,7 @@ impl Region {
                 slot
             }
         };
-        RECENT.set((self.id, slot));
+        RECENT.set((self.id, slot, self.slot(slot)));
         Ok(slot)
     }
 
@@ -229,7 +260,7 @@ impl Region {
                 self.0.give_back(self.1);
             }
         }
-        let (region_id, own) = RECENT.get();
+        let (region_id, own, _) = RECENT.get();
         if region_id == self.id && self.slot(own).hold_count() == 0 {
             return work(self.client_of(own));
         }
@@ -260,7 +291,7 @@ impl Region {
     }
 
     #[inline]
-    pub(super) fn client_of(&self, id: SlotId) -> Client<'_> {
+    pub fn client_of(&self, id: SlotId) -> Client<'_> {
         Client { region: self, slot: self.slot(id), id, _this_thread: PhantomData }
     }
 

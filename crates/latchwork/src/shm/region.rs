@@ -109,6 +109,8 @@ pub struct Region {
     path: PathBuf,
     pub(super) backing: Backing,
     mapping: Arc<Mapping>,
+    /// The mapping's address.
+    base: usize,
     eager: Vec<Range<usize>>,
     pub(super) shape: Shape,
     pub(super) settings: Settings,
@@ -161,6 +163,7 @@ impl Region {
             marks: basics.marks.within(&mapping),
             spare_marks: Mutex::default(),
             reaping: Mutex::default(),
+            base: mapping.base().addr(),
             mapping,
         }))
     }
@@ -210,7 +213,7 @@ impl Region {
 
     #[inline]
     pub fn offset_of<T: ?Sized>(&self, part: *const T) -> usize {
-        part.addr() - self.mapping.base().addr()
+        part.addr() - self.base
     }
 
     /// Gives `len` bytes at `start` real space, unless that would leave none for further clients.

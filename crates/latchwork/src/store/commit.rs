@@ -1,6 +1,7 @@
 //! Committing: in one step if possible, behind the gate if not, and then waiting for the disk.
 
 use std::cell::{Cell, RefCell};
+use std::time::Duration;
 
 use super::catalog;
 use super::engine::Engine;
@@ -14,6 +15,9 @@ use crate::{Error, Result};
 
 /// A commit that has been turned back this often, and twice more for each key, closes the gate.
 const PATIENCE: usize = 64;
+
+/// A large commit has this much of its log written as it goes, so that its last sync is short.
+const WRITE_BEHIND: u64 = 512 << 10;
 
 /// What is to be committed.
 pub struct Request<'r> {
@@ -164,6 +168,9 @@ impl Engine {
         let steps = Cell::new(0u32);
         large.write(writes, &|end| {
             self.notice_growth(end);
+            if end - self.tree.wal.durable() > WRITE_BEHIND && steps.get().is_multiple_of(256) {
+                self.flusher.request(self, Self::run_flusher, Duration::ZERO);
+            }
             steps.set(steps.get().wrapping_add(1));
             if steps.get().is_multiple_of(4096) && self.region.is_interrupted() {
                 Err(Error::Interrupted)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::keys::{Bounds, PREFIX};
 use super::transaction::Reads;
-use super::write_set::WriteSet;
+use super::write_set::{WriteSet, Written};
 use super::{Entry, Snapshot};
 use crate::log::Lsn;
 use crate::tree::Direction::{self, Backward, Forward};
@@ -29,8 +29,8 @@ pub struct Iter {
     transaction: Option<(Arc<WriteSet>, Arc<Reads>)>,
     /// Whether a cursor alone decides what comes next: one end is in use, and no transaction.
     is_plain: bool,
-    /// The value last yielded, if it is the transaction's own.
-    own_value: Option<Arc<[u8]>>,
+    /// The entry last yielded, if it is the transaction's own.
+    own: Option<Written>,
     overflow: Vec<u8>,
 }
 
@@ -76,7 +76,7 @@ impl Iter {
             ends: [None, None],
             transaction: None,
             is_plain: true,
-            own_value: None,
+            own: None,
             overflow: Vec::new(),
         }
     }
@@ -123,13 +123,12 @@ impl Iter {
     /// The entry that `step` found.
     #[inline(always)]
     fn current(&self, direction: Direction) -> (&[u8], Value, &[u8]) {
-        let (key, (kind, value)) = match (&self.own_value, &self.ends[direction as usize], direction) {
-            (None, Some(End { cursor, .. }), _) => (cursor.key(), cursor.value()),
-            (own, _, Forward) => (
-                &self.bounds.start[..self.bounds.start.len() - 1],
-                (Value::Inline, own.as_deref().unwrap_or_default()),
-            ),
-            (own, _, Backward) => (&self.bounds.end[..], (Value::Inline, own.as_deref().unwrap_or_default())),
+        let (key, (kind, value)) = match (&self.own, &self.ends[direction as usize]) {
+            (None, Some(End { cursor, .. })) => (cursor.key(), cursor.value()),
+            (own, _) => {
+                let (key, value) = own.as_ref().map(|own| (own.key(), own.value())).unwrap_or_default();
+                (key, (Value::Inline, value.unwrap_or_default()))
+            }
         };
         (key.get(PREFIX..).unwrap_or_default(), kind, value)
     }
@@ -179,18 +178,18 @@ impl Iter {
             let own = writes.and_then(|writes| writes.first_in(remaining, direction));
             let comes_first =
                 |own: &[u8], stored: &[u8]| if direction == Forward { own <= stored } else { own >= stored };
-            match (own.filter(|(own, _)| stored.is_none_or(|stored| comes_first(own, stored))), stored) {
-                (Some((key, value)), _) => {
-                    end.is_ahead &= stored != Some(key);
-                    pass(bounds, direction, key);
-                    self.own_value.clone_from(value);
-                    if value.is_some() {
+            match (own.filter(|own| stored.is_none_or(|stored| comes_first(own.key(), stored))), stored) {
+                (Some(own), _) => {
+                    end.is_ahead &= stored != Some(own.key());
+                    pass(bounds, direction, own.key());
+                    if own.value().is_some() {
+                        self.own = Some(own.clone());
                         break true;
                     }
                 }
                 (None, Some(key)) => {
                     pass(bounds, direction, key);
-                    (end.is_ahead, self.own_value) = (false, None);
+                    (end.is_ahead, self.own) = (false, None);
                     break true;
                 }
                 (None, None) => break false,

@@ -80,6 +80,7 @@ impl Engine {
             self.sync_relaxed(access.client)?;
             // If this fails, the commit that needs the space will say so.
             let _ = self.tree.wal.prepare_ahead(access.client);
+            access.pages().grow_ahead();
             Ok(())
         });
         flushed

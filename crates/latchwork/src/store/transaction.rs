@@ -122,8 +122,8 @@ impl Transaction {
         table.full_key(key, &mut full)?;
         if let Some(own) = self.writes.get(full.as_slice()) {
             out.clear();
-            out.extend_from_slice(own.as_deref().filter(|_| whole).unwrap_or_default());
-            return Ok(own.is_some());
+            out.extend_from_slice(own.value().filter(|_| whole).unwrap_or_default());
+            return Ok(own.value().is_some());
         }
         let (found, sync_needed) = self.snapshot.read(&full, out, whole)?;
         self.reads.seen().spans.push(Span { start: full.to_vec(), end: None });
@@ -204,9 +204,9 @@ impl Transaction {
         let writes = Arc::make_mut(&mut self.writes);
         let mut size = self.size + size_of(value);
         if size > MAX_TRANSACTION_SIZE {
-            check_size(table, size - writes.get(full.as_slice()).map_or(0, |old| size_of(old.as_deref())))?;
+            check_size(table, size - writes.get(full.as_slice()).map_or(0, |old| size_of(old.value())))?;
         }
-        size -= writes.insert(&full, value.map(Arc::from)).map_or(0, |old| size_of(old.as_deref()));
+        size -= writes.insert(&full, value).map_or(0, |old| size_of(old.value()));
         self.size = size;
         match self.tables.binary_search_by_key(&table.id(), |(known, _)| known.id()) {
             Ok(index) => self.tables[index].1 |= value.is_some(),
@@ -234,9 +234,9 @@ impl Transaction {
         let spans = if has_iterators { seen.spans.clone() } else { std::mem::take(&mut seen.spans) };
         drop(seen);
         if keep_writes && !self.writes.is_empty() {
-            let writes = self.writes.iter().map(|(key, value)| Write {
-                key,
-                change: value.as_deref().map_or(Change::Delete, Change::Put),
+            let writes = self.writes.iter().map(|written| Write {
+                key: written.key(),
+                change: written.value().map_or(Change::Delete, Change::Put),
             });
             let request = Request {
                 writes: &writes.collect::<SmallVec<[_; 4]>>(),

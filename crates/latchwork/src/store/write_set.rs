@@ -3,7 +3,9 @@
 //! An iterator keeps the set as it was, so the next write copies it. It is kept in parts that copies
 //! share: otherwise a loop that opens an iterator and writes would take quadratic time.
 
-use std::collections::BTreeMap;
+use std::borrow::Borrow;
+use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::ops::Bound::{Excluded, Included};
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,10 +15,74 @@ use crate::tree::Direction;
 /// A part with more keys than this is halved.
 const PART: usize = 512;
 
-/// What a key is set to; `None` deletes it.
-pub type Written = Option<Arc<[u8]>>;
+/// A key and what it is set to, in one allocation. It compares as its key does.
+#[derive(Clone)]
+pub struct Written {
+    /// The key's first bytes, which settle most comparisons without a look at `bytes`.
+    head: [u64; 2],
+    bytes: Arc<[u8]>,
+    key_len: u16,
+    is_delete: bool,
+}
 
-type Part = BTreeMap<Box<[u8]>, Written>;
+impl Written {
+    fn new(key: &[u8], value: Option<&[u8]>) -> Self {
+        let mut head = [0; 16];
+        let len = key.len().min(head.len());
+        head[..len].copy_from_slice(&key[..len]);
+        let head = u128::from_be_bytes(head);
+        let tail = value.unwrap_or_default();
+        let mut bytes: Arc<[u8]> = std::iter::repeat_n(0, key.len() + tail.len()).collect();
+        let (first, second) = Arc::make_mut(&mut bytes).split_at_mut(key.len());
+        first.copy_from_slice(key);
+        second.copy_from_slice(tail);
+        Self {
+            head: [(head >> 64) as u64, head as u64],
+            bytes,
+            key_len: key.len() as u16,
+            is_delete: value.is_none(),
+        }
+    }
+
+    pub fn key(&self) -> &[u8] {
+        &self.bytes[..self.key_len.into()]
+    }
+
+    /// `None` deletes the key.
+    pub fn value(&self) -> Option<&[u8]> {
+        (!self.is_delete).then(|| &self.bytes[self.key_len.into()..])
+    }
+}
+
+impl Ord for Written {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        let head = |written: &Self| u128::from(written.head[0]) << 64 | u128::from(written.head[1]);
+        head(self).cmp(&head(other)).then_with(|| self.key().cmp(other.key()))
+    }
+}
+
+impl PartialOrd for Written {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Written {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for Written {}
+
+impl Borrow<[u8]> for Written {
+    fn borrow(&self) -> &[u8] {
+        self.key()
+    }
+}
+
+type Part = BTreeSet<Written>;
 
 /// Keys here have their table's prefix.
 #[derive(Clone, Default)]
@@ -24,12 +90,12 @@ pub struct WriteSet {
     /// Part zero, which is all that a small transaction has.
     lowest: Part,
     /// Each with its first key.
-    higher: Vec<(Arc<[u8]>, Arc<Part>)>,
+    higher: Vec<(Written, Arc<Part>)>,
 }
 
 impl WriteSet {
     fn index_of(&self, key: &[u8]) -> usize {
-        self.higher.partition_point(|(first, _)| **first <= *key)
+        self.higher.partition_point(|(first, _)| first.key() <= key)
     }
 
     fn part(&self, index: usize) -> &Part {
@@ -53,38 +119,38 @@ impl WriteSet {
     }
 
     /// Returns the write that this replaces.
-    pub fn insert(&mut self, key: &[u8], value: Written) -> Option<Written> {
-        let index = self.index_of(key);
+    pub fn insert(&mut self, key: &[u8], value: Option<&[u8]>) -> Option<Written> {
+        let written = Written::new(key, value);
+        let index = self.higher.partition_point(|(first, _)| *first <= written);
         let part = match index.checked_sub(1) {
             Some(index) => Arc::make_mut(&mut self.higher[index].1),
             None => &mut self.lowest,
         };
-        let replaced = part.insert(key.into(), value);
+        let replaced = part.replace(written);
         if part.len() > PART
-            && let Some(middle) = part.keys().nth(PART / 2).map(|key| Arc::<[u8]>::from(&**key))
+            && let Some(middle) = part.iter().nth(PART / 2).map(|middle| Written::new(middle.key(), None))
         {
-            let upper = Arc::new(part.split_off(&*middle));
+            let upper = Arc::new(part.split_off::<Written>(&middle));
             self.higher.insert(index, (middle, upper));
         }
         replaced
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&[u8], &Written)> {
-        self.parts().flatten().map(|(key, value)| (&**key, value))
+    pub fn iter(&self) -> impl Iterator<Item = &Written> {
+        self.parts().flatten()
     }
 
     /// The write among `keys` that comes first in `direction`.
-    pub fn first_in(&self, keys: Range<&[u8]>, direction: Direction) -> Option<(&[u8], &Written)> {
+    pub fn first_in(&self, keys: Range<&[u8]>, direction: Direction) -> Option<&Written> {
         let within = |index| self.part(index).range::<[u8], _>((Included(keys.start), Excluded(keys.end)));
         // No part is empty, so the write is in the part where the search begins, or in the next.
-        let found = match direction {
+        match direction {
             Direction::Forward => {
                 (self.index_of(keys.start)..=self.higher.len()).take(2).find_map(|index| within(index).next())
             }
             Direction::Backward => {
                 (0..=self.index_of(keys.end)).rev().take(2).find_map(|index| within(index).next_back())
             }
-        };
-        found.map(|(key, value)| (&**key, value))
+        }
     }
 }

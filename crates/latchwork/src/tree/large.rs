@@ -169,6 +169,8 @@ impl<'a> Large<'a> {
         let (writer, extent) = (self.writer, vacancy.map(|vacancy| vacancy.extent));
         let mut wants = Wants::new();
         let leaf = writer.leaf(writes[0].target())?;
+        let (group, _) = writes::group(Node(leaf.view()), writes, CAPACITY);
+        writes.get(group.len()).inspect(|next| writer.prefetch_leaf(next.target()));
         wants.push(Want::from(&leaf));
         extent.map(|extent| writer.want_maps(extent, &mut wants)).transpose()?;
         let mut step = Step::new(writer);
@@ -179,7 +181,6 @@ impl<'a> Large<'a> {
         {
             return Ok(None);
         }
-        let (group, _) = writes::group(Node(leaf.view()), writes, CAPACITY);
         let inline = group.iter().take_while(|write| write.overflow().is_none()).count();
         let group = &group[..inline.max(1)];
         let next_overflow = extent.map_or(PageNo::ROOT, |extent| extent.first);

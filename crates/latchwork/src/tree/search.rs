@@ -69,8 +69,18 @@ impl<'a> Access<'a> {
                 }
                 (glance, expected) = (below?, Some(found - 1));
                 // The slots are searched in an order that the processor cannot foresee.
-                (1..8).for_each(|line| glance.view().prefetch(line * 64));
+                (1..9).for_each(|line| glance.view().prefetch(line * 64));
             }
+        }
+    }
+
+    /// Starts bringing the leaf of `target` into the processor's cache. A wrong guess does no harm.
+    pub(super) fn prefetch_leaf(self, target: Target<'_>) {
+        if let Ok(parent) = self.descend(target, 1, Side::From, Heat::Warm)
+            && let node = Node(parent.view())
+            && node.level() == Some(1)
+        {
+            self.tree.cache.prefetch(node.child(node.seek_past(target).saturating_sub(1)).id());
         }
     }
 

@@ -18,7 +18,7 @@ use crate::pool::{Glance, Heat, PAGE_SIZE};
 
 /// How full keys that arrive in order leave a leaf. The rest is for new versions: without it, the
 /// first update splits each leaf, and under an old snapshot both halves split again.
-const FILL: usize = CAPACITY / 10 * 9;
+const FILL: usize = CAPACITY / 20 * 19;
 
 /// What a page must make room for.
 #[derive(Clone, Copy)]
