@@ -73,7 +73,7 @@ pub enum Error {
 
     /// A snapshot, iterator, transaction or watcher was used in the child of a `fork`.
     #[error(
-        "this snapshot, iterator or transaction belongs to the parent process; begin a new one after fork"
+        "this snapshot, iterator, watcher or transaction belongs to the parent process; begin a new one after fork"
     )]
     Forked,
 

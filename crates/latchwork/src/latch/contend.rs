@@ -57,6 +57,7 @@ impl Entry<'_> {
                 given_up => {
                     if woken {
                         // As `give_up` would, but those in the queue are left to their ticks.
+                        // Pairs with the subtraction in `RawLatch::release`.
                         self.latch.state.fetch_and(!(RESERVED | WAKING), AcqRel);
                     }
                     return given_up.map(|_| None);
@@ -129,6 +130,7 @@ impl Entry<'_> {
         let mut lists = self.latch.lists(self.client);
         let was_woken = !lists.leave();
         // The reservation may be ours. If it is another's, that one will make it again.
+        // Pairs with the subtraction in `RawLatch::release`.
         self.latch.state.fetch_and(!(RESERVED | if was_woken { WAKING } else { 0 }), AcqRel);
         self.latch.wake_queue(&mut lists);
     }

@@ -233,6 +233,7 @@ impl<'r> Lists<'r> {
     /// Has every waiter start over, after a client died or panicked: it may have been in a list, or
     /// owed a wake-up. No link is followed, since it may have broken them.
     pub fn wake_afresh(&mut self) {
+        // Pairs with the subtraction in `RawLatch::release`.
         self.latch.state.fetch_and(!(WAKING | RESERVED), AcqRel);
         let name = self.latch.name(self.client);
         for (id, slot) in self.client.region.slots() {

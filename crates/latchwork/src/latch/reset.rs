@@ -20,6 +20,7 @@ pub fn reset(dead: &[Client<'_>]) -> bool {
         // Relaxed: the byte lock orders us after the dead client, and its entry has no other writer.
         let hold = entry.load(Relaxed);
         if matches!(hold & ROLE, COUNTING | READING) {
+            // Pairs with the acquire in `recount`.
             entry.store(hold | DEAD_READER, Release);
         }
         if let Some(mut lists) = latch.inherit_lists(client) {
@@ -78,6 +79,7 @@ impl RawLatch {
         let name = self.name(dead);
         let deadline = sync::now() + 5 * MILLISECOND;
         // From here the count only falls, so an unchanged count means that no reader left.
+        // This, and the exchange that thaws it, pair with the exchange in `attempt`.
         self.state.fetch_or(FROZEN, AcqRel);
         kill_point!("reset.recounting");
         loop {

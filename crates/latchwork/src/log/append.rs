@@ -68,6 +68,7 @@ impl Wal {
         let size = record::footprint(payload.len());
         let (lane, _held) = self.take_lane(client)?;
         let Some((start, durable)) = self.reserve(lane, size) else {
+            // Pairs with the acquire in `wait_for_lanes`.
             lane.progress.store(IDLE, Release);
             return Ok(Appended::NoRoom);
         };

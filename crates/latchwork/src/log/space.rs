@@ -125,7 +125,7 @@ impl Wal {
             ring_size: self.ring_size() as u64,
             start: start.0,
             synced: self.durable().0,
-            // After `durable`, whose acquire brings in the chains below it.
+            // After `durable`, whose acquire pairs with the store in `lead` and brings in the chains below it.
             chains_end: self.state.chains_end.load(Acquire),
             epoch: self.seal.epoch,
             closed: closed.into(),

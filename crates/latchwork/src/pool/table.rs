@@ -79,6 +79,7 @@ impl<'a> Pages<'a> {
             }
             link = &cache.descriptors[next].next;
         }
+        // Release keeps it behind the unlinking, for the `unbind` that follows our death.
         descriptor.bucket.store(0, Release);
         Ok(())
     }
