@@ -178,9 +178,14 @@ impl Wal {
     /// Waits for the next group to free some of the ring. Appenders queue for that, since waking
     /// them all would be for nothing when the room that one group frees lasts for only a few.
     fn wait_for_ring(&self, client: Client<'_>, len: usize) -> Result<()> {
-        let _held = self.state.room_latch.acquire(client, Mode::Exclusive, SYNC)?;
+        let before = self.durable();
+        // The holder may be stopped, so a waiter that finds a group done at a tick leaves the queue.
+        let held = self
+            .state
+            .room_latch
+            .acquire_while(client, Mode::Exclusive, SYNC, &|| self.durable() == before)?;
         let durable = self.durable();
-        if self.end() + record::footprint(len) > self.ring_limit(durable) {
+        if held.is_some() && self.end() + record::footprint(len) > self.ring_limit(durable) {
             self.flush(client, durable + 1)?;
         }
         Ok(())

@@ -15,7 +15,7 @@ use std::time::Duration;
 use shuttle::rand::Rng;
 
 use super::word::{Operation, Word};
-use crate::os::sync::{MILLISECOND, SECOND};
+use crate::os::sync::{MILLISECOND, PATIENT_ROUND, SECOND};
 
 /// Thread 0 starts the others. Loom has room for one fewer.
 pub const THREADS: usize = 5;
@@ -249,7 +249,7 @@ pub fn fence(order: Ordering) {
 
 /// Spinning only repeats a try, so loom does none and shuttle one round.
 pub fn spin(round: &mut u32) -> bool {
-    let spins = stage() == Stage::Shuttle && round.is_multiple_of(super::sync::PATIENT_ROUND);
+    let spins = stage() == Stage::Shuttle && round.is_multiple_of(PATIENT_ROUND);
     *round += u32::from(spins);
     spins
 }

@@ -1,5 +1,6 @@
 //! Kill points: a test arms one by name, and the process signals itself on reaching it.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
@@ -16,11 +17,11 @@ pub enum Fate {
 
 // Relaxed: only a hint to skip the mutex, which orders the rest.
 static ANY_ARMED: AtomicBool = AtomicBool::new(false);
-static ARMED: Mutex<Option<(String, u64, Fate)>> = Mutex::new(None);
+static ARMED: Mutex<BTreeMap<String, (u64, Fate)>> = Mutex::new(BTreeMap::new());
 
 /// Lets this process pass the kill point `name` `passes` times, and meet `fate` the next time.
 pub fn arm(name: &str, passes: u64, fate: Fate) {
-    *ARMED.lock().unwrap_or_else(PoisonError::into_inner) = Some((name.into(), passes, fate));
+    ARMED.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into(), (passes, fate));
     ANY_ARMED.store(true, Relaxed);
 }
 
@@ -30,7 +31,7 @@ pub(crate) fn reach(name: &str) {
         return;
     }
     let mut armed = ARMED.lock().unwrap_or_else(PoisonError::into_inner);
-    let Some((_, passes, fate)) = armed.as_mut().filter(|(wanted, ..)| wanted == name) else {
+    let Some((passes, fate)) = armed.get_mut(name) else {
         return;
     };
     if *passes > 0 {
@@ -38,7 +39,7 @@ pub(crate) fn reach(name: &str) {
         return;
     }
     let fate = *fate;
-    *armed = None;
+    armed.remove(name);
     drop(armed);
     let signal = match fate {
         Fate::Kill => libc::SIGKILL,

@@ -7,6 +7,7 @@ use super::cache::Pages;
 use super::file::offset_of;
 use super::{BLOCK, PageId};
 use crate::Result;
+use crate::os::kill_point;
 
 /// Space is claimed in whole units of this many pages.
 const UNIT: u64 = 32;
@@ -17,9 +18,20 @@ const MOST_AHEAD: u64 = 32;
 #[derive(Clone, Copy)]
 struct Claimed(u64);
 
-/// Changes with each hole that is made. A claim holds for as long as its era does.
-#[derive(Clone, Copy, PartialEq)]
+/// Changes before and after each hole that is made. A claim holds for as long as its era does.
+#[derive(Clone, Copy)]
 pub struct Era(u16);
+
+impl Era {
+    /// An era is odd while a hole is being made, or if its maker died. No claim holds in it.
+    pub fn lasts_until(self, now: Era) -> bool {
+        self.0 == now.0 && self.0.is_multiple_of(2)
+    }
+
+    fn next(self, is_punching: bool) -> Self {
+        Self((self.0 | 1).wrapping_add(1) | u16::from(is_punching))
+    }
+}
 
 impl Claimed {
     fn new(units: Range<u64>, era: Era) -> Self {
@@ -59,8 +71,8 @@ impl Pages<'_> {
         let end =
             allocate(end + ahead).or_else(|error| if ahead > 0 { allocate(end) } else { Err(error) })?;
         let ours = Claimed::new(first..end, last.era()).0;
-        let _ =
-            claimed.fetch_update(SeqCst, SeqCst, |now| (Claimed(now).era() == last.era()).then_some(ours));
+        let _ = claimed
+            .fetch_update(SeqCst, SeqCst, |now| last.era().lasts_until(Claimed(now).era()).then_some(ours));
         Ok(())
     }
 
@@ -68,18 +80,19 @@ impl Pages<'_> {
         Claimed(self.cache.state.extent.claimed.load(SeqCst)).era()
     }
 
-    fn begin_era(self) {
-        let next = |now| Some(Claimed::new(0..0, Era(Claimed(now).era().0.wrapping_add(1))).0);
+    fn begin_era(self, is_punching: bool) {
+        let next = |now| Some(Claimed::new(0..0, Claimed(now).era().next(is_punching)).0);
         let _ = self.cache.state.extent.claimed.fetch_update(SeqCst, SeqCst, next);
     }
 
     /// Gives the space of unused `pages` back to the filesystem.
     pub fn punch(self, pages: Range<PageId>) -> Result<()> {
         let (start, end) = (offset_of(pages.start), offset_of(pages.end));
-        // Before, in case we die; and after, for a claim made in between.
-        self.begin_era();
+        self.begin_era(true);
+        kill_point!("pool.punching");
         let punched = self.cache.file.data().punch(start, end - start);
-        self.begin_era();
+        kill_point!("pool.punched");
+        self.begin_era(false);
         punched
     }
 

@@ -170,7 +170,9 @@ impl<'a> Large<'a> {
         let mut wants = Wants::new();
         let leaf = writer.leaf(writes[0].target())?;
         let (group, _) = writes::group(Node(leaf.view()), writes, CAPACITY);
-        writes.get(group.len()).inspect(|next| writer.prefetch_leaf(next.target()));
+        if let Some(next) = writes.get(group.len()) {
+            writer.prefetch_leaf(next.target())?;
+        }
         wants.push(Want::from(&leaf));
         extent.map(|extent| writer.want_maps(extent, &mut wants)).transpose()?;
         let mut step = Step::new(writer);

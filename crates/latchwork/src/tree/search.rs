@@ -75,13 +75,12 @@ impl<'a> Access<'a> {
     }
 
     /// Starts bringing the leaf of `target` into the processor's cache. A wrong guess does no harm.
-    pub(super) fn prefetch_leaf(self, target: Target<'_>) {
-        if let Ok(parent) = self.descend(target, 1, Side::From, Heat::Warm)
-            && let node = Node(parent.view())
-            && node.level() == Some(1)
-        {
+    pub(super) fn prefetch_leaf(self, target: Target<'_>) -> Result<()> {
+        let node = Node(self.descend(target, 1, Side::From, Heat::Warm)?.view());
+        if node.level() == Some(1) {
             self.tree.cache.prefetch(node.child(node.seek_past(target).saturating_sub(1)).id());
         }
+        Ok(())
     }
 
     #[cold]

@@ -98,7 +98,7 @@ impl Vacancy {
     /// Whether the pages still have their space, or could be given it again. The caller holds their
     /// maps, so nobody gives it back from here on.
     pub fn has_space(self, access: Access<'_>) -> bool {
-        access.pages().era() == self.era || access.pages().claim(self.extent.ids()).is_ok()
+        self.era.lasts_until(access.pages().era()) || access.pages().claim(self.extent.ids()).is_ok()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use latchwork::testing::{Fate, TestOptions, arm};
 use latchwork::{Db, Durability, Options, Table};
@@ -152,6 +153,55 @@ fn a_commit_has_its_space_even_if_that_is_given_back_just_after_it_was_claimed()
     child.finish();
     assert_eq!(db.stats().unwrap().checkpoints, 1, "the value has been written back");
     assert!(db.stats().unwrap().data_bytes >= before + SIZE as u64);
+}
+
+#[test]
+fn a_commit_has_its_space_even_if_whoever_gave_that_back_died_at_once() {
+    const SIZE: usize = 20_000;
+    let site = Site::new();
+    let db = Options::new().without_threads().open(site.path("db")).unwrap();
+    // It grows the file, and leaves free pages behind it to give back.
+    db.table("t").unwrap().put("first", value(1, SIZE)).unwrap();
+    let reclaimer = site.spawn(0, |site, _| {
+        arm("pool.punching", 0, Fate::Stop);
+        arm("pool.punched", 0, Fate::Kill);
+        open_untended(site).reclaim().unwrap();
+    });
+    wait_until_stopped(&reclaimer);
+    let writer = site.spawn(0, |site, _| {
+        let table = open_untended(site).table("t").unwrap();
+        arm("tree.claimed", 0, Fate::Stop);
+        table.put("k", value(7, SIZE)).unwrap();
+    });
+    wait_until_stopped(&writer);
+    reclaimer.signal(libc::SIGCONT);
+    reclaimer.expect_killed();
+    let before = db.stats().unwrap().data_bytes;
+    writer.signal(libc::SIGCONT);
+    writer.finish();
+    assert_eq!(db.stats().unwrap().checkpoints, 1, "the value has been written back");
+    assert!(db.stats().unwrap().data_bytes >= before + SIZE as u64);
+}
+
+#[test]
+fn reclaiming_waits_for_a_large_commit_rather_than_give_nothing_back() {
+    let site = Site::new();
+    let db = open_untended(&site);
+    let table = db.table("t").unwrap();
+    table.put("gone", value(1, 4 << 20)).unwrap();
+    table.delete("gone").unwrap();
+    let writer = site.spawn(0, |site, _| {
+        arm("large.closing", 0, Fate::Stop);
+        open_untended(site).drop_table("t").unwrap();
+    });
+    wait_until_stopped(&writer);
+    let impatient = Options::new().without_threads().timeout(Duration::from_millis(50));
+    let outcome = impatient.open(site.path("db")).unwrap().reclaim();
+    assert!(matches!(outcome, Err(latchwork::Error::Timeout { .. })), "{outcome:?}");
+    writer.signal(libc::SIGCONT);
+    db.reclaim().unwrap();
+    writer.finish();
+    assert!(db.stats().unwrap().data_bytes < 2 << 20);
 }
 
 #[test]

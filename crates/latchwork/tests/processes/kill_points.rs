@@ -69,6 +69,8 @@ const POINTS: &[(&str, Stage)] = &[
     ("open.region_mapped", Recovering),
     ("pool.binding", Working),
     ("pool.copied", Working),
+    ("pool.punched", Working),
+    ("pool.punching", Working),
     ("pool.reading", Working),
     ("pool.unbinding", Working),
     ("pool.writing", Closing),
