@@ -218,13 +218,12 @@ impl Region {
     #[inline(always)]
     pub fn recent_client(&self) -> Option<Client<'_>> {
         let (region_id, id, slot) = RECENT.get();
+        if region_id != self.id {
+            return None;
+        }
         // SAFETY: no other attachment has our id, so the slot is in our mapping.
-        (region_id == self.id).then(|| Client {
-            region: self,
-            slot: unsafe { &*slot },
-            id,
-            _this_thread: PhantomData,
-        })
+        let slot = unsafe { &*slot };
+        Some(Client { region: self, slot, id, _this_thread: PhantomData })
     }
 
     #[cold]
