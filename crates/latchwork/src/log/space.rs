@@ -2,7 +2,8 @@
 //!
 //! Rules:
 //! 1. All of this runs under the space latch, and can be repeated after a death.
-//! 2. Space below `prepared` is written and synced, so a commit's sync has no metadata to wait for.
+//! 2. Space below `prepared` is claimed and synced. While groups are small it is also written, so
+//!    that a commit's sync has no metadata to wait for.
 //! 3. The control file says that a segment is dropped before the segment goes.
 //! 4. Files are reached by name here, so the directory must still be the one that was opened.
 
@@ -20,6 +21,8 @@ use crate::shm::{Client, Wait};
 /// A new log grows by its own length each time, within these bounds.
 const SMALLEST_STEP: u64 = 64 << 10;
 const LARGEST_STEP: u64 = 4 << 20;
+/// For a group of this size, writing zeros first costs more than the metadata that it saves.
+const LARGE_GROUP: u64 = 128 << 10;
 
 impl Wal {
     fn prepared(&self) -> Lsn {
@@ -66,6 +69,11 @@ impl Wal {
         end + (appended / 2).min(self.ring_size() as u64) as usize
     }
 
+    fn has_large_groups(&self) -> bool {
+        let appended = self.end() - Lsn(self.state.epoch_start.load(Relaxed));
+        appended / (self.syncs() + 1) > LARGE_GROUP.min(self.ring_size() as u64 / 8)
+    }
+
     /// Adds up to `step` bytes of room at `from`, or takes a recycled segment's, and returns the end.
     fn extend(&self, from: Lsn, step: u64) -> Result<Lsn> {
         let (number, offset) = self.segments.locate(from);
@@ -74,7 +82,14 @@ impl Wal {
         let mut end = full;
         if file.size()? < full {
             end = full.min(offset + step);
-            file.write_at(&Buffer::zeroed((end - offset) as usize), offset)?;
+            let needs_zeros = !self.has_large_groups();
+            if !needs_zeros {
+                file.allocate(offset, end - offset)?;
+            }
+            // Some filesystems cannot allocate ahead.
+            if needs_zeros || file.size()? < end {
+                file.write_at(&Buffer::zeroed((end - offset) as usize), offset)?;
+            }
         }
         kill_point!("log.preparing");
         file.sync()?;
