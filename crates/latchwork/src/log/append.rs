@@ -158,6 +158,11 @@ impl Wal {
         self.state.marks.failed.load(Acquire) > durable.0
     }
 
+    /// Writes again what a failed group left in doubt, as an append would.
+    pub fn settle_doubt(&self, client: Client<'_>) -> Result<()> {
+        if self.is_in_doubt(self.durable()) { self.flush(client, self.end()) } else { Ok(()) }
+    }
+
     /// Makes room for a record of `len` bytes. Others may take it first.
     #[cold]
     pub fn make_room(&self, client: Client<'_>, len: usize) -> Result<()> {

@@ -193,6 +193,8 @@ impl<'a> Step<'a> {
             let end = wal.end();
             let holds = writer.may_write() && condition();
             self.held.clear();
+            // Or else it would be told of an earlier group's failure, however well the disk is now.
+            wal.settle_doubt(writer.client)?;
             return Ok(holds.then_some(end));
         }
         self.for_changed(Latched::begin_change);

@@ -107,6 +107,17 @@ fn failed_sync_leaves_the_outcome_unknown_and_no_waiter_hanging() {
 }
 
 #[test]
+fn commit_that_changes_nothing_is_not_told_of_an_earlier_failure() {
+    let disk = SimulatedDisk::new(0);
+    let table = table_on(&disk);
+    fail_syncs(&disk, u64::MAX);
+    assert!(matches!(table.put("key", ""), Err(Error::OutcomeUnknown { .. })));
+    assert!(matches!(table.delete("absent"), Err(Error::Io { .. })));
+    disk.set_fault(None);
+    table.delete("absent").unwrap();
+}
+
+#[test]
 fn reading_back_settles_an_unknown_outcome_for_good() {
     // The longer value takes a large commit. Each is read back by key, and through a snapshot.
     for (len, by_key) in [(10, true), (10, false), (20_000, true), (20_000, false)] {
