@@ -25,7 +25,10 @@ pub fn print(results: &Results) {
 
 pub fn write(results: &Results, output: &Output) -> Result<()> {
     ensure!(!results.records.is_empty(), "{}: no results; `peers run` makes them", output.results.display());
-    let default = [output.results.with_file_name("performance.md")];
+    let readme = output.results.with_file_name("../README.md");
+    let has_headline = fs::read_to_string(&readme).is_ok_and(|text| text.contains("<!-- peers:headline"));
+    let mut default = vec![output.results.with_file_name("performance.md")];
+    default.extend(has_headline.then_some(readme));
     let pages = if output.page.is_empty() { &default[..] } else { &output.page };
     let plots = pages[0].with_file_name("plots");
     let rows = catalog::rows();
