@@ -137,6 +137,18 @@ impl Entry<'_> {
 }
 
 impl RawLatch {
+    /// [`acquire_with`](Self::acquire_with), with a pause before the first try.
+    pub(super) fn acquire_patiently<'r>(
+        &'r self,
+        client: Client<'r>,
+        mode: Mode,
+        wait: Wait<'r>,
+    ) -> Result<Guard<'r>> {
+        let hold = self.hold(client)?;
+        let found = hold.contend(mode, wait)?;
+        Ok(Guard::new(hold, mode, found))
+    }
+
     /// Takes the latch, unless at some tick of the wait it is no longer `wanted`.
     pub fn acquire_while<'r>(
         &'r self,

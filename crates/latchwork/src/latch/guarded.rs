@@ -85,8 +85,15 @@ impl<T: Plain> Latch<T> {
 
     #[inline(never)]
     fn acquire_slowly(&self, mode: Mode, timeout: Option<Duration>) -> Result<Held<'_, T>> {
+        let recent = self.source.attached().and_then(|attachment| attachment.region.recent_client());
+        let has_lost = recent.is_some_and(|client| !client.slot.has_holds());
         let (cell, client) = self.enter()?;
-        let guard = cell.latch.acquire_with(client, mode, || self.wait(client, timeout))?;
+        let wait = || self.wait(client, timeout);
+        // After a lost race, a second try at once would only pull the latch's line from its holder.
+        let guard = match has_lost {
+            false => cell.latch.acquire_with(client, mode, wait)?,
+            true => cell.latch.acquire_patiently(client, mode, wait())?,
+        };
         Ok(Held::new(cell, guard))
     }
 

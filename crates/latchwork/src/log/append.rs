@@ -123,7 +123,7 @@ impl Wal {
     fn reserve(&self, lane: &Lane, size: usize) -> Option<(Lsn, Lsn)> {
         let durable = self.durable();
         let limit = self.limit(durable);
-        let mut round = PATIENT_ROUND;
+        let mut round = PATIENT_ROUND + 1;
         loop {
             let start = self.end().0;
             // Pairs with the acquire in `wait_for_lanes`. Nobody is woken: the release is soon enough.

@@ -19,6 +19,9 @@ use crate::position::Lsn;
 use crate::shm::Wait;
 use crate::{Error, Result};
 
+/// A checkpoint's batches are no larger than this, since the log's syncs queue behind each at the disk.
+const GENTLE_BATCH: usize = 256;
+
 impl<'a> Pages<'a> {
     pub(super) fn batch_size(self) -> usize {
         (self.cache.capacity() / 4).clamp(1, MOST_IN_BATCH)
@@ -146,7 +149,7 @@ impl<'a> Pages<'a> {
         let mut round = 0;
         while !dirty.is_empty() {
             let mut busy = Vec::new();
-            for frames in self.in_page_order(dirty).chunks(self.batch_size()) {
+            for frames in self.in_page_order(dirty).chunks(self.batch_size().min(GENTLE_BATCH)) {
                 if !go_on() {
                     return Ok(false);
                 }
