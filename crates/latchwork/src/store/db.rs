@@ -192,7 +192,7 @@ impl Db {
     /// Gives the space of deleted data and of old log back to the filesystem now. This also happens
     /// by itself, a moment after writing stops. What an open snapshot sees stays.
     ///
-    /// It waits for a large commit that is under way, and the next one waits for it.
+    /// It waits for a large commit that is under way, and the next one waits while it tidies.
     pub fn reclaim(&self) -> Result<()> {
         let engine = self.engine()?;
         engine.check_writable()?;

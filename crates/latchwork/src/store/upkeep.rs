@@ -225,11 +225,8 @@ impl Engine {
         let _held = self.state.upkeep.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
         self.tree.wal.flush(access.client, self.tree.wal.end())?;
         self.tree.oldest_snapshot(&self.region);
-        // Behind a closed gate nothing is tidied or given back, so large commits wait their turn.
-        let _open = access.hold_gate_open()?;
         let go_on = || !self.region.is_interrupted();
-        access.tidy_all(&go_on)?;
-        access.checkpoint(0, true, &go_on)?;
+        access.reclaim(&go_on)?;
         if go_on() { Ok(()) } else { Err(crate::Error::Interrupted) }
     }
 

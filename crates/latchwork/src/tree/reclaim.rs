@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::space::{self, GROUP, map_id};
 use super::{Access, Tree};
 use crate::Result;
-use crate::latch::Mode;
+use crate::latch::{Guard, Mode};
 use crate::os::kill_point;
 use crate::pool::{BLOCK, Heat, PAGE_SIZE, Page, PageId};
 
@@ -31,6 +31,24 @@ impl Access<'_> {
     /// Writes every dirty page, and drops the log before them, keeping `spare` bytes of it for
     /// reuse. With `return_space`, also gives free pages back. One client at a time.
     pub fn checkpoint(self, spare: u64, return_space: bool, go_on: &dyn Fn() -> bool) -> Result<()> {
+        self.checkpoint_holding(None, spare, return_space, go_on)
+    }
+
+    /// Tidies, takes a checkpoint and gives all free space back. Behind a closed gate nothing is
+    /// tidied or found free, so this holds it open until it has its redo point.
+    pub fn reclaim(self, go_on: &dyn Fn() -> bool) -> Result<()> {
+        let open = self.hold_gate_open()?;
+        self.tidy_all(go_on)?;
+        self.checkpoint_holding(Some(open), 0, true, go_on)
+    }
+
+    fn checkpoint_holding(
+        self,
+        gate: Option<Guard<'_>>,
+        spare: u64,
+        return_space: bool,
+        go_on: &dyn Fn() -> bool,
+    ) -> Result<()> {
         let (tree, pages, space) = (self.tree, self.pages(), &self.tree.state.space);
         // Nobody waits for a snapshot, so nothing else would notice that its holder has died.
         self.client.region.reap_some();
@@ -44,6 +62,7 @@ impl Access<'_> {
         let (loose, map_count) = (space.loose.load(Relaxed), maps.len());
         let redo = tree.visible_end();
         maps.retain(|(_, glance, _)| glance.is_valid() && writer.is_some_and(|writer| writer.may_write()));
+        drop(gate);
         kill_point!("checkpoint.begun");
 
         if !pages.write_all(go_on)? {
