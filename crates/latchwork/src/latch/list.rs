@@ -99,11 +99,18 @@ impl RawLatch {
         client: Client<'r>,
         wait: &mut Wait<'_>,
     ) -> Result<Option<Lists<'r>>> {
-        match self.try_lists(client) {
-            Ok(lists) => Ok(Some(lists)),
-            // The lock is never all ones, so this only keeps the wait's time, and patrols.
-            Err(holder) => wait.sleep(&self.list_lock, u32::MAX, Some(holder)).map(|_| None),
+        let holder = match self.try_lists(client) {
+            Ok(lists) => return Ok(Some(lists)),
+            Err(holder) => holder,
+        };
+        // Ticks grow with the clients. Thousands that tried again at once would keep a descheduled
+        // holder off the processor.
+        let slept = wait.sleep(&self.list_lock, u32::from(holder.0) | CONTENDED, Some(holder));
+        // We may have been woken and never take the lock, so pass that on. Relaxed: ticks cover a miss.
+        if self.list_lock.load(Relaxed) & CONTENDED == 0 {
+            sync::futex_wake(&self.list_lock, 1);
         }
+        slept.map(|_| None)
     }
 
     /// Takes the list lock, or names who kept it for a whole sleep.
