@@ -33,7 +33,8 @@ A file or pipe gets the exact bytes. A terminal gets control codes as \\xNN.
 
 Examples:
   latchwork get app.db greeting
-  latchwork get app.db logo --table images --raw > logo.png")]
+  latchwork get app.db logo --table images --raw > logo.png
+  latchwork get app.db --escaped 'user\\x00\\xff'")]
     Get(keys::Get),
 
     /// Delete a key, if it is there
@@ -53,7 +54,8 @@ Examples:
 
     /// Print entries in key order
     #[command(after_help = "\
-Text is key, tab, value, with the escapes \\\\ \\t \\n \\r and \\xNN. JSON Lines has \"key\" and \"value\", \
+Text is key, tab, value, with the escapes \\\\ \\t \\n \\r and \\xNN, which --escaped reads. \
+JSON Lines has \"key\" and \"value\", \
 or \"key_hex\" and \"value_hex\" for bytes that are not UTF-8. CSV is for spreadsheets: it puts ' \
 before what they would run as a formula.
 

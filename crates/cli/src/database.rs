@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use latchwork::{Db, Options};
 
 use crate::failure::Result;
@@ -11,7 +12,7 @@ use crate::{interrupt, units};
 #[derive(clap::Args)]
 pub struct Database {
     /// The database's directory
-    #[arg(value_name = "DB", value_hint = clap::ValueHint::DirPath)]
+    #[arg(value_name = "DB", value_hint = clap::ValueHint::DirPath, value_parser = directory_parser())]
     pub path: PathBuf,
     /// Size of the shared cache, such as 128M, if no other process has the database open
     /// [default: up to 256M]
@@ -22,18 +23,19 @@ pub struct Database {
     timeout: Option<Duration>,
 }
 
-#[derive(clap::Args)]
-pub struct TableName {
-    /// The table
-    #[arg(long = "table", id = "table", value_name = "NAME", default_value = "main")]
-    #[arg(value_parser = parse_table_name)]
-    pub name: String,
+/// Reads the path of a database. Whoever writes `-` means a pipe, unless there is such a directory.
+pub fn directory_parser() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| match path.as_os_str() == "-" && !path.exists() {
+        true => Err("a database is a directory, and cannot go through a pipe; use dump and restore for \
+                     that, or write ./- for a directory of this name"),
+        false => Ok(path),
+    })
 }
 
 /// Checks a name before a database is made for it.
-pub fn parse_table_name(name: &str) -> Result<String, String> {
+pub fn check_table_name(name: Vec<u8>) -> Result<String, String> {
     match name.len() {
-        1..=255 => Ok(name.into()),
+        1..=255 => String::from_utf8(name).map_err(|_| "the table's name is not UTF-8".into()),
         length => Err(format!("a table name is 1 to 255 bytes, and this is {length}")),
     }
 }
@@ -54,6 +56,11 @@ impl Database {
 
     pub fn open_or_create(&self) -> Result<Db> {
         Ok(self.options().open(&self.path)?)
+    }
+
+    /// The database's directory or, if it is not made yet, the nearest one above it.
+    pub fn nearest_directory(&self) -> PathBuf {
+        self.path.ancestors().find(|path| path.is_dir()).unwrap_or(".".as_ref()).into()
     }
 
     fn options(&self) -> Options {

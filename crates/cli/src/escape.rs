@@ -13,6 +13,23 @@ pub fn hex(bytes: &[u8], out: &mut Vec<u8>) {
     out.extend(bytes.iter().flat_map(|&byte| hex_digits(byte)));
 }
 
+pub fn unhex(high: u8, low: u8) -> Option<u8> {
+    /// Each byte's worth as a digit, or 16. A table, since branches on random digits are slow.
+    const DIGITS: [u8; 256] = {
+        let mut digits = [16; 256];
+        let mut byte = 0;
+        while byte < 256 {
+            if let Some(digit) = (byte as u8 as char).to_digit(16) {
+                digits[byte] = digit as u8;
+            }
+            byte += 1;
+        }
+        digits
+    };
+    let (high, low) = (DIGITS[usize::from(high)], DIGITS[usize::from(low)]);
+    (high | low < 16).then_some(high << 4 | low)
+}
+
 /// Copies `bytes`, with `\xNN` for whatever is unsafe or not UTF-8. `spell` may give another
 /// spelling for an ASCII character, from it and what follows it.
 fn escape(bytes: &[u8], out: &mut Vec<u8>, spell: impl Fn(char, &str) -> Option<&'static str>) {
@@ -90,6 +107,17 @@ pub fn quoted(bytes: impl AsRef<[u8]>) -> String {
         Some((cut, _)) => format!("\"{}...\"", &text[..cut]),
         None => format!("\"{text}\""),
     }
+}
+
+/// Names for a message: the first twenty, and how many more.
+pub fn list(mut names: impl Iterator<Item = impl AsRef<[u8]>>) -> String {
+    let mut shown: Vec<_> = names.by_ref().take(20).map(quoted).collect();
+    match names.count() {
+        0 if shown.is_empty() => shown.push("(there are none)".into()),
+        0 => {}
+        more => shown.push(format!("and {more} more")),
+    }
+    shown.join(", ")
 }
 
 pub fn json_string(text: &str, out: &mut Vec<u8>) {

@@ -32,6 +32,12 @@ pub fn install() {
     }
 }
 
+/// Makes a write past `ulimit -f` fail like any other, here and in forked children, instead of killing.
+pub fn ignore_file_size_signal() {
+    // SAFETY: ignoring a signal installs no handler and touches no memory.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
 pub fn requested() -> bool {
     SIGNAL.load(Relaxed) != 0
 }

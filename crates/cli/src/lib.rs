@@ -4,6 +4,7 @@
 
 mod args;
 pub mod bench;
+mod closed;
 mod commands;
 mod database;
 mod dump_format;
@@ -15,6 +16,7 @@ mod interrupt;
 mod output;
 mod progress;
 mod repeats;
+mod spelling;
 mod top;
 mod units;
 
@@ -28,7 +30,13 @@ use failure::Result;
 
 /// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
-    match Cli::parse().command {
+    interrupt::ignore_file_size_signal();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(usage) if usage.use_stderr() => usage.exit(),
+        Err(help) => return run(print_help, help),
+    };
+    match cli.command {
         Command::Put(args) => run(keys::put, args),
         Command::Get(args) => run(keys::get, args),
         Command::Del(args) => run(keys::del, args),
@@ -61,6 +69,10 @@ fn run<A>(command: fn(A) -> Result<()>, args: A) -> ExitCode {
     );
     interrupt::pass_on();
     status.into()
+}
+
+fn print_help(help: clap::Error) -> Result<()> {
+    help.print().map_err(|error| output::failure(&error))
 }
 
 fn completions(shell: clap_complete::Shell) -> Result<()> {

@@ -6,7 +6,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
 use crate::failure::{Failure, Kind, Result};
-use crate::{escape, interrupt};
+use crate::{closed, escape, interrupt};
 
 const BUFFER_SIZE: usize = 64 << 10;
 
@@ -35,6 +35,7 @@ impl Output {
 
 /// Writes to standard output at once.
 pub fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
+    closed::check_stdout()?;
     let stdout = std::io::stdout();
     let mut rest = bytes.as_ref();
     while !rest.is_empty() {
@@ -44,13 +45,31 @@ pub fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
             Err(Errno::INTR) => {}
             // The parent left the pipe non-blocking. If the wait fails, so will the next write.
             Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&stdout, PollFlags::OUT)], None),
-            Err(Errno::PIPE) => return Err(Failure::quiet(Kind::ClosedPipe)),
-            Err(errno) => {
-                return Err(Failure::new(describe(&errno.into())).within("standard output"));
-            }
+            Err(errno) => return Err(failure(&errno.into())),
         }
     }
     Ok(())
+}
+
+/// What a failed write to standard output means for the command.
+pub fn failure(error: &std::io::Error) -> Failure {
+    match error.kind() {
+        ErrorKind::BrokenPipe => Failure::quiet(Kind::ClosedPipe),
+        _ => Failure::new(describe(error)).within("standard output"),
+    }
+}
+
+/// For output that is not what the command was run for, and that a daemon may do without.
+pub fn print_unless_closed(bytes: impl AsRef<[u8]>) -> Result<()> {
+    closed::check_stdout().map_or(Ok(()), |()| print(bytes))
+}
+
+/// Prints the line that says what a command has done. If that fails, the error says it instead.
+pub fn report(line: &str) -> Result<()> {
+    print_unless_closed(format!("{line}\n")).map_err(|failure| match failure.kind {
+        Kind::ClosedPipe => failure,
+        _ => failure.leaving(line),
+    })
 }
 
 /// Writes one line to standard error. Messages quote files and keys, so they are escaped.
@@ -65,6 +84,7 @@ pub fn describe(error: &std::io::Error) -> String {
     match error.kind() {
         ErrorKind::NotFound => "no such file".into(),
         ErrorKind::IsADirectory => "is a directory, not a file".into(),
+        ErrorKind::FileTooLarge => "file too large; raise ulimit -f, or use another filesystem".into(),
         _ => {
             let text = error.to_string();
             text.split(" (os error").next().unwrap_or(&text).into()

@@ -19,6 +19,7 @@ use clap::ValueEnum;
 use serde_json::Value;
 
 pub use crate::units::parse_seconds;
+use crate::{closed, output};
 pub use args::Args;
 use args::{Choice, Distribution, Durability, SyncMethod};
 use harness::{Scratch, Unverified, Workload};
@@ -29,6 +30,7 @@ use table::Table;
 /// Runs the benchmark. The process must have only one thread.
 pub fn run(args: Args) -> ExitCode {
     let outcome = harness::interruptibly(|| {
+        closed::check_stdout().map_err(|failure| anyhow::anyhow!(failure.message))?;
         let scratch = Scratch::new(&args.dir, release_regions)?;
         Bench { args: &args, scratch: &scratch }.run()
     });
@@ -38,7 +40,7 @@ pub fn run(args: Args) -> ExitCode {
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("latchwork: {}", harness::describe(&error));
+    output::remark(&harness::describe(&error));
     ExitCode::from(if error.is::<Unverified>() { 1 } else { 2 })
 }
 
@@ -170,7 +172,7 @@ impl Bench<'_> {
             let reason =
                 format!("without huge pages, the page tables of over {most} clients would fill memory");
             anyhow::ensure!(!counts.is_empty(), "{reason}; use fewer");
-            eprintln!("latchwork: {reason}; skipping those runs");
+            output::remark(&format!("{reason}; skipping those runs"));
         }
         labels.insert(0, ("workload", name.into()));
         let mut table = Table::new(self.args.json, labels);

@@ -2,11 +2,12 @@
 
 use latchwork::{Db, Snapshot};
 
-use crate::database::{Database, parse_table_name};
+use crate::database::Database;
 use crate::dump_format::{Form, write};
 use crate::failure::{Failure, Kind, Result};
 use crate::output::{self, Output};
 use crate::progress::Progress;
+use crate::spelling::TableSpelling;
 use crate::{escape, interrupt};
 
 #[derive(clap::Args)]
@@ -14,8 +15,10 @@ pub struct Args {
     #[command(flatten)]
     database: Database,
     /// Dump only this table [default: all]
-    #[arg(long, value_name = "NAME", value_parser = parse_table_name)]
+    #[arg(long, value_name = "NAME")]
     table: Option<String>,
+    #[command(flatten)]
+    spelling: TableSpelling,
     /// Write ASCII as it is, and only other bytes in hexadecimal
     #[arg(long, short)]
     printable: bool,
@@ -28,20 +31,21 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let table = args.table.as_ref().map(|name| args.spelling.table(name)).transpose()?;
     let db = args.database.open_to_read()?;
-    dump(&db, &args)?;
+    dump(&db, table, &args)?;
     Ok(db.close()?)
 }
 
-fn dump(db: &Db, args: &Args) -> Result<()> {
+fn dump(db: &Db, table: Option<String>, args: &Args) -> Result<()> {
     let snapshot = db.snapshot()?;
     let mut names = snapshot.tables()?;
-    if let Some(name) = &args.table {
-        if !names.contains(name) {
+    if let Some(name) = table {
+        if !names.contains(&name) {
             let cause = format!("table {} not found; latchwork stat lists the tables", escape::quoted(name));
             return Err(Failure::of_kind(Kind::Negative, cause));
         }
-        names = vec![name.clone()];
+        names = vec![name];
     }
     let progress = |label, total| match output::goes_to_file() {
         true => Progress::bytes(label, total),

@@ -2,15 +2,15 @@
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use latchwork::MAX_VALUE_SIZE;
 
-use crate::database::{Database, TableName, check_sizes};
+use crate::database::{Database, check_sizes};
 use crate::failure::{Failure, Kind, Result};
 use crate::input::source::Source;
 use crate::output::{self, Output};
+use crate::spelling::Spelling;
 use crate::{escape, units};
 
 #[derive(clap::Args)]
@@ -21,14 +21,14 @@ pub struct Target {
     #[arg(allow_negative_numbers = true)]
     key: OsString,
     #[command(flatten)]
-    table: TableName,
+    spelling: Spelling,
 }
 
 impl Target {
-    fn key(&self) -> Result<&[u8]> {
-        let key = self.key.as_bytes();
-        check_sizes(key, &[]).map_err(|cause| Failure::new(cause).within(self.database.path.display()))?;
-        Ok(key)
+    fn table_and_key(&self) -> Result<(String, Vec<u8>)> {
+        let key = self.spelling.bytes(&self.key)?;
+        check_sizes(&key, &[]).map_err(|cause| Failure::new(cause).within(self.database.path.display()))?;
+        Ok((self.spelling.table()?, key))
     }
 }
 
@@ -60,13 +60,13 @@ pub struct Incr {
 }
 
 pub fn put(Put { target, value }: Put) -> Result<()> {
-    let key = target.key()?;
+    let (table, key) = target.table_and_key()?;
     let value = match value {
-        Some(value) => value.into_vec(),
+        Some(value) => target.spelling.bytes(&value)?,
         None => read_value()?,
     };
     let db = target.database.open_or_create()?;
-    db.table(&target.table.name)?.put(key, value)?;
+    db.table(&table)?.put(key, value)?;
     Ok(db.close()?)
 }
 
@@ -92,13 +92,14 @@ fn read_value() -> Result<Vec<u8>> {
 }
 
 pub fn get(Get { target, raw }: Get) -> Result<()> {
-    let key = target.key()?;
+    let (table, key) = target.table_and_key()?;
     let db = target.database.open_to_read()?;
-    let value = db.table(&target.table.name)?.get(key)?;
+    let value = db.table(&table)?.get(&key)?;
     db.close()?;
     let Some(value) = value else {
-        let (key, table) = (escape::quoted(key), escape::quoted(&target.table.name));
-        return Err(Failure::of_kind(Kind::Negative, format!("key {key} not found in table {table}")));
+        let hint = target.spelling.hint(&key);
+        let (key, table) = (escape::quoted(key), escape::quoted(&table));
+        return Err(Failure::of_kind(Kind::Negative, format!("key {key} not found in table {table}{hint}")));
     };
     let mut output = Output::default();
     if std::io::stdout().is_terminal() {
@@ -111,20 +112,20 @@ pub fn get(Get { target, raw }: Get) -> Result<()> {
 }
 
 pub fn del(target: Target) -> Result<()> {
-    let key = target.key()?;
+    let (table, key) = target.table_and_key()?;
     let db = target.database.open_existing()?;
-    db.table(&target.table.name)?.delete(key)?;
+    db.table(&table)?.delete(key)?;
     Ok(db.close()?)
 }
 
 pub fn incr(Incr { target, by }: Incr) -> Result<()> {
-    let key = target.key()?;
+    let (table, key) = target.table_and_key()?;
     let db = target.database.open_or_create()?;
-    let sum = db.table(&target.table.name)?.add(key, by)?;
+    let sum = db.table(&table)?.add(key, by)?;
     let done = |failure: Failure| match failure.kind {
         Kind::ClosedPipe => failure,
         _ => failure.leaving(format!("the addition was made, and gave {sum}")),
     };
-    output::print(format!("{sum}\n")).map_err(done)?;
+    output::print_unless_closed(format!("{sum}\n")).map_err(done)?;
     db.close().map_err(|error| done(error.into()))
 }

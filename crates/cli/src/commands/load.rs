@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
-use crate::database::{Database, TableName};
+use crate::database::Database;
 use crate::failure::{Failure, Result};
+use crate::input::Lookahead;
 use crate::input::source::Source;
 use crate::repeats::Repeats;
+use crate::spelling::TableSpelling;
 use crate::units::counted;
 use crate::{escape, import, input, output};
 
@@ -18,20 +20,28 @@ pub struct Args {
     file: PathBuf,
     #[command(flatten)]
     input: input::Options,
+    /// The table
+    #[arg(long, value_name = "NAME", default_value = "main")]
+    table: String,
     #[command(flatten)]
-    table: TableName,
+    spelling: TableSpelling,
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let table = args.spelling.table(&args.table)?;
     let source = Source::open(&args.file)?;
+    let mut lookahead = match source.can_be_read_twice() {
+        true => Lookahead::FirstPass(Default::default()),
+        false => Lookahead::HoldRows(args.database.nearest_directory()),
+    };
     let scratch_failed = |error| {
         let cause = format!("cannot use a scratch file: {}", output::describe(&error));
         Failure::new(cause).within(args.database.path.display())
     };
     let ((notes, tally), rows) = import::run(&args.database, &source, "row", |bytes, sink| {
         let mut repeats = Repeats::new(&args.database.path);
-        sink.select(&args.table.name)?;
-        let notes = input::read_rows(bytes, &args.file, &args.input, &mut |row| {
+        sink.select(&table)?;
+        let notes = input::read_rows(bytes, &args.file, &args.input, &mut lookahead, &mut |row| {
             sink.put(row.line, row.key, row.value)?;
             if sink.is_checking() {
                 return Ok(());
@@ -43,10 +53,10 @@ pub fn run(args: Args) -> Result<()> {
     for note in notes {
         output::remark(&format!("note: {}: {note}", source.name));
     }
-    output::print(format!(
-        "{} stored in table {}: {}, {} repeated{}\n",
+    output::report(&format!(
+        "{} stored in table {}: {}, {} repeated{}",
         counted(rows, "row"),
-        escape::one_line(&args.table.name),
+        escape::one_line(&table),
         counted(tally.distinct, "key"),
         tally.repeated,
         if tally.repeated > 0 { " (the last row of each was kept)" } else { "" },

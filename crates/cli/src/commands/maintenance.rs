@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::database::Database;
+use crate::database::{Database, directory_parser};
 use crate::failure::{Failure, Kind, Result};
 use crate::progress::Progress;
 use crate::units::counted;
@@ -13,7 +13,7 @@ pub struct Backup {
     #[command(flatten)]
     database: Database,
     /// Where the copy goes; nothing may be there yet
-    #[arg(value_name = "DEST", value_hint = clap::ValueHint::DirPath)]
+    #[arg(value_name = "DEST", value_hint = clap::ValueHint::DirPath, value_parser = directory_parser())]
     destination: PathBuf,
 }
 
@@ -36,7 +36,7 @@ pub fn check(database: Database) -> Result<()> {
     let problems = match checked {
         Ok(report) if report.is_ok() => {
             let (entries, pages) = (counted(report.entries, "entry"), counted(report.pages, "page"));
-            return output::print(format!("ok: {entries}, {pages}, {} free\n", report.free_pages));
+            return output::report(&format!("ok: {entries}, {pages}, {} free", report.free_pages));
         }
         Ok(report) => report.problems,
         // Damage that stops the check from starting is a finding like any other.

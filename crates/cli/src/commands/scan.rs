@@ -2,12 +2,12 @@
 
 use std::ffi::OsString;
 use std::ops::Bound;
-use std::os::unix::ffi::OsStrExt;
 
-use crate::database::{Database, TableName};
+use crate::database::Database;
 use crate::failure::Result;
 use crate::output::{self, Output};
 use crate::progress::Progress;
+use crate::spelling::Spelling;
 use crate::{escape, interrupt};
 
 #[derive(clap::Args)]
@@ -15,7 +15,7 @@ pub struct Args {
     #[command(flatten)]
     database: Database,
     #[command(flatten)]
-    table: TableName,
+    spelling: Spelling,
     /// Only keys that start with this
     #[arg(long, allow_negative_numbers = true)]
     prefix: Option<OsString>,
@@ -47,8 +47,9 @@ enum Format {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let (table, bounds) = (args.spelling.table()?, args.bounds()?);
     let db = args.database.open_to_read()?;
-    let mut entries = db.table(&args.table.name)?.range(args.bounds());
+    let mut entries = db.table(&table)?.range(bounds);
     let mut output = Output::default();
     if args.format == Format::Csv && !args.count {
         output.append(|out| out.extend_from_slice(b"key,value\n"))?;
@@ -80,16 +81,18 @@ pub fn run(args: Args) -> Result<()> {
     Ok(db.close()?)
 }
 
+type KeyBounds = (Bound<Vec<u8>>, Bound<Vec<u8>>);
+
 impl Args {
     /// The keys that all of `--prefix`, `--from` and `--to` allow.
-    fn bounds(&self) -> (Bound<Vec<u8>>, Bound<Vec<u8>>) {
-        let [prefix, from, to] =
-            [&self.prefix, &self.from, &self.to].map(|key| key.as_ref().map(|key| key.as_bytes().to_vec()));
+    fn bounds(&self) -> Result<KeyBounds> {
+        let key = |key: &Option<OsString>| key.as_ref().map(|key| self.spelling.bytes(key)).transpose();
+        let (prefix, from, to) = (key(&self.prefix)?, key(&self.from)?, key(&self.to)?);
         let past_prefix = prefix.as_deref().and_then(successor);
         let start = prefix.max(from).unwrap_or_default();
         let end = past_prefix.into_iter().chain(to).min();
         let end = end.map_or(Bound::Unbounded, |end| Bound::Excluded(end.max(start.clone())));
-        (Bound::Included(start), end)
+        Ok((Bound::Included(start), end))
     }
 }
 

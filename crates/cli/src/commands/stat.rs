@@ -118,8 +118,11 @@ fn as_text(stats: &Stats, tables: Option<&Tables>) -> String {
     line("log since checkpoint", size(stats.log_since_checkpoint));
     line("cache", format!("{} of {} used", size(stats.cache_used), size(stats.cache_size)));
     line("cache hit rate", hit_rate(stats).map_or("-".into(), |rate| format!("{:.1}%", 100.0 * rate)));
+    line("cache hits", grouped(stats.cache_hits));
+    line("cache misses", grouped(stats.cache_misses));
     line("commits", grouped(stats.commits));
     line("conflicts", grouped(stats.conflicts));
+    line("syncs", grouped(stats.syncs));
     let group_size = ratio(stats.commits, stats.syncs);
     line("group size", group_size.map_or("-".into(), |size| format!("{size:.1} commits a sync")));
     line("checkpoints", grouped(stats.checkpoints));
@@ -134,6 +137,13 @@ fn as_text(stats: &Stats, tables: Option<&Tables>) -> String {
     for group in stats.waits.iter().filter(|group| group.waits > 0) {
         let (waits, time) = (grouped(group.waits), units::time(group.wait_time));
         line("waits", format!("{}: {waits}, {time} in all", group.name));
+    }
+    for client in &stats.blocked {
+        let holder = client.holder.map(|pid| format!(", held by process {pid}")).unwrap_or_default();
+        line("blocked", format!("process {} on {}{holder}", client.pid, client.group));
+    }
+    if stats.blocked.is_empty() {
+        line("blocked", "none".into());
     }
     text
 }

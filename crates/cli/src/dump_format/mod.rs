@@ -11,6 +11,8 @@
 //! DATA=END
 //! ```
 
+mod lmdb;
+pub mod order;
 pub mod read;
 pub mod write;
 

@@ -1,9 +1,12 @@
 //! Reads a dump, and refuses one that is cut short or that would lose data on the way in.
 
+use std::collections::BTreeSet;
+
 use latchwork::{MAX_KEY_SIZE, MAX_VALUE_SIZE};
 
-use super::Form;
-use crate::database::parse_table_name;
+use super::order::{Keep, Order};
+use super::{Form, lmdb};
+use crate::database::check_table_name;
 use crate::failure::{Failure, Result};
 use crate::input::source::Bytes;
 use crate::{escape, units};
@@ -16,6 +19,7 @@ pub struct Section {
     pub table: Option<String>,
     form: Form,
     from_lmdb: bool,
+    order: Option<Order>,
 }
 
 pub struct Entry<'a> {
@@ -26,17 +30,28 @@ pub struct Entry<'a> {
 
 pub struct Reader<'a> {
     lines: Lines<'a>,
+    keep: Option<Keep>,
     key: Vec<u8>,
     previous_key: Option<Vec<u8>>,
     value: Vec<u8>,
     /// The first line on which `mdb_dump -p` wrote `\\`, which old versions mean as two bytes.
     pub doubtful_line: Option<u64>,
+    /// The named databases whose records in LMDB's unnamed one were passed over.
+    pub lmdb_databases: BTreeSet<Vec<u8>>,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(bytes: Bytes<'a>) -> Self {
+    pub fn new(bytes: Bytes<'a>, keep: Option<Keep>) -> Self {
         let lines = Lines { bytes, buffer: Vec::new(), at: 0, ended: false, line: 0 };
-        Self { lines, key: Vec::new(), previous_key: None, value: Vec::new(), doubtful_line: None }
+        Self {
+            lines,
+            keep,
+            key: Vec::new(),
+            previous_key: None,
+            value: Vec::new(),
+            doubtful_line: None,
+            lmdb_databases: BTreeSet::new(),
+        }
     }
 
     pub fn next_section(&mut self) -> Result<Option<Section>> {
@@ -64,11 +79,12 @@ impl<'a> Reader<'a> {
     }
 
     fn header(&mut self) -> Result<Section> {
-        let mut section = Section { line: self.lines.line, table: None, form: Form::Hex, from_lmdb: false };
-        let (mut name, mut numbered, mut has_keys) = (None, false, false);
+        let mut section =
+            Section { line: self.lines.line, table: None, form: Form::Hex, from_lmdb: false, order: None };
+        let (mut name, mut has_keys) = (None, None);
         loop {
             let line = self.lines.text_line()?.ok_or_else(|| self.lines.cut_short("HEADER=END"))?;
-            let unsupported = || format!("{} is not supported", escape::quoted(&line));
+            let unsupported = |known| format!("{} is not supported; expected {known}", escape::quoted(&line));
             let Some(equals) = memchr::memchr(b'=', &line) else {
                 return Err(self.lines.fault("expected a setting or HEADER=END"));
             };
@@ -77,19 +93,28 @@ impl<'a> Reader<'a> {
                 (b"format", b"bytevalue") => section.form = Form::Hex,
                 (b"format", b"print") => section.form = Form::Printable,
                 (b"type", b"btree" | b"hash") => {}
-                (b"type", b"recno" | b"queue") => numbered = true,
-                (b"format" | b"type", _) => return Err(self.lines.fault(unsupported())),
-                (b"keys", b"1") => has_keys = true,
+                (b"type", b"recno" | b"queue") => section.order = Some(Order::RecordNumber),
+                (b"format", _) => return Err(self.lines.fault(unsupported("bytevalue or print"))),
+                (b"type", _) => return Err(self.lines.fault(unsupported("btree, hash, recno or queue"))),
+                (b"keys", value) => has_keys = Some(value != b"0"),
+                (b"integerkey" | b"reversekey", b"0") => {}
+                // LMDB heeds `reversekey` first, where a database has both.
+                (b"reversekey", _) => section.order = Some(Order::Reverse),
+                (b"integerkey", _) => section.order = section.order.or(Some(Order::Integer)),
                 (b"database" | b"subdatabase", value) => name = Some(value.to_vec()),
                 // Only `mdb_dump` writes this.
                 (b"maxreaders", _) => section.from_lmdb = true,
-                // The rest tune the other store's files.
+                // The rest tune the other store's files, or concern a key's several values, which
+                // are refused where they occur.
                 _ => {}
             }
         }
         let at_start = |cause: &str| Failure::at_line(section.line, cause);
-        if numbered && !has_keys {
+        if !has_keys.unwrap_or(section.order != Some(Order::RecordNumber)) {
             return Err(at_start("these records have no keys; dump them with db_dump -k"));
+        }
+        if let Some(order) = section.order {
+            order.check_choice(self.keep).map_err(|cause| at_start(&cause))?;
         }
         if let Some(mut name) = name {
             if !section.from_lmdb {
@@ -98,13 +123,39 @@ impl<'a> Reader<'a> {
                     name = decoded;
                 }
             }
-            let name = String::from_utf8(name).map_err(|_| at_start("the table's name is not UTF-8"))?;
-            section.table = Some(parse_table_name(&name).map_err(|cause| at_start(&cause))?);
+            section.table = Some(check_table_name(name).map_err(|cause| at_start(&cause))?);
         }
         Ok(section)
     }
 
     pub fn next_entry(&mut self, section: &Section) -> Result<Option<Entry<'_>>> {
+        let is_lmdb_root = section.from_lmdb && section.table.is_none();
+        let line = loop {
+            match self.read_pair(section)? {
+                None => return Ok(None),
+                Some(_) if is_lmdb_root && lmdb::is_database_record(&self.key, &self.value) => {
+                    self.lmdb_databases.insert(self.key.clone());
+                }
+                Some(line) => break line,
+            }
+        };
+        if let Some(order) = section.order {
+            let ordered = order.apply(self.keep, &mut self.key, self.previous_key.as_deref());
+            ordered.map_err(|cause| Failure::at_line(line, cause))?;
+        }
+        if self.previous_key.as_ref() == Some(&self.key) {
+            let key = escape::quoted(&self.key);
+            let cause = format!(
+                "key {key} has several values, and a table holds one for each key; make the keys unique first"
+            );
+            return Err(Failure::at_line(line, cause));
+        }
+        self.previous_key.get_or_insert_default().clone_from(&self.key);
+        Ok(Some(Entry { line, key: &self.key, value: &self.value }))
+    }
+
+    /// Decodes the next key and value, and returns the key's line.
+    fn read_pair(&mut self, section: &Section) -> Result<Option<u64>> {
         let mut decoder = Decoder::new(section.form, section.from_lmdb);
         if !self.lines.data_line(&mut decoder, &mut self.key, "key", MAX_KEY_SIZE)? {
             return match self.lines.text_line()? {
@@ -117,18 +168,10 @@ impl<'a> Reader<'a> {
         if !self.lines.data_line(&mut decoder, &mut self.value, "value", MAX_VALUE_SIZE)? {
             return Err(self.lines.fault("this key has no value; the dump may have been cut short"));
         }
-        if self.previous_key.as_ref() == Some(&self.key) {
-            let key = escape::quoted(&self.key);
-            let cause = format!(
-                "key {key} has several values, and a table holds one for each key; make the keys unique first"
-            );
-            return Err(Failure::at_line(line, cause));
-        }
-        self.previous_key.get_or_insert_default().clone_from(&self.key);
         if decoder.doubtful {
             self.doubtful_line.get_or_insert(line);
         }
-        Ok(Some(Entry { line, key: &self.key, value: &self.value }))
+        Ok(Some(line))
     }
 }
 
@@ -233,7 +276,7 @@ impl Decoder {
         if self.form == Form::Hex {
             out.reserve(text.len() / 2);
             for pair in text.chunks_exact(2) {
-                out.push(unhex(pair[0], pair[1])?);
+                out.push(escape::unhex(pair[0], pair[1])?);
             }
             return Some(text.len() & !1);
         }
@@ -249,7 +292,7 @@ impl Decoder {
                     at += 2;
                 }
                 [_, high, low, ..] => {
-                    let byte = unhex(high, low)?;
+                    let byte = escape::unhex(high, low)?;
                     // `mdb_dump` escapes nothing printable and uses no capitals, so such an
                     // escape is really a bare backslash.
                     let is_bare = matches!(byte, b' '..=b'~') || [high, low] != escape::hex_digits(byte);
@@ -274,21 +317,4 @@ impl Decoder {
             Form::Printable => "a backslash must be followed by another, or by two hexadecimal digits",
         }
     }
-}
-
-fn unhex(high: u8, low: u8) -> Option<u8> {
-    /// Each byte's worth as a digit, or 16. A table, since branches on random digits are slow.
-    const DIGITS: [u8; 256] = {
-        let mut digits = [16; 256];
-        let mut byte = 0;
-        while byte < 256 {
-            if let Some(digit) = (byte as u8 as char).to_digit(16) {
-                digits[byte] = digit as u8;
-            }
-            byte += 1;
-        }
-        digits
-    };
-    let (high, low) = (DIGITS[usize::from(high)], DIGITS[usize::from(low)]);
-    (high | low < 16).then_some(high << 4 | low)
 }

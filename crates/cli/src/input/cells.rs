@@ -62,6 +62,16 @@ impl Cells {
         (0..self.len()).map(|index| self.get(index))
     }
 
+    pub fn clear(&mut self) {
+        self.text.clear();
+        self.ends.clear();
+    }
+
+    pub fn push(&mut self, cell: &str) {
+        self.text.push_str(cell);
+        self.ends.push(self.text.len());
+    }
+
     pub fn is_blank(&self) -> bool {
         self.text.trim_start().is_empty()
     }
@@ -74,8 +84,7 @@ impl Cells {
     /// Takes the cells of the row that `input` starts with, and returns its length with its line
     /// end. `ended` says that nothing follows `input`.
     pub fn split(&mut self, input: &str, ended: bool, dialect: Dialect) -> Result<usize, Fault> {
-        self.text.clear();
-        self.ends.clear();
+        self.clear();
         let bytes = input.as_bytes();
         let mut at = 0;
         loop {

@@ -166,7 +166,7 @@ impl Reading {
         let cause = format!(
             "no column is named {key}; --key takes one of: {}; or, if the header is on line {line}, \
              use --skip {}",
-            names::list(rival.iter()),
+            escape::list(rival.iter()),
             line - 1
         );
         Err(Failure::at_line(text.line_at(*rival_offset), cause))

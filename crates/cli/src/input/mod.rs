@@ -7,9 +7,11 @@
 //! 1. What is inferred and could be wrong is said in a note. What is ambiguous is an error that
 //!    names the flag which settles it.
 //! 2. Memory is bounded by the longest row allowed, whatever the file holds.
+//! 3. Every row of a table is stored with the same fields, from a file and from a pipe alike.
 
 mod cells;
 mod encoding;
+mod held;
 mod json;
 mod layout;
 mod names;
@@ -17,7 +19,8 @@ pub mod source;
 mod table;
 mod text;
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use encoding_rs::Encoding;
 
@@ -72,6 +75,15 @@ pub struct Row<'a> {
     pub value: &'a [u8],
 }
 
+/// How the first row of a table can know which unnamed columns hold data in a later one. Those are
+/// stored, and the others are a spreadsheet's margins.
+pub enum Lookahead {
+    /// The input is read twice, and the pass that checks it leaves the columns to store here.
+    FirstPass(BTreeSet<usize>),
+    /// The input is read once, so rows wait in this directory while any unnamed column is empty.
+    HoldRows(PathBuf),
+}
+
 /// What the user should know about how a file was read.
 pub type Notes = Vec<String>;
 
@@ -80,6 +92,7 @@ pub fn read_rows(
     bytes: Bytes,
     path: &Path,
     options: &Options,
+    lookahead: &mut Lookahead,
     each: &mut dyn FnMut(Row) -> Result<()>,
 ) -> Result<Notes> {
     let mut text = Text::new(bytes, options.encoding, options.max_row_size)?;
@@ -92,7 +105,7 @@ pub fn read_rows(
     }
     let mut notes = match detect_format(text.rest(), path, options) {
         Format::Json | Format::Jsonl => json::read(&mut text, options, each)?,
-        format => table::read(&mut text, format, options, each)?,
+        format => table::read(&mut text, format, options, lookahead, each)?,
     };
     notes.extend(text.note());
     Ok(notes)

@@ -27,16 +27,6 @@ pub fn find<S: AsRef<str>>(names: &[S], wanted: &str, noun: &str, flag: &str) ->
             }
         }
     }
-    let (wanted, list) = (escape::quoted(wanted), list(names()));
+    let (wanted, list) = (escape::quoted(wanted), escape::list(names()));
     Err(format!("no {noun} is named {wanted}; {flag} takes one of: {list}"))
-}
-
-pub fn list<'a>(mut names: impl Iterator<Item = &'a str>) -> String {
-    let mut shown: Vec<_> = names.by_ref().take(20).map(escape::quoted).collect();
-    match names.count() {
-        0 if shown.is_empty() => shown.push("(there are none)".into()),
-        0 => {}
-        more => shown.push(format!("and {more} more")),
-    }
-    shown.join(", ")
 }

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use crate::failure::{Failure, Result};
 use crate::progress::Progress;
-use crate::{interrupt, output};
+use crate::{closed, interrupt, output};
 
 /// How long a signal that just misses a wait can go unnoticed.
 const SIGNAL_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
@@ -28,6 +28,7 @@ impl Source {
     /// `-` is standard input.
     pub fn open(path: &Path) -> Result<Self> {
         let (name, file) = if path == Path::new("-") {
+            closed::check_stdin()?;
             let stdin = io::stdin().as_fd().try_clone_to_owned();
             ("standard input".into(), stdin)
         } else {

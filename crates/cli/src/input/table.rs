@@ -1,10 +1,11 @@
 //! Reads the rows of a CSV or TSV file as JSON objects of strings.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::cells::{Cells, Dialect, Fault, MAX_COLUMNS};
+use super::held::HeldRows;
 use super::text::Text;
-use super::{Format, Notes, Options, Row, layout, names};
+use super::{Format, Lookahead, Notes, Options, Row, layout, names};
 use crate::failure::{Failure, Result};
 use crate::{escape, units};
 
@@ -12,6 +13,7 @@ pub fn read(
     text: &mut Text,
     format: Format,
     options: &Options,
+    lookahead: &mut Lookahead,
     each: &mut dyn FnMut(Row) -> Result<()>,
 ) -> Result<Notes> {
     let mut notes = Notes::new();
@@ -23,7 +25,7 @@ pub fn read(
     let Some(first_line) = next_row(text, layout.dialect, &mut cells)? else {
         return Err(Failure::new("every row is empty"));
     };
-    let columns = Columns::new(&cells, layout.row_width, options)
+    let mut columns = Columns::new(&cells, layout.row_width, options)
         .map_err(|cause| Failure::at_line(first_line, cause))?;
     if has_title {
         notes.push(format!("took line {first_line} for the header, and ignored what is above it"));
@@ -34,20 +36,40 @@ pub fn read(
         false => next_row(text, layout.dialect, &mut cells)?,
     };
     let mut object = Vec::new();
+    let mut emit = |columns: &Columns, line, cells: &Cells| {
+        let value = match columns.value {
+            Some(index) => cells.get(index).as_bytes(),
+            None => columns.write_object(cells, &mut object),
+        };
+        each(Row { line, key: cells.get(columns.key).as_bytes(), value })
+    };
+    let mut held = None;
+    match lookahead {
+        Lookahead::FirstPass(fields) => columns.fields.extend(fields.range(..columns.names.len())),
+        Lookahead::HoldRows(directory) => held = Some(HeldRows::new(directory)),
+    }
     let (mut repeated_header, mut totals) = (None, None);
     while let Some(line) = next {
         columns.check(&cells).map_err(|cause| Failure::at_line(line, cause))?;
-        let value = match columns.value {
-            Some(index) => cells.get(index).as_bytes(),
-            None => columns.write_object(&cells, &mut object),
-        };
-        let key = cells.get(columns.key).as_bytes();
-        each(Row { line, key, value })?;
+        columns.add_fields_of(&cells);
+        if let Some(held) = held.take_if(|_| columns.fields_are_final()) {
+            held.release(|line, cells| emit(&columns, line, cells))?;
+        }
+        match &mut held {
+            Some(held) => held.push(line, &cells)?,
+            None => emit(&columns, line, &cells)?,
+        }
         if columns.is_header(&cells) {
             repeated_header.get_or_insert(line);
         }
         totals = is_totals(&cells).then_some(line);
         next = next_row(text, layout.dialect, &mut cells)?;
+    }
+    if let Some(held) = held {
+        held.release(|line, cells| emit(&columns, line, cells))?;
+    }
+    if let Lookahead::FirstPass(fields) = lookahead {
+        *fields = columns.fields;
     }
     for (line, oddity) in [(repeated_header, "repeats the header"), (totals, "looks like a row of totals")] {
         notes.extend(line.map(|line| format!("line {line} {oddity}, and was stored like any other row")));
@@ -111,8 +133,9 @@ struct Columns {
     names: Vec<String>,
     /// Each name as it opens a member of an object: `"name":`.
     labels: Vec<Vec<u8>>,
-    /// Unnamed columns are mostly a spreadsheet's margins, so their empty cells are left out.
     unnamed: Vec<bool>,
+    /// The columns that a row's object has: those with a name, and those known to hold data.
+    fields: BTreeSet<usize>,
     /// The one other width that rows may have, by a difference of empty columns at the end.
     other_width: Option<usize>,
     has_header: bool,
@@ -158,6 +181,7 @@ impl Columns {
             labels: names.iter().map(label).collect(),
             other_width: row_width.filter(|&width| unnamed.iter().skip(width).all(|&is| is)),
             value: value.transpose()?,
+            fields: (0..names.len()).filter(|&index| !unnamed[index]).collect(),
             names,
             unnamed,
             has_header,
@@ -193,6 +217,18 @@ impl Columns {
         Ok(())
     }
 
+    fn add_fields_of(&mut self, cells: &Cells) {
+        if !self.fields_are_final() {
+            let unnamed = (0..cells.len().min(self.names.len())).filter(|&index| self.unnamed[index]);
+            self.fields.extend(unnamed.filter(|&index| !cells.get(index).trim().is_empty()));
+        }
+    }
+
+    /// Whether no later row can change what is stored for this one.
+    fn fields_are_final(&self) -> bool {
+        self.value.is_some() || self.fields.len() == self.names.len()
+    }
+
     fn is_header(&self, cells: &Cells) -> bool {
         self.has_header
             && cells.iter().zip(&self.names).all(|(cell, name)| cell.trim_start_matches('\u{feff}') == name)
@@ -201,15 +237,12 @@ impl Columns {
     fn write_object<'a>(&self, cells: &Cells, object: &'a mut Vec<u8>) -> &'a [u8] {
         object.clear();
         object.push(b'{');
-        for ((cell, label), &unnamed) in cells.iter().zip(&self.labels).zip(&self.unnamed) {
-            if unnamed && cell.trim().is_empty() {
-                continue;
-            }
+        for &index in &self.fields {
             if object.len() > 1 {
                 object.push(b',');
             }
-            object.extend_from_slice(label);
-            escape::json_string(cell, object);
+            object.extend_from_slice(&self.labels[index]);
+            escape::json_string(cells.get(index), object);
         }
         object.push(b'}');
         object

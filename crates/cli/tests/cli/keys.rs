@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use crate::support::{Outcome, Scratch, main_table};
+use crate::support::{Outcome, Scratch, main_table, pairs};
 
 #[test]
 fn a_key_is_put_read_and_deleted_in_its_own_table() {
@@ -111,4 +111,86 @@ fn scan_writes_json_lines_and_spreadsheet_safe_csv() {
 "#;
     assert_eq!(scratch.run("scan db --format jsonl").ok(), jsonl);
     assert_eq!(scratch.run("scan db --format csv").ok(), "key,value\n-1,'=A1\n\\xff,\"\"\"é\"\",\n\\x1b\"\n");
+}
+
+#[test]
+fn any_key_and_value_can_be_named_as_scan_printed_them() {
+    let scratch = Scratch::new();
+    let all: Vec<u8> = (0..=255).collect();
+    let keys = [
+        &b""[..],
+        b"\0",
+        b"\0\0\0\x01",
+        b"-\t\r\n",
+        br"\x41\n\",
+        "é\u{202e}".as_bytes(),
+        &all,
+        &[0xff; 2000],
+    ];
+    let tables = main_table(keys.map(|key| (key, [key, b"\0"].concat())));
+    scratch.fill("db", &tables);
+    let run = |args: &str, more: &[&str]| Outcome(scratch.command(args).args(more).output().unwrap());
+    for (line, (key, value)) in scratch.run("scan db").ok().lines().zip(&tables["main"]) {
+        let (printed_key, printed_value) = line.split_once('\t').unwrap();
+        assert_eq!(&run("get db --raw --escaped --", &[printed_key]).0.stdout, value, "{key:?}");
+        for bound in ["from", "prefix"] {
+            let first = run("scan db --escaped --limit 1", &[&format!("--{bound}={printed_key}")]);
+            assert_eq!(first.ok(), format!("{line}\n"));
+        }
+        run("put copy --escaped --", &[printed_key, printed_value]).ok();
+        run("del db --escaped --", &[printed_key]).ok();
+        assert_eq!(run("incr counts --escaped --", &[printed_key]).ok(), "1\n");
+    }
+    assert_eq!(scratch.tables("copy"), tables);
+    assert_eq!(scratch.run("scan db").ok(), "");
+    assert_eq!(scratch.tables("counts"), main_table(keys.map(|key| (key, "1"))));
+    assert_eq!(scratch.run(r"scan copy --escaped --to \x00\x00\x00\x01 --count").ok(), "2\n");
+}
+
+#[test]
+fn a_key_can_be_named_in_the_hexadecimal_of_json_lines() {
+    let scratch = Scratch::new();
+    scratch.run("put db ff00 80 --hex --table ab").ok();
+    let printed = scratch.run("scan db --table ab --format jsonl --hex --prefix FF --to ff01").ok();
+    assert_eq!(printed, "{\"key_hex\":\"ff00\",\"value_hex\":\"80\"}\n");
+    assert_eq!(scratch.run("get db ff00 --hex --raw --table ab").0.stdout, [0x80]);
+}
+
+#[test]
+fn a_table_can_be_named_as_stat_printed_it() {
+    let scratch = Scratch::new();
+    let name = "\0\n".to_owned() + &"\x1b".repeat(253);
+    scratch.fill("db", &[(name.clone(), Default::default())].into());
+    let stat = scratch.run("stat db").ok();
+    let table = format!("--escaped --table {}", stat.lines().nth(1).unwrap().split(' ').next().unwrap());
+    scratch.run(&format!("put db a 1 {table}")).ok();
+    scratch.run_piped(&format!("load db - --key k --value v {table}"), "k,v\nb,2\n").ok();
+    assert_eq!(scratch.run(&format!("scan db {table}")).ok(), "a\t1\nb\t2\n");
+    let dump = scratch.run(&format!("dump db --unnamed {table}")).ok();
+    scratch.run_piped(&format!("restore copy - {table}"), dump).ok();
+    assert_eq!(scratch.tables("copy"), scratch.tables("db"));
+    assert_eq!(Vec::from_iter(scratch.tables("db").into_keys()), [name]);
+}
+
+#[test]
+fn a_backslash_is_ordinary_without_the_flag_and_in_standard_input() {
+    let scratch = Scratch::new();
+    scratch.run(r"put db \x41 \n").ok();
+    scratch.run_piped(r"put db \x41 --escaped", r"\t").ok();
+    assert_eq!(scratch.rows("db"), pairs(&[("A", r"\t"), (r"\x41", r"\n")]));
+    scratch.run(r"get db \x00").says(1, &["not found", "--escaped"]);
+}
+
+#[test]
+fn a_bad_spelling_is_refused_before_a_database_is_made() {
+    let scratch = Scratch::new();
+    for bad in [r"a\", r"\x4", r"\xg0", r"\x+1", r"C:\Users", r"\0"] {
+        for args in [format!("{bad} v"), format!("k {bad}"), format!("k v --table {bad}")] {
+            scratch.run(&format!("put db {args} --escaped")).says(2, &["--escaped", r"\xNN"]);
+        }
+    }
+    scratch.run(r"put db k v --escaped --table \xff").says(2, &["UTF-8"]);
+    scratch.run(&format!("put db k v --table {}", "t".repeat(256))).says(2, &["1 to 255 bytes"]);
+    scratch.run("put db f 00 --hex").says(2, &["--hex", "pairs"]);
+    assert!(!scratch.path("db").exists());
 }

@@ -217,3 +217,10 @@ fn mangled_input_ends_in_a_result_or_one_message() {
         }
     }
 }
+
+#[test]
+fn a_fault_in_a_row_that_waits_on_an_unnamed_column_has_its_own_line() {
+    let scratch = Scratch::new();
+    let csv = format!("id,\n1,\n{},\n3,x\n", "k".repeat(2001));
+    scratch.run_piped("load db - --key id", csv).says(2, &["line 3: key is 2,001 bytes", "0 rows stored"]);
+}

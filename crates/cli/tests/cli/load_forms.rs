@@ -144,6 +144,38 @@ fn empty_columns_at_the_edges_are_left_out() {
 }
 
 #[test]
+fn an_unnamed_column_that_holds_data_anywhere_is_in_every_row() {
+    for (csv, first, second) in [
+        ("id,q,\n1,x,y\n2,,\n", r#"{"id":"1","q":"x","3":"y"}"#, r#"{"id":"2","q":"","3":""}"#),
+        (",id\n,1\nx,2", r#"{"1":"","id":"1"}"#, r#"{"1":"x","id":"2"}"#),
+        ("id; ;q\r1; ;\r2;x;\r", r#"{"id":"1","2":" ","q":""}"#, r#"{"id":"2","2":"x","q":""}"#),
+        (",id,,,\n,1,a,,\n,2,, ,b\n", r#"{"id":"1","3":"a","5":""}"#, r#"{"id":"2","3":"","5":"b"}"#),
+        ("id,,\n1,\"\"\"\n\",\n2,\"\",\n", r#"{"id":"1","2":"\"\n"}"#, r#"{"id":"2","2":""}"#),
+    ] {
+        assert_loads(csv, "--key id", &[("1", first), ("2", second)]);
+    }
+}
+
+#[test]
+fn an_unnamed_column_may_have_its_first_data_after_megabytes() {
+    let text = "x".repeat(1000);
+    let keys = Vec::from_iter((0..6000).map(|index| format!("{index:04}")));
+    // The early rows may also stop short of the column, and a margin may stay empty to the end.
+    for (header_end, early_end, late_end) in [(",", ",", ",late"), (",", "", ",late"), (",,", ",,", ",late,")]
+    {
+        let mut csv = format!("id,text{header_end}\n0000,replaced{early_end}\n");
+        let mut rows = Vec::new();
+        for key in &keys {
+            let (end, cell) = if key == "5990" { (late_end, "late") } else { (early_end, "") };
+            csv += &format!("{key},{text}{end}\n");
+            rows.push(format!(r#"{{"id":"{key}","text":"{text}","3":"{cell}"}}"#));
+        }
+        let rows = Vec::from_iter(keys.iter().zip(&rows).map(|(key, row)| (key.as_str(), row.as_str())));
+        assert_loads(csv, "--key id", &rows);
+    }
+}
+
+#[test]
 fn columns_keep_the_order_of_the_file_wherever_the_key_is() {
     assert_loads("z,a,id\n1,2,k\n", "--key id", &[("k", r#"{"z":"1","a":"2","id":"k"}"#)]);
 }

@@ -97,6 +97,19 @@ fn memory_stays_flat_at_ten_times_the_file_size() {
 }
 
 #[test]
+fn memory_stays_flat_while_the_rows_of_a_pipe_wait_on_an_unnamed_column() {
+    let scratch = Scratch::new();
+    let [small, large] = [5_000, 50_000].map(|rows| {
+        generate(&scratch, "input", 0..rows, 55);
+        let load = format!("exec latchwork load db{rows} <(sed 's/$/,/' input) --key id --cache-size 2M");
+        peak_private_memory(vec![scratch.program("bash").args(["-c", &load]).spawn().unwrap()])
+    });
+    assert!(large < small + (10 << 20), "{small} bytes for 5 MB, and {large} for 50 MB");
+    assert_eq!(scratch.run("scan db50000 --count").ok(), "50000\n");
+    assert_eq!(scratch.shell("ls -A").ok(), "db5000\ndb50000\ninput\n");
+}
+
+#[test]
 fn eight_processes_load_far_more_than_the_pool_in_little_memory() {
     const REPEATS: usize = 27;
     let (bytes, pool) = match std::env::var_os("LATCHWORK_LONG") {

@@ -3,6 +3,7 @@
 //! They need `python3`, `tmux`, and Debian's `lmdb-utils`, `db-util` and `ieee-data`.
 
 mod dump;
+mod foreign_dumps;
 mod keys;
 mod load_faults;
 mod load_forms;

@@ -100,3 +100,73 @@ fn an_interrupted_load_says_what_it_stored_and_leaves_a_sound_database() {
         scratch.run("check db").ok();
     }
 }
+
+#[test]
+fn a_dash_or_an_empty_path_never_becomes_a_directory() {
+    let scratch = Scratch::new();
+    scratch.shell("latchwork put db k v; latchwork dump db > dump; printf 'id\\n1\\n' > rows").ok();
+    for args in ["backup db @", "put @ k v", "incr @ k", "load @ rows --key id", "restore @ dump"] {
+        for (path, says) in [("-", "./-"), ("''", "required")] {
+            let outcome = scratch.shell(&format!("latchwork {}", args.replace('@', path)));
+            assert_eq!(outcome.0.status.code(), Some(2), "{args}");
+            assert!(outcome.stderr().contains(says), "{}", outcome.stderr());
+            assert_eq!(scratch.shell("ls -A").ok(), "db\ndump\nrows\n");
+        }
+    }
+    scratch.run("backup db ./-").ok();
+    assert_eq!(scratch.run("get - k").ok(), "v\n");
+}
+
+#[test]
+fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
+    let scratch = large_database();
+    let limited = |kib: u32, args: &str| scratch.shell(&format!("ulimit -f {kib}; latchwork {args}"));
+    for args in ["--help", "completions bash"] {
+        limited(0, &format!("{args} > out")).says(2, &["standard output", "ulimit -f"]);
+    }
+    limited(0, "put new k v").says(2, &["new"]);
+    limited(0, "bench put --keys 10 --clients 1 --seconds 0.1").says(2, &[]);
+    for args in ["get db k", "put new k v", "bench put --keys 10 --clients 1 --seconds 0.1"] {
+        assert_eq!(limited(0, &format!("{args} &> out")).0.status.code(), Some(2), "{args}");
+    }
+
+    // With the shared memory made by another process, the limit is met in the command's own files.
+    let _db = scratch.open("db");
+    for args in ["get db k", "scan db", "dump db"] {
+        limited(1000, &format!("{args} > out")).says(2, &["ulimit -f"]);
+    }
+    limited(1000, "backup db copy").says(2, &[]);
+    assert_eq!(scratch.shell("find . -name 'copy*'").ok(), "");
+    scratch.run("check db").ok();
+}
+
+#[test]
+fn a_closed_descriptor_is_an_error_only_where_data_would_pass_through_it() {
+    let scratch = Scratch::new();
+    scratch.shell("latchwork put db k v; latchwork dump db > dump; printf 'id\\n1\\n' > rows").ok();
+    let status = |args: &str| scratch.shell(&format!("latchwork {args} <&- >&- 2>&-")).0.status.code();
+    for args in ["put db k", "load db - --key id", "restore db -"] {
+        scratch.shell(&format!("latchwork {args} <&-")).says(2, &["standard input", "closed"]);
+        assert_eq!(status(args), Some(2), "{args}");
+    }
+    assert_eq!(scratch.run("get db k").ok(), "v\n");
+    for args in ["get db k", "scan db", "dump db", "stat db", "bench latch --clients 1 --seconds 0.1"] {
+        scratch.shell(&format!("latchwork {args} >&-")).says(2, &["standard output", "closed"]);
+        assert_eq!(status(args), Some(2), "{args}");
+    }
+    for args in
+        ["put db a 1", "incr db a", "load db rows --key id", "restore db dump", "check db", "backup db copy"]
+    {
+        assert_eq!(status(args), Some(0), "{args}");
+    }
+    assert_eq!(scratch.run("scan copy").ok(), "1\t{\"id\":\"1\"}\na\t2\nk\tv\n");
+}
+
+#[test]
+fn a_report_that_cannot_be_written_still_says_what_was_stored() {
+    let scratch = Scratch::new();
+    let load = scratch.shell("printf 'id\\n1\\n' | latchwork load db - --key id > /dev/full");
+    load.says(2, &["No space", "1 row stored"]);
+    let restore = scratch.shell("latchwork dump db | latchwork restore copy - > /dev/full");
+    restore.says(2, &["No space", "1 entry stored"]);
+}

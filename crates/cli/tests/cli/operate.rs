@@ -4,11 +4,13 @@ use std::fs::{DirEntry, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::process::Child;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Scratch, main_table};
+use crate::support::{Scratch, main_table, signal, wait_until};
 
 fn stat(scratch: &Scratch) -> Value {
     serde_json::from_str(&scratch.run("stat db --json").ok()).unwrap()
@@ -35,6 +37,63 @@ fn stat_shows_the_tables_the_counters_and_who_holds_the_oldest_snapshot() {
     for expected in ["jobs 2 4 B 6 B".into(), format!("oldest snapshot process {me},")] {
         assert!(words.contains(&expected), "{text}");
     }
+}
+
+#[test]
+fn stat_as_text_has_a_line_for_every_field_of_the_json() {
+    let scratch = Scratch::new();
+    scratch.run("put db k v").ok();
+    let text = scratch.run("stat db").ok();
+    for field in stat(&scratch).as_object().unwrap().keys() {
+        let label = match field.as_str() {
+            "tables" => "table",
+            "data_bytes" | "pages" | "free_pages" => "data file",
+            "log_bytes" => "log files",
+            "cache_size" | "cache_used" => "cache",
+            // Only groups that have had a wait are listed.
+            "waits" => continue,
+            field => &field.replace('_', " "),
+        };
+        assert!(text.lines().any(|line| line.starts_with(&format!("{label}  "))), "no {field} in: {text}");
+    }
+}
+
+/// A process that would not end by itself if the test failed.
+struct Endless(Child);
+
+impl Drop for Endless {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+#[test]
+fn stat_shows_who_is_blocked_and_by_whom() {
+    let scratch = Scratch::new();
+    let db = scratch.open("db");
+    let load = "exec latchwork load db <(seq inf | sed 's/.*\\(...\\)/\\1/') --no-header --key 1";
+    let holder = Endless(scratch.program("bash").args(["-c", load]).spawn().unwrap());
+    // The load is stopped again and again, until that catches it in the middle of a commit.
+    wait_until("a put is blocked by the stopped load", || {
+        signal(&holder.0, Signal::STOP);
+        let mut put = scratch.command("put db 500 v --timeout 3").spawn().unwrap();
+        let (waiter, mut line) = (format!("process {} ", put.id()), None);
+        wait_until("the put has ended or is blocked", || {
+            let text = scratch.run("stat db --timeout 1").stdout();
+            line = text
+                .lines()
+                .find(|line| line.starts_with("blocked") && line.contains(&waiter))
+                .map(String::from);
+            line.is_some() || put.try_wait().unwrap().is_some()
+        });
+        signal(&holder.0, Signal::CONT);
+        put.wait().unwrap();
+        line.is_some_and(|line| line.ends_with(&format!("held by process {}", holder.0.id())))
+    });
+    drop(holder);
+    db.close().unwrap();
+    assert!(scratch.run("stat db").ok().contains("\nblocked               none\n"));
 }
 
 /// How many regions in RAM are the database's. Each holds its lock file's path near its start.
