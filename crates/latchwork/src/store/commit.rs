@@ -1,6 +1,7 @@
 //! Committing: in one step if possible, behind the gate if not, and then waiting for the disk.
 
 use std::cell::{Cell, RefCell};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::catalog;
@@ -30,26 +31,52 @@ pub struct Request<'r> {
     pub durability: Durability,
 }
 
+static CURRENT_TASK: OnceLock<fn() -> usize> = OnceLock::new();
+
+/// Tells the library of tasks that share a thread and may switch inside `transact`, as greenlets do.
+/// `current` numbers the one that is calling. The first function set stays. It must not block, nor use
+/// the library. For this project's bindings: not a stable API.
+pub fn identify_tasks(current: fn() -> usize) {
+    let _ = CURRENT_TASK.set(current);
+}
+
+/// A task of this thread, and the database that it uses.
+#[derive(Clone, Copy, PartialEq)]
+struct Caller {
+    task: usize,
+    region_nonce: u64,
+}
+
+impl Caller {
+    fn of(engine: &Engine) -> Self {
+        Self { task: CURRENT_TASK.get().map_or(0, |current| current()), region_nonce: engine.region.nonce() }
+    }
+}
+
 thread_local! {
-    /// The databases whose `transact` this thread is inside.
-    static TRANSACTING: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
+    /// Who is inside `transact` on this thread. Tasks leave in any order.
+    static TRANSACTING: RefCell<Vec<Caller>> = const { RefCell::new(Vec::new()) };
     static DEPTH: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Marks this thread as inside a database's `transact`, for as long as it lives.
-pub struct Transacting(());
+/// Marks this task as inside a database's `transact`, for as long as it lives.
+pub struct Transacting(Caller);
 
 impl Transacting {
     pub fn enter(engine: &Engine) -> Self {
-        let _ = TRANSACTING.try_with(|databases| databases.borrow_mut().push(engine.region.nonce()));
+        let caller = Caller::of(engine);
+        let _ = TRANSACTING.try_with(|callers| callers.borrow_mut().push(caller));
         DEPTH.set(DEPTH.get() + 1);
-        Self(())
+        Self(caller)
     }
 }
 
 impl Drop for Transacting {
     fn drop(&mut self) {
-        let _ = TRANSACTING.try_with(|databases| databases.borrow_mut().pop());
+        let _ = TRANSACTING.try_with(|callers| {
+            let mut callers = callers.borrow_mut();
+            callers.iter().rposition(|&caller| caller == self.0).map(|index| callers.swap_remove(index))
+        });
         DEPTH.set(DEPTH.get() - 1);
     }
 }
@@ -61,7 +88,7 @@ impl Engine {
             return Err(Error::ReadOnly { path: self.path().into() });
         }
         if DEPTH.get() > 0
-            && TRANSACTING.try_with(|databases| databases.borrow().contains(&self.region.nonce())) == Ok(true)
+            && TRANSACTING.try_with(|callers| callers.borrow().contains(&Caller::of(self))) == Ok(true)
         {
             let reason = "a write from inside `transact` would conflict with it for ever; write through the transaction";
             return Err(Error::invalid(self.path(), reason));

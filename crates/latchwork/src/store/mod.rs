@@ -20,6 +20,7 @@ mod watch;
 mod worker;
 mod write_set;
 
+pub use commit::identify_tasks;
 pub use db::Db;
 pub use inspect::{Blocked, CheckReport, SnapshotHolder, Stats};
 pub use iter::Iter;

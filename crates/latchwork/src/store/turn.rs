@@ -4,6 +4,7 @@
 //! 1. While a transaction has the turn, each other commit defers to it once, and for no longer than
 //!    its budget, which doubles with each of its attempts.
 //! 2. User code runs during a turn, so nobody waits for one whose budget is spent.
+//! 3. The holder's own thread never waits for it, through any handle: that would stop the holder too.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use std::time::Duration;
 use crate::latch::{Guard, Mode, RawLatch};
 use crate::os::kill_point;
 use crate::os::sync::{self, AtomicU64, MILLISECOND, now};
-use crate::shm::{Client, Group, Line, Wait, shared_struct};
+use crate::shm::{Client, Group, Line, Slot, Wait, shared_struct};
 use crate::{Error, Result};
 
 pub const TURN: Group = Group { index: 9, name: "turn" };
@@ -38,7 +39,7 @@ pub struct HeldTurn<'a> {
 impl Turn {
     /// Queues for the turn. `None` if its holder is taking too long.
     pub fn take<'a>(&'a self, client: Client<'a>, attempts: u32) -> Result<Option<HeldTurn<'a>>> {
-        if self.latch.is_held_by(client) {
+        if self.is_held_by_thread(client) {
             return Ok(None);
         }
         let is_moving = || match self.until.load(Relaxed) {
@@ -53,6 +54,11 @@ impl Turn {
         Ok(held.map(|held| HeldTurn { turn: self, budget, held: Some(held) }))
     }
 
+    /// User code runs under no other latch, so whatever the thread holds through another handle is this.
+    fn is_held_by_thread(&self, client: Client<'_>) -> bool {
+        self.latch.is_held_by(client) || client.any_other_slot(Slot::has_holds)
+    }
+
     #[inline]
     pub fn defer(&self, client: Client<'_>) -> Result<()> {
         match self.until.load(Relaxed) {
@@ -64,7 +70,7 @@ impl Turn {
     #[cold]
     fn wait_until(&self, client: Client<'_>, until: u64) -> Result<()> {
         let budget = Duration::from_nanos(until.saturating_sub(now()));
-        if budget.is_zero() || self.latch.is_held_by(client) {
+        if budget.is_zero() || self.is_held_by_thread(client) {
             return Ok(());
         }
         let timeout = client.region.timeout().map_or(budget, |timeout| timeout.min(budget));
