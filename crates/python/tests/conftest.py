@@ -51,3 +51,21 @@ def blocker(db):
     finally:
         process.kill()
         process.join()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_skip_in_ci((yield))
+
+
+def fail_skip_in_ci(report):
+    """CI must have root and every tool, so a skip there is a test that silently never runs."""
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI") == "true":
+        _file, _line, reason = report.longrepr
+        report.outcome, report.longrepr = "failed", f"no test may skip under CI=true. {reason}"
+    return report
