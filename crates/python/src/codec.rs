@@ -4,10 +4,10 @@ use std::borrow::Cow;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyByteArray, PyBytes, PyDict, PyMemoryView, PyString};
+use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
 
 use crate::failure::invalid;
+use crate::imports::imports;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Codec {
@@ -69,10 +69,11 @@ impl Codec {
 
     fn encode_copy(self, object: &Bound<'_, PyAny>, role: &str) -> PyResult<Vec<u8>> {
         let py = object.py();
-        let utf8 = |text: &Bound<'_, PyAny>| Ok(text.cast::<PyString>()?.to_str()?.into());
         let expected = match self {
-            Self::Json => return utf8(&json_encoder(py)?.call1((object,))?),
-            _ if object.is_instance_of::<PyString>() => return utf8(object),
+            Self::Json => return imports(py).json.encode(object),
+            _ if object.is_instance_of::<PyString>() => {
+                return Ok(object.cast::<PyString>()?.to_str()?.into());
+            }
             Self::Text => "str",
             Self::Bytes => {
                 if let Ok(bytes) = object.cast::<PyBytes>() {
@@ -93,27 +94,10 @@ impl Codec {
 
     #[inline]
     pub fn decode<'py>(self, py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
-        static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         match self {
             Self::Bytes => Ok(PyBytes::new(py, bytes).into_any()),
             Self::Text => Ok(PyString::from_bytes(py, bytes)?.into_any()),
-            Self::Json => LOADS.import(py, "json", "loads")?.call1((PyString::from_bytes(py, bytes)?,)),
+            Self::Json => imports(py).json.decode(py, bytes),
         }
     }
-}
-
-/// Writes compact, standard JSON, which other languages can read.
-fn json_encoder(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
-    static ENCODE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let make = || {
-        let settings = PyDict::new(py);
-        settings.set_item("separators", (",", ":"))?;
-        settings.set_item("ensure_ascii", false)?;
-        settings.set_item("allow_nan", false)?;
-        py.import("json")?
-            .call_method("JSONEncoder", (), Some(&settings))?
-            .getattr("encode")
-            .map(Bound::unbind)
-    };
-    Ok(ENCODE.get_or_try_init(py, make)?.bind(py))
 }

@@ -1,6 +1,5 @@
 //! `open`, and the database that it returns.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
@@ -9,11 +8,13 @@ use pyo3::types::{PyDict, PyTuple};
 use crate::codec::Format;
 use crate::failure::Failure;
 use crate::handle::{Handle, Settings};
-use crate::reports;
+use crate::imports::imports;
+use crate::path::AnyPath;
 use crate::scope::Scope;
 use crate::snapshot::Snapshot;
 use crate::table::Table;
 use crate::transaction::{self, Transaction};
+use crate::{callback, gil, reports};
 
 /// Open the database in the directory `path`, from as many processes as you like.
 ///
@@ -36,7 +37,7 @@ use crate::transaction::{self, Transaction};
 #[allow(clippy::too_many_arguments, reason = "they are keyword arguments")]
 pub fn open<'py>(
     py: Python<'py>,
-    path: PathBuf,
+    path: AnyPath,
     keys: &str,
     values: &str,
     durability: &str,
@@ -49,7 +50,7 @@ pub fn open<'py>(
 ) -> PyResult<Bound<'py, Database>> {
     let (format, durability) = (Format::parse(py, keys, values)?, durability.into());
     let settings = Settings { durability, timeout, read_only, cache_size, max_clients, region_in_directory };
-    let main = Table::open(py, Arc::new(Handle::open(py, &path, settings, create)?), "main", format)?;
+    let main = Table::open(py, Arc::new(Handle::open(py, &path.0, settings, create)?), "main", format)?;
     Bound::new(py, Scope::over(main.clone()).add_subclass(Database { main }))
 }
 
@@ -65,8 +66,8 @@ pub struct Database {
 impl Database {
     /// The database's directory, as an absolute path.
     #[getter]
-    fn path(&self) -> &PathBuf {
-        &self.main.handle.path
+    fn path<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        callback::call(imports(py).path.bind(py), (self.main.handle.path.as_os_str(),))
     }
 
     /// Whether `close` has been called.
@@ -83,7 +84,10 @@ impl Database {
     /// Delete a table and all its keys in one commit, and return whether it existed.
     #[pyo3(signature = (name, /))]
     fn drop_table(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
-        self.main.handle.long_call(py, |db| db.drop_table(name))
+        self.main.handle.write(py, |db| {
+            gil::release();
+            Ok(db.drop_table(name)?)
+        })
     }
 
     /// Begin a transaction, for `with db.transaction() as tx:`. Its commit may raise ConflictError.
@@ -111,8 +115,8 @@ impl Database {
     }
 
     /// Write a consistent, compact copy to the new directory `destination`, while writers go on.
-    fn backup(&self, py: Python<'_>, destination: PathBuf) -> PyResult<()> {
-        self.main.handle.long_call(py, |db| db.backup(destination))
+    fn backup(&self, py: Python<'_>, destination: AnyPath) -> PyResult<()> {
+        self.main.handle.long_call(py, |db| db.backup(destination.0))
     }
 
     /// Verify every page, and return what was counted. Raise DamagedError with any faults found.

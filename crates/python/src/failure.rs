@@ -4,7 +4,8 @@ use std::io::ErrorKind;
 
 use latchwork::Error;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
+
+use crate::{callback, imports};
 
 pub enum Failure {
     Library(Box<Error>),
@@ -25,12 +26,6 @@ impl From<Error> for Failure {
     }
 }
 
-/// The module of exception classes. It is kept, since nothing can be imported during shutdown.
-pub fn classes(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
-    static CLASSES: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
-    Ok(CLASSES.get_or_try_init(py, || py.import("latchwork._errors").map(Bound::unbind))?.bind(py))
-}
-
 /// An `InvalidError`.
 pub fn invalid(py: Python<'_>, reason: impl Into<String>) -> PyErr {
     Failure::Invalid(reason.into()).into_exception(py)
@@ -40,9 +35,9 @@ impl Failure {
     #[cold]
     pub fn into_exception(self, py: Python<'_>) -> PyErr {
         let (class, message) = self.describe();
-        let exception = classes(py).and_then(|classes| match self.errno() {
-            Some(errno) => classes.call_method1(class, (errno, message)),
-            None => classes.call_method1(class, (message,)),
+        let exception = imports::class(py, class).and_then(|class| match self.errno() {
+            Some(errno) => callback::call(&class, (errno, message)),
+            None => callback::call(&class, (message,)),
         });
         exception.map_or_else(|error| error, PyErr::from_value)
     }

@@ -6,7 +6,10 @@
 //! 2. A released lock is taken back only where the library allows user code. So a thread that the
 //!    interpreter stops for good at shutdown holds no other process up.
 //! 3. The exception is the main thread, which is never stopped: in a long wait it runs signal
-//!    handlers. Its slot is then in use, so calls from those handlers are refused.
+//!    handlers. Its slot is then in use, so calls from those handlers are refused, as are those of
+//!    any greenlet that a handler switches to.
+//! 4. Greenlets may switch wherever Python code runs. `STATE` is always `Outside` there, and each
+//!    suspended call keeps its own state on its own stack, so calls may resume in any order.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -16,6 +19,7 @@ use pyo3::ffi::{PyEval_RestoreThread, PyEval_SaveThread, PyThreadState};
 use pyo3::prelude::*;
 
 use crate::failure::Failure;
+use crate::greenlets::GreenletId;
 
 /// Signal handlers wait this long for a call to end by itself, so that they can use the database.
 const SIGNAL_DELAY: Duration = Duration::from_millis(200);
@@ -27,13 +31,12 @@ enum Place {
     Call,
     /// In a call that has nobody to raise an exception to.
     Disposal,
-    /// In a signal handler that runs in the middle of a call.
-    Handler,
 }
 
 #[derive(Clone, Copy)]
 struct State {
     place: Place,
+    caller: GreenletId,
     /// Null while the thread has the lock.
     released: *mut PyThreadState,
     /// When the library first asked whether to give the call up.
@@ -43,8 +46,8 @@ struct State {
 }
 
 impl State {
-    const fn new(place: Place) -> Self {
-        Self { place, released: std::ptr::null_mut(), slow_since: None, has_raised: false }
+    const fn new(place: Place, caller: GreenletId) -> Self {
+        Self { place, caller, released: std::ptr::null_mut(), slow_since: None, has_raised: false }
     }
 
     #[inline]
@@ -57,7 +60,9 @@ impl State {
 }
 
 thread_local! {
-    static STATE: Cell<State> = const { Cell::new(State::new(Place::Outside)) };
+    static STATE: Cell<State> = const { Cell::new(State::new(Place::Outside, GreenletId::MAIN)) };
+    /// Whether a signal handler is running, or is suspended, in the middle of a call.
+    static IN_HANDLER: Cell<bool> = const { Cell::new(false) };
     /// What a signal handler raised during the call under way.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
@@ -70,8 +75,8 @@ struct Visit<'s> {
 
 impl<'s> Visit<'s> {
     #[inline]
-    fn new(state: &'s Cell<State>, place: Place) -> Self {
-        Self { state, before: state.replace(State::new(place)) }
+    fn new(state: &'s Cell<State>, place: Place, caller: GreenletId) -> Self {
+        Self { state, before: state.replace(State::new(place, caller)) }
     }
 }
 
@@ -85,9 +90,19 @@ impl Drop for Visit<'_> {
 /// Runs `work`, which uses the library. `Send` keeps it from capturing bound Python objects.
 #[inline]
 pub fn call<T>(py: Python<'_>, work: impl FnOnce() -> Result<T, Failure> + Send) -> PyResult<T> {
+    call_as(py, GreenletId::MAIN, work)
+}
+
+/// [`call`], for work that may commit: the library then asks who the [`caller`] is.
+#[inline]
+pub fn call_as<T>(
+    py: Python<'_>,
+    caller: GreenletId,
+    work: impl FnOnce() -> Result<T, Failure> + Send,
+) -> PyResult<T> {
     STATE.with(|state| {
-        let visit = Visit::new(state, Place::Call);
-        let outcome = if visit.before.place == Place::Handler { Err(Failure::Reentered) } else { work() };
+        let visit = Visit::new(state, Place::Call, caller);
+        let outcome = if is_in_handler() { Err(Failure::Reentered) } else { work() };
         let has_raised = state.get().has_raised;
         drop(visit);
         if has_raised && let Some(raised) = RAISED.take() {
@@ -101,14 +116,20 @@ pub fn call<T>(py: Python<'_>, work: impl FnOnce() -> Result<T, Failure> + Send)
 /// Drops something of the library's, which closes the database if nothing else keeps it open.
 pub fn dispose<T>(_py: Python<'_>, value: T) {
     STATE.with(|state| {
-        let _visit = Visit::new(state, Place::Disposal);
+        let _visit = Visit::new(state, Place::Disposal, GreenletId::MAIN);
         drop(value);
     });
 }
 
 /// Whether [`call`] would be refused.
+#[inline]
 pub fn is_in_handler() -> bool {
-    STATE.get().place == Place::Handler
+    IN_HANDLER.get()
+}
+
+/// The greenlet that made the call under way.
+pub fn caller() -> GreenletId {
+    STATE.get().caller
 }
 
 /// Lets other threads run for the rest of the call under way, if there is one.
@@ -123,11 +144,13 @@ pub fn release() {
 
 /// Runs Python code from inside a call, at a point where the library allows user code.
 pub fn holding<T>(code: impl FnOnce(Python<'_>) -> Result<T, Failure>) -> Result<T, Failure> {
-    visit_python(Place::Outside, code).unwrap_or(Err(Failure::Abandoned))
+    let outcome = visit_python(code).unwrap_or(Err(Failure::Abandoned));
+    // A handler may have switched to this greenlet while `code` was suspended.
+    outcome.and_then(|value| if is_in_handler() { Err(Failure::Reentered) } else { Ok(value) })
 }
 
 /// `None` if the call is already being given up.
-fn visit_python<T>(place: Place, code: impl FnOnce(Python<'_>) -> T) -> Option<T> {
+fn visit_python<T>(code: impl FnOnce(Python<'_>) -> T) -> Option<T> {
     STATE.with(|cell| {
         let mut state = cell.get();
         assert!(state.place == Place::Call);
@@ -136,7 +159,7 @@ fn visit_python<T>(place: Place, code: impl FnOnce(Python<'_>) -> T) -> Option<T
         }
         state.take_lock_back();
         cell.set(state);
-        let _visit = Visit::new(cell, place);
+        let _visit = Visit::new(cell, Place::Outside, GreenletId::MAIN);
         // SAFETY: the thread was attached when its call began, and has the lock again.
         Some(code(unsafe { Python::assume_attached() }))
     })
@@ -151,8 +174,7 @@ pub fn is_interrupted() -> bool {
     let slow_since = *state.slow_since.get_or_insert_with(Instant::now);
     STATE.set(state);
     if slow_since.elapsed() >= SIGNAL_DELAY && is_main_thread() {
-        let raised =
-            visit_python(Place::Handler, |py| run_handlers(py).map_err(|error| RAISED.set(Some(error))));
+        let raised = visit_python(|py| run_handlers(py).map_err(|error| RAISED.set(Some(error))));
         STATE.set(State { has_raised: raised == Some(Err(())), ..STATE.get() });
     }
     release();
@@ -161,7 +183,9 @@ pub fn is_interrupted() -> bool {
 
 fn run_handlers(py: Python<'_>) -> PyResult<()> {
     let pid = std::process::id();
+    IN_HANDLER.set(true);
     let outcome = py.check_signals();
+    IN_HANDLER.set(false);
     if std::process::id() != pid {
         // To go on with the call, or to back out of it, would be to act in the parent's slot.
         eprintln!(

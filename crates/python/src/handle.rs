@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 
 use crate::failure::invalid;
 use crate::gil;
+use crate::greenlets::{self, GreenletId};
 use crate::resource::{Registry, Resource};
 
 /// A table of the library's. The `Arc` makes a call's clone of it cheap.
@@ -92,6 +93,23 @@ impl Handle {
     ) -> PyResult<T> {
         let db = self.db.get(py)?;
         gil::call(py, move || work(&db))
+    }
+
+    /// [`call`](Self::call), for work that may commit.
+    pub fn write<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&Db) -> Result<T, crate::failure::Failure> + Send,
+    ) -> PyResult<T> {
+        let caller = self.before_commit(py)?;
+        let db = self.db.get(py)?;
+        gil::call_as(py, caller, move || work(&db))
+    }
+
+    /// Waits for any greenlet that should commit first. The result is for [`gil::call_as`].
+    pub fn before_commit(&self, py: Python<'_>) -> PyResult<GreenletId> {
+        let caller = GreenletId::current(py);
+        greenlets::defer(py, self, caller).map(|()| caller)
     }
 
     /// [`call`](Self::call), for work that is long even if it never blocks.

@@ -1,15 +1,21 @@
 //! The native part of the Python package. Doc comments on Python's objects are their docstrings.
 //!
 //! Every call into the library goes through [`gil::call`], and everything that keeps a database
-//! attached lives in a [`resource::Resource`].
+//! attached lives in a [`resource::Resource`]. Every call of Python code goes through [`callback`].
 #![deny(unsafe_code)]
 
+mod callback;
 mod codec;
 mod database;
 mod failure;
 mod gil;
+mod greenlets;
 mod handle;
+mod imports;
+mod interpreter;
 mod iterator;
+mod json;
+mod path;
 mod reports;
 mod resource;
 mod scope;
@@ -22,23 +28,18 @@ mod watcher;
 use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
-mod _latchwork {
-    use pyo3::prelude::*;
-
-    #[pymodule_export]
-    use crate::{
-        database::{Database, open},
-        scope::Scope,
-        snapshot::Snapshot,
-        table::Table,
-        transaction::Transaction,
-        watcher::Watcher,
-    };
-
-    #[pymodule_init]
-    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        latchwork::before_blocking(crate::gil::release);
-        crate::failure::classes(module.py())?;
-        module.add("__version__", env!("CARGO_PKG_VERSION"))
-    }
+fn _latchwork(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    interpreter::check(module.py())?;
+    latchwork::before_blocking(gil::release);
+    latchwork::identify_tasks(|| gil::caller().0);
+    module.add_class::<database::Database>()?;
+    module.add_function(wrap_pyfunction!(database::open, module)?)?;
+    module.add_class::<scope::Scope>()?;
+    module.add_class::<snapshot::Snapshot>()?;
+    module.add_class::<table::Table>()?;
+    module.add_class::<transaction::Transaction>()?;
+    module.add_class::<watcher::Watcher>()?;
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    // Last, since the package's Python modules import the names above.
+    imports::load(module.py())
 }

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 
 use crate::failure::{Failure, invalid};
-use crate::gil;
+use crate::greenlets::Attempts;
+use crate::handle::Handle;
 use crate::scope::Scope;
 use crate::source::{Shared, Source};
 use crate::table::Table;
+use crate::{callback, gil};
 
 /// Reads and writes, over any tables, that take effect together or not at all.
 ///
@@ -17,6 +19,7 @@ use crate::table::Table;
 /// or rolls back on an exception.
 #[pyclass(module = "latchwork", frozen, mapping, extends = Scope)]
 pub struct Transaction {
+    handle: Arc<Handle>,
     shared: Arc<Shared>,
     /// Whether it is `transact` that ends it.
     is_managed: bool,
@@ -35,8 +38,9 @@ impl Transaction {
         is_managed: bool,
     ) -> PyResult<Bound<'py, Self>> {
         let shared = Shared::new(main.handle.registry.keep(py, transaction));
+        let handle = Arc::clone(&main.handle);
         let main = main.seen_through(Source::Transaction(Arc::clone(&shared)));
-        Bound::new(py, Scope::over(main).add_subclass(Self { shared, is_managed }))
+        Bound::new(py, Scope::over(main).add_subclass(Self { handle, shared, is_managed }))
     }
 
     fn check_unmanaged(&self, py: Python<'_>) -> PyResult<()> {
@@ -56,8 +60,9 @@ impl Transaction {
     /// Raise ConflictError, having written nothing, if a key or range that it read has changed.
     fn commit(&self, py: Python<'_>) -> PyResult<()> {
         self.check_unmanaged(py)?;
+        let caller = self.handle.before_commit(py).inspect_err(|_| self.shared.transaction.end(py))?;
         let transaction = self.shared.borrow(py)?.into_inner();
-        gil::call(py, || {
+        gil::call_as(py, caller, || {
             // It may have any number of writes.
             gil::release();
             Ok(transaction.commit()?)
@@ -95,13 +100,16 @@ impl Transaction {
 pub fn transact(main: &Table, function: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
     let (py, function) = (function.py(), function.as_unbound());
     // Python's objects stay out here, so that none is dropped without the lock.
-    let mut outcome = Ok(py.None());
-    let finished = main.handle.call(py, |db| {
+    let (mut outcome, mut attempts) = (Ok(py.None()), Attempts::default());
+    let finished = main.handle.write(py, |db| {
+        let caller = gil::caller();
         let finished = db.transact(|transaction| {
             // Python may keep what it is given, so it gets the transaction itself, in exchange.
             let stand_in = db.begin()?;
             gil::holding(|py| {
-                outcome = attempt(py, main, function, replace(transaction, stand_in), transaction);
+                outcome = attempt(py, main, replace(transaction, stand_in), transaction, |lent| {
+                    attempts.run(py, &main.handle, caller, || callback::call(function.bind(py), (lent,)))
+                });
                 if outcome.is_ok() { Ok(()) } else { Err(Failure::Abandoned) }
             })
         });
@@ -110,25 +118,30 @@ pub fn transact(main: &Table, function: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>
             other => other,
         }
     });
+    attempts.end(py);
     finished.and(outcome)
 }
 
 /// Lends `transaction` to `function`, then puts it in `home`.
-fn attempt(
-    py: Python<'_>,
+fn attempt<'py>(
+    py: Python<'py>,
     main: &Table,
-    function: &Py<PyAny>,
     transaction: latchwork::Transaction,
     home: &mut latchwork::Transaction,
+    function: impl FnOnce(&Bound<'py, Transaction>) -> PyResult<Bound<'py, PyAny>>,
 ) -> PyResult<Py<PyAny>> {
     let lent = Transaction::wrap(py, main, transaction, true)?;
-    let returned = function.call1(py, (&lent,));
+    let returned = function(&lent);
     let shared = &lent.get().shared;
-    let recovered = shared.borrow(py).map(|loan| *home = loan.into_inner());
+    let recovered = match gil::is_in_handler() {
+        // To end it, the library might wait for the disk, and the thread's slot is in use.
+        true => Err(Failure::Reentered.into_exception(py)),
+        false => shared.borrow(py).map(|loan| *home = loan.into_inner()),
+    };
     shared.transaction.end(py);
     let returned = returned?;
     // Their bodies have not run, so the transaction would seem to succeed and do nothing.
-    let kind = returned.bind(py).get_type();
+    let kind = returned.get_type();
     if ["coroutine", "generator", "async_generator"].contains(&kind.name()?.to_str()?)
         && kind.module()? == "builtins"
     {
@@ -137,5 +150,5 @@ fn attempt(
             kind.name()?
         )));
     }
-    recovered.map(|()| returned)
+    recovered.map(|()| returned.unbind())
 }

@@ -7,6 +7,7 @@ with latchwork.open("app.db") as db:
 
 from collections.abc import MutableMapping as _MutableMapping
 
+from latchwork import _build as _build
 from latchwork._errors import (
     AccessError,
     ClosedError,

@@ -5,7 +5,9 @@ from typing import Any
 from latchwork._latchwork import Table, open
 
 
-def reopen(path: str, settings: dict[str, Any], table: str | None, keys: str, values: str) -> Table[Any, Any]:
+def reopen(
+    path: str | bytes, settings: dict[str, Any], table: str | None, keys: str, values: str
+) -> Table[Any, Any]:
     """Open the database at `path`, or one of its tables. A database that has gone is not made anew."""
     formats: dict[str, Any] = {"keys": keys, "values": values}
     database: Any = open(path, create=False, **settings, **formats)

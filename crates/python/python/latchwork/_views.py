@@ -1,25 +1,34 @@
-"""Views whose every pass is one snapshot, so that other processes may write meanwhile."""
+"""Views whose every pass is one snapshot, so that other processes may write meanwhile.
 
-from collections.abc import ItemsView, Iterator, KeysView, ValuesView
+The methods use no global or builtin, since those are gone late in the interpreter's exit.
+"""
+
+from collections.abc import ItemsView, Iterator, KeysView, MappingView, ValuesView
 from typing import Any
 
 from latchwork._latchwork import Table
 
 
-class Keys(KeysView[Any]):
+class View(MappingView):
     __slots__ = ()
     _mapping: Table[Any, Any]
 
+    def __len__(self) -> int:
+        return self._mapping.__len__()
+
+
+class Keys(View, KeysView[Any]):
+    __slots__ = ()
+
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._mapping)
+        return self._mapping.__iter__()
 
     def __reversed__(self) -> Iterator[Any]:
         return self._mapping.__reversed__()
 
 
-class Values(ValuesView[Any]):
+class Values(View, ValuesView[Any]):
     __slots__ = ()
-    _mapping: Table[Any, Any]
 
     def __iter__(self) -> Iterator[Any]:
         return (value for _, value in self._mapping.range())
@@ -28,12 +37,11 @@ class Values(ValuesView[Any]):
         return (value for _, value in self._mapping.range(reverse=True))
 
     def __contains__(self, value: object) -> bool:
-        return value in iter(self)
+        return value in self.__iter__()
 
 
-class Items(ItemsView[Any, Any]):
+class Items(View, ItemsView[Any, Any]):
     __slots__ = ()
-    _mapping: Table[Any, Any]
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return self._mapping.range()

@@ -2,10 +2,11 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyMapping;
 
-use super::{Entry, MANY_BYTES, MANY_KEYS, Object, Table};
+use super::{Entry, MANY_BYTES, MANY_KEYS, Object, Table, is_mapping};
+use crate::callback::{call, call_method, convert_each};
 use crate::gil;
+use crate::imports::imports;
 
 impl Table {
     pub(super) fn look_up_many<'py>(
@@ -39,11 +40,12 @@ impl Table {
         let encode = |key: &Object<'_>, value: &Object<'_>| {
             Ok((self.format.key(key)?.into_owned(), self.format.value(value)?.into_owned()))
         };
-        let pairs = if items.is_instance_of::<PyMapping>() {
-            items.call_method0("items")?
+        let py = items.py();
+        let pairs = if is_mapping(items)? {
+            call_method(items, "items")?
         } else if items.hasattr("keys")? {
-            let with_value = |key: Object<'_>| encode(&key, &items.get_item(&key)?);
-            return convert_each(&items.call_method0("keys")?, with_value);
+            let with_value = |key| encode(&key, &call(imports(py).getitem.bind(py), (items, &key))?);
+            return convert_each(&call_method(items, "keys")?, with_value);
         } else {
             items.clone()
         };
@@ -62,16 +64,4 @@ impl Table {
             Ok(entries.iter().try_for_each(|(key, value)| transaction.put(table, key, value))?)
         })
     }
-}
-
-/// Not `collect`: that asks for a length hint, which imports a module, and so fails during shutdown.
-fn convert_each<'py, T>(
-    iterable: &Object<'py>,
-    convert: impl Fn(Object<'py>) -> PyResult<T>,
-) -> PyResult<Vec<T>> {
-    let mut converted = Vec::new();
-    for item in iterable.try_iter()? {
-        converted.push(convert(item?)?);
-    }
-    Ok(converted)
 }

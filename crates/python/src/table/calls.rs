@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 
 use super::{Object, Table};
 use crate::failure::Failure;
+use crate::gil;
 use crate::source::{Access, KeyRange, Source};
 
 impl Table {
@@ -20,18 +21,31 @@ impl Table {
         self.source.call(py, move |access| work(access, &table))
     }
 
-    pub(super) fn call_on_range<T>(
+    /// [`call`](Self::call), for work that writes.
+    #[inline]
+    pub(super) fn write<T>(
         &self,
         py: Python<'_>,
+        work: impl FnOnce(Access<'_>, &latchwork::Table) -> Result<T, Failure> + Send,
+    ) -> PyResult<T> {
+        let Source::Live = self.source else { return self.call(py, work) };
+        let caller = self.handle.before_commit(py)?;
+        let table = self.stored.get(py)?;
+        gil::call_as(py, caller, move || work(Access::Live, &table))
+    }
+
+    /// Runs `work` with the encoded keys from `start` up to, but without, `stop`.
+    pub(super) fn with_range<T>(
+        &self,
         start: Option<&Object<'_>>,
         stop: Option<&Object<'_>>,
-        work: impl FnOnce(Access<'_>, &latchwork::Table, KeyRange<'_>) -> Result<T, Failure> + Send,
+        work: impl FnOnce(KeyRange<'_>) -> PyResult<T>,
     ) -> PyResult<T> {
         let start = start.map(|key| self.format.key(key)).transpose()?;
         let stop = stop.map(|key| self.format.key(key)).transpose()?;
         let range =
             (start.as_deref().map_or(Unbounded, Included), stop.as_deref().map_or(Unbounded, Excluded));
-        self.call(py, |access, table| work(access, table, range))
+        work(range)
     }
 
     /// Runs `work` in the source's snapshot or transaction, or else in a snapshot of its own.
@@ -53,7 +67,7 @@ impl Table {
     ) -> PyResult<T> {
         if let Source::Live = self.source {
             let table = self.stored.get(py)?;
-            return self.handle.call(py, move |db| db.transact(|transaction| work(transaction, &table)));
+            return self.handle.write(py, move |db| db.transact(|transaction| work(transaction, &table)));
         }
         self.call(py, |access, table| match access {
             Access::Transaction(transaction) => work(transaction, table),

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use super::{Entry, Object, Pair, Table};
 use crate::codec::Codec;
 use crate::gil;
-use crate::source::Access;
+use crate::source::{Access, Source};
 
 impl Table {
     pub(super) fn look_up_or_put<'py>(
@@ -83,6 +83,9 @@ impl Table {
         py: Python<'_>,
         find: impl Fn(&Transaction, &latchwork::Table) -> latchwork::Result<Option<Entry>> + Sync,
     ) -> PyResult<Option<Pair>> {
+        if matches!(self.source, Source::Transaction(_)) && self.format.values == Codec::Json {
+            return self.take_from_transaction(py, find);
+        }
         let (format, mut decoded) = (self.format, Ok(None));
         let taken = self.atomically(py, |transaction, table| {
             let Some((key, value)) = find(transaction, table)? else { return Ok(false) };
@@ -98,5 +101,29 @@ impl Table {
             Ok(true)
         })?;
         if taken { decoded } else { Ok(None) }
+    }
+
+    /// Decodes between two calls. Decoding JSON can run a finalizer, or switch to a greenlet, that uses
+    /// the transaction; if we had it on loan then, the thread would wait for itself.
+    fn take_from_transaction(
+        &self,
+        py: Python<'_>,
+        find: impl Fn(&Transaction, &latchwork::Table) -> latchwork::Result<Option<Entry>> + Sync,
+    ) -> PyResult<Option<Pair>> {
+        while let Some(entry) = self.atomically(py, |transaction, table| Ok(find(transaction, table)?))? {
+            let key = self.format.keys.decode(py, &entry.0)?;
+            let value = self.format.values.decode(py, &entry.1)?;
+            let is_taken = self.atomically(py, |transaction, table| {
+                let is_unchanged = transaction.get(table, &entry.0)?.as_ref() == Some(&entry.1);
+                if is_unchanged {
+                    transaction.delete(table, &entry.0)?;
+                }
+                Ok(is_unchanged)
+            })?;
+            if is_taken {
+                return Ok(Some((key.unbind(), value.unbind())));
+            }
+        }
+        Ok(None)
     }
 }

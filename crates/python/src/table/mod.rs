@@ -5,19 +5,22 @@ mod calls;
 mod exchanges;
 mod look_up;
 
+use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyMapping, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyTuple};
 
 use crate::codec::Format;
 use crate::failure::invalid;
-use crate::gil;
 use crate::handle::{Handle, StoredTable};
+use crate::imports::{self, imports};
 use crate::iterator::{Entries, Part};
 use crate::source::{EVERYTHING, Source};
 use crate::watcher::Watcher;
+use crate::{callback, gil, interpreter};
 
 type Object<'py> = Bound<'py, PyAny>;
 type Entry = (Vec<u8>, Vec<u8>);
@@ -86,7 +89,7 @@ impl Table {
 
     fn __setitem__(&self, py: Python<'_>, key: &Object<'_>, value: &Object<'_>) -> PyResult<()> {
         let (key, value) = (self.format.key(key)?, self.format.value(value)?);
-        self.call(py, |access, table| {
+        self.write(py, |access, table| {
             if value.len() > MANY_BYTES {
                 gil::release();
             }
@@ -129,7 +132,7 @@ impl Table {
     #[pyo3(signature = (key, /, amount=1))]
     fn add(&self, py: Python<'_>, key: &Object<'_>, amount: i64) -> PyResult<i64> {
         let key = self.format.key(key)?;
-        self.call(py, |access, table| access.add(table, &key, amount))
+        self.write(py, |access, table| access.add(table, &key, amount))
     }
 
     /// Set `key` to `new` if its value is `expected`, and return whether it was.
@@ -155,7 +158,7 @@ impl Table {
     #[pyo3(signature = (key, /))]
     fn discard(&self, py: Python<'_>, key: &Object<'_>) -> PyResult<()> {
         let key = self.format.key(key)?;
-        self.call(py, |access, table| access.write(table, &key, None))
+        self.write(py, |access, table| access.write(table, &key, None))
     }
 
     /// Remove `key` and return its value. If there is none, return `default` or raise KeyError.
@@ -188,9 +191,11 @@ impl Table {
         start: Option<&Object<'_>>,
         stop: Option<&Object<'_>>,
     ) -> PyResult<u64> {
-        self.call_on_range(py, start, stop, |access, table, range| {
-            gil::release();
-            access.delete_range(table, range)
+        self.with_range(start, stop, |range| {
+            self.write(py, |access, table| {
+                gil::release();
+                access.delete_range(table, range)
+            })
         })
     }
 
@@ -210,8 +215,8 @@ impl Table {
         stop: Option<&Object<'_>>,
         reverse: bool,
     ) -> PyResult<Entries> {
-        let entries =
-            self.call_on_range(py, start, stop, |access, table, range| Ok(access.range(table, range)))?;
+        let entries = self
+            .with_range(start, stop, |range| self.call(py, |access, table| Ok(access.range(table, range))))?;
         Ok(Entries::new(py, self, entries, Part::Pair, reverse))
     }
 
@@ -258,10 +263,14 @@ impl Table {
         Ok(Watcher::new(self.handle.registry.keep(py, watcher)))
     }
 
-    fn __eq__(&self, py: Python<'_>, other: &Bound<'_, PyMapping>) -> PyResult<bool> {
+    fn __eq__(&self, py: Python<'_>, other: &Object<'_>) -> PyResult<Py<PyAny>> {
+        if !is_mapping(other)? {
+            return Ok(py.NotImplemented());
+        }
         let dict = py.get_type::<PyDict>();
         let ours = dict.call1((self.range(py, None, None, false)?,))?;
-        ours.eq(dict.call1((other.call_method0("items")?,))?)
+        let theirs = callback::call(&dict, (callback::call_method(other, "items")?,))?;
+        ours.eq(theirs)?.into_py_any(py)
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
@@ -295,8 +304,12 @@ impl Table {
         }
         let (Handle { path, settings, .. }, Format { keys, values }) = (&*self.handle, self.format);
         self.call(py, |_, _| Ok(()))?;
-        let reopen = py.import("latchwork._pickling")?.getattr("reopen")?;
-        (reopen, (path.as_os_str(), settings, name, keys.name(), values.name())).into_pyobject(py)
+        // As a `str`, anything but ASCII would name another file in a process with another locale.
+        let path = match path.as_os_str() {
+            path if path.is_ascii() => path.into_bound_py_any(py)?,
+            path => PyBytes::new(py, path.as_bytes()).into_any(),
+        };
+        (&imports(py).reopen, (path, settings, name, keys.name(), values.name())).into_pyobject(py)
     }
 
     fn every_key(&self, py: Python<'_>, reverse: bool) -> PyResult<Entries> {
@@ -322,5 +335,17 @@ fn missing(key: &Object<'_>) -> PyErr {
 }
 
 fn view<'py>(table: &Bound<'py, Table>, class: &str) -> PyResult<Object<'py>> {
-    table.py().import("latchwork._views")?.call_method1(class, (table,))
+    callback::call(&imports::class(table.py(), class)?, (table,))
+}
+
+fn is_mapping(object: &Object<'_>) -> PyResult<bool> {
+    if object.is_instance_of::<PyDict>() || object.is_instance_of::<Table>() {
+        return Ok(true);
+    }
+    let (py, imports) = (object.py(), imports(object.py()));
+    match callback::call(imports.isinstance.bind(py), (object, &imports.mapping)) {
+        // The check is Python code, which needs the globals of `abc`.
+        Err(_) if interpreter::is_exiting() => Ok(false),
+        answer => answer?.is_truthy(),
+    }
 }

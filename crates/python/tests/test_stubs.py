@@ -1,0 +1,55 @@
+import subprocess
+import sys
+
+from support import ROOT
+
+# Strict mypy reports an `ignore` that is not needed, so the refusals are checked too.
+PROGRAM = """
+import os
+from array import array
+from contextlib import suppress
+
+import latchwork
+
+def use(table: latchwork.Table[bytes, bytes], data: bytes | bytearray | memoryview | str) -> bytes:
+    table[data] = data
+    table.put_many([(data, data)])
+    table.put_many({b"k": data})
+    table.update([(data, data)], k=data)
+    assert table.get(data) == table.get(data, None) == table.get_many([data])[0] == table[data]
+    assert table.compare_and_swap(data, data, data)
+    assert list(table.prefix(data)) and not list(table.range(data, data))
+    assert table.delete_range(data, data) == 0
+    del table[data]
+    table.add(data)
+    table.pop(data)
+    table.discard(data)
+    return table.setdefault(data, data)
+
+with latchwork.open(b"a.db") as db:
+    assert use(db, bytearray(b"a")) == db.transact(lambda tx: use(tx, memoryview(b"a"))) == b"a"
+    db.backup(b"b.db")
+    for entry in os.scandir(b"."):
+        if entry.name.endswith(b".db"):
+            latchwork.open(entry).close()
+    mixed = db.table("mixed", keys="text")
+    mixed["k"] = bytearray(b"v")
+    db.table("json", values="json")[memoryview(b"k")] = [1]
+    text = db.table("text", keys="text", values="text")
+    with suppress(TypeError):
+        mixed[bytearray(b"k")] = b"v"  # type: ignore[index]
+    with suppress(TypeError):
+        text["k"] = memoryview(b"v")  # type: ignore[assignment]
+    with suppress(TypeError):
+        db["k"] = array("b")  # type: ignore[assignment]
+    assert (len(mixed), len(text), db["k"]) == (1, 0, b"a")
+"""
+
+
+def test_the_stubs_take_what_the_code_takes(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    mypy = ["-m", "mypy", "--strict", f"--cache-dir={ROOT / '.mypy_cache'}"]
+    for tool in [mypy, []]:
+        command = [sys.executable, *tool, "program.py"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
