@@ -1,16 +1,17 @@
 //! Files of format version 1 go on opening, and those of a later version are refused.
+//!
+//! The archives are what the release wrote, so they are never made again.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use flate2::Compression;
 use flate2::read::GzDecoder;
-use flate2::write::GzEncoder;
 use latchwork::latch::Shared;
-use latchwork::log::{self, Log};
+use latchwork::log::Log;
 use latchwork::pool::{PageId, Pool};
-use latchwork::testing::{self, TestOptions};
+use latchwork::testing::TestOptions;
 use latchwork::{Db, Durability, Error, Options, Result};
 use tempfile::TempDir;
 
@@ -19,28 +20,49 @@ use crate::layout;
 use crate::sample::FIRST_SEGMENT;
 use crate::support::Site;
 
-/// Each fixture is a directory: how it is filled, and how it is read and then written to.
+/// Each fixture is a directory: its archive, and how it is read and then written to.
 struct Fixture {
     name: &'static str,
-    make: fn(&Path) -> Result<()>,
+    sha256: &'static str,
     verify: fn(&Path) -> Result<()>,
     /// The files whose header has a version that opening must heed.
     versioned: &'static [&'static str],
 }
 
-const FIXTURES: [Fixture; 5] = [
+const FIXTURES: [Fixture; 6] = [
     Fixture {
         name: "closed-store",
-        make: |path| fill_store(path)?.close(),
+        sha256: "871b32a606c18fc5df5a337f58910ac0f0a6c479a7652960c96d265e3ba3d395",
         verify: verify_store,
         versioned: &["data", "data.double", "log.control", FIRST_SEGMENT],
     },
-    Fixture { name: "crashed-store", make: make_crashed_store, verify: verify_store, versioned: &["data"] },
-    Fixture { name: "log", make: make_log, verify: verify_log, versioned: &["log.control", FIRST_SEGMENT] },
-    Fixture { name: "pool", make: make_pool, verify: verify_pool, versioned: &["pages", "pages.double"] },
+    Fixture {
+        name: "crashed-store",
+        sha256: "656ff9369e7c87b35674921200fb8a0c64b81282475f7a3c97ecf778f04f2fb9",
+        verify: verify_store,
+        versioned: &["data"],
+    },
+    Fixture {
+        name: "backup",
+        sha256: "90f69e2f2fee0eacc4b6b3817329d0d931526805f77f7afe998dacfdd60ff056",
+        verify: verify_store,
+        versioned: &["data", "log.control"],
+    },
+    Fixture {
+        name: "log",
+        sha256: "aa2445739030fb00d30f92156b90761a725b9ed854a9f123512de1fb2807afc4",
+        verify: verify_log,
+        versioned: &["log.control", FIRST_SEGMENT],
+    },
+    Fixture {
+        name: "pool",
+        sha256: "cdc1b24500d7884e0feab8b9011af5fdf49e24a3dfe2c6cb4911cc74ca8fb575",
+        verify: verify_pool,
+        versioned: &["pages", "pages.double"],
+    },
     Fixture {
         name: "latch",
-        make: |path| Shared::<u64>::open(path.join("counter"))?.write().map(|mut counter| *counter = 42),
+        sha256: "6d003ddf95258e4b7a96e145da613d080e28b03e851b67969d9a1c1f84df8b02",
         verify: verify_latch,
         versioned: &["counter"],
     },
@@ -50,31 +72,7 @@ fn entry(number: u32) -> (Vec<u8>, Vec<u8>) {
     (format!("key {number:03}").into(), vec![number as u8; if number == 7 { 20_000 } else { 300 }])
 }
 
-/// Uses every kind of page, and after the checkpoint splits, merges, prunes and commits in steps.
-fn fill_store(path: &Path) -> Result<Db> {
-    let db = Options::new().log_sizes(64 << 10, 1 << 20).without_threads().open(path)?;
-    let (table, dropped) = (db.table("kept")?, db.table("dropped")?);
-    db.create_table("empty")?;
-    for (key, value) in (0..60).map(entry) {
-        dropped.put(&key, &value)?;
-        table.put(key, "old")?;
-    }
-    testing::checkpoint(&db)?;
-    db.drop_table("dropped")?;
-    (0..100).map(entry).try_for_each(|(key, value)| table.put(key, value))?;
-    table.delete_range("key 090"..)?;
-    Ok(db)
-}
-
-fn make_crashed_store(path: &Path) -> Result<()> {
-    let live = tempfile::tempdir().unwrap();
-    let _db = fill_store(live.path())?;
-    for file in fs::read_dir(live.path()).unwrap().map(|entry| entry.unwrap()) {
-        fs::copy(file.path(), path.join(file.file_name())).unwrap();
-    }
-    Ok(())
-}
-
+/// The stores use every kind of page. The crashed one's log splits, merges, prunes and commits in steps.
 fn verify_store(path: &Path) -> Result<()> {
     let db = Options::new().create(false).open(path)?;
     assert_eq!(db.tables()?, ["empty", "kept"]);
@@ -89,24 +87,11 @@ fn records() -> [Vec<u8>; 4] {
     [b"dropped".into(), Vec::new(), vec![3; 40_000], b"last".into()]
 }
 
-fn make_log(path: &Path) -> Result<()> {
-    let log = log::Options::new().ring_size(64 << 10).segment_size(64 << 10).open(path)?;
-    let positions = records().iter().map(|record| log.append(record)).collect::<Result<Vec<_>>>()?;
-    log.drop_before(positions[1])?;
-    log.close()
-}
-
 fn verify_log(path: &Path) -> Result<()> {
     let log = Log::open(path)?;
     assert!(log.read_from(log.start()?)?.map(|record| record.unwrap().1).eq(records().into_iter().skip(1)));
     log.sync_to(log.append(b"new")?)?;
     log.close()
-}
-
-fn make_pool(path: &Path) -> Result<()> {
-    let pool = Pool::open(path.join("pages"))?;
-    (1..=3).try_for_each(|byte| pool.allocate().map(|mut page| page.fill(byte)))?;
-    pool.close()
 }
 
 fn verify_pool(path: &Path) -> Result<()> {
@@ -133,6 +118,16 @@ impl Fixture {
         let directory = tempfile::tempdir().unwrap();
         tar::Archive::new(GzDecoder::new(File::open(self.archive()).unwrap())).unpack(&directory).unwrap();
         directory
+    }
+}
+
+#[test]
+fn archives_of_version_1_are_unchanged() {
+    for fixture in FIXTURES {
+        let printed =
+            Command::new("sha256sum").stdin(File::open(fixture.archive()).unwrap()).output().unwrap();
+        let printed = String::from_utf8(printed.stdout).unwrap();
+        assert_eq!(printed, format!("{}  -\n", fixture.sha256), "restore {} from git", fixture.name);
     }
 }
 
@@ -187,20 +182,4 @@ fn abandoned_region_of_a_later_version_is_refused() {
     let message = open_as(2).unwrap_err().to_string();
     assert!(message.contains("region0: has format version 2"), "{message}");
     assert_eq!(open_as(1).unwrap().table("t").unwrap().get("key").unwrap().unwrap(), b"value");
-}
-
-#[test]
-#[ignore = "rewrites the fixtures"]
-fn regenerate() {
-    for fixture in FIXTURES {
-        let directory = tempfile::tempdir().unwrap();
-        (fixture.make)(directory.path()).unwrap();
-        fs::create_dir_all(fixture.archive().parent().unwrap()).unwrap();
-        let file = File::create(fixture.archive()).unwrap();
-        let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::best()));
-        archive.mode(tar::HeaderMode::Deterministic);
-        archive.sparse(false);
-        archive.append_dir_all("", directory.path()).unwrap();
-        archive.into_inner().unwrap().finish().unwrap();
-    }
 }
