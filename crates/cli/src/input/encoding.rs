@@ -1,4 +1,8 @@
 //! Tells from a file's bytes how its text is encoded, or that it is not text.
+//!
+//! These guesses are fixed: a file that loads must keep giving the same rows, and any other encoding
+//! is named with `--encoding`. The `chardetng` crate cannot stand in for them. It does not look for
+//! UTF-16, and even when told to expect Western text, it takes a cell such as `¼½¾` for Cyrillic.
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 
