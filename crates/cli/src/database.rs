@@ -81,7 +81,7 @@ pub fn check_sizes(key: &[u8], value: &[u8]) -> Result<(), String> {
         [("key", key.len(), latchwork::MAX_KEY_SIZE), ("value", value.len(), latchwork::MAX_VALUE_SIZE)]
     {
         if size > limit {
-            let [size, limit] = [size, limit].map(|number| units::grouped(number as u64));
+            let [size, limit] = [size, limit].map(units::grouped);
             return Err(format!("{what} is {size} bytes; the limit is {limit}"));
         }
     }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+pub use latchwork_bench::units::{grouped, parse_seconds};
+
 /// Reads `4096`, `512K`, `128MB` or `1.5GiB`. Every unit is a power of 1,024.
 pub fn parse_size(text: &str) -> Result<usize, String> {
     let text = text.trim();
@@ -20,13 +22,6 @@ pub fn parse_size(text: &str) -> Result<usize, String> {
     }
 }
 
-pub fn parse_seconds(text: &str) -> Result<Duration, String> {
-    match text.parse::<f64>() {
-        Ok(seconds) if (0.001..=1e9).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
-        _ => Err("expected a positive number of seconds, such as 0.5 or 30".into()),
-    }
-}
-
 pub fn size(bytes: u64) -> String {
     if bytes < 1024 {
         return format!("{bytes} B");
@@ -38,14 +33,6 @@ pub fn size(bytes: u64) -> String {
         }
     }
     format!("{scaled:.1} {unit}")
-}
-
-/// `1234567` as `1,234,567`.
-pub fn grouped(number: u64) -> String {
-    match number {
-        0..1000 => number.to_string(),
-        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
-    }
 }
 
 /// `1 row`, `2 rows`. The digits are plain, for the sake of scripts.

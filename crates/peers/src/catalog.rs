@@ -1,7 +1,7 @@
 //! Every row that can be measured: its workload, engines, client counts and targets.
 
 use latchwork::log::SyncMethod;
-use latchwork_cli::bench::store::plan::Mix;
+use latchwork_bench::store::plan::Mix;
 
 use crate::postgres::pgbench::Script;
 use crate::probes::Probe;

@@ -6,14 +6,13 @@
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use latchwork_cli::bench::harness::{Scratch, Workload, in_child};
-use latchwork_cli::bench::pool::{PAGE_BYTES, PoolWorkload};
-use latchwork_cli::bench::store::{self, BATCH, Settings, data};
+use latchwork_bench::harness::{Scratch, Workload, in_child};
+use latchwork_bench::pool::{PAGE_BYTES, PoolWorkload};
+use latchwork_bench::store::{self, BATCH, Settings, data};
 
 use crate::catalog::{OURS, POOL_FILE};
 use crate::postgres::{
@@ -58,8 +57,7 @@ impl Fixtures {
         let name = || directory.display().to_string();
         DirBuilder::new().mode(0o755).recursive(true).create(&directory).with_context(name)?;
         let lock = File::open(&directory).with_context(name)?;
-        // SAFETY: touches no memory.
-        let owned = lock.metadata()?.uid() == unsafe { libc::geteuid() };
+        let owned = lock.metadata()?.uid() == rustix::process::geteuid().as_raw();
         ensure!(owned, "{}: belongs to another user; choose another --dir", name());
         ensure!(
             lock.try_lock().is_ok(),
@@ -72,7 +70,7 @@ impl Fixtures {
                 let ours = directory.join(store_name(OURS, load, keys));
                 let _ = latchwork::Options::new().create(false).open(ours).map(latchwork::Db::close);
             }
-            latchwork_cli::bench::release_regions(empty);
+            latchwork_bench::release_regions(empty);
         };
         Ok(Self {
             keys,
@@ -88,8 +86,7 @@ impl Fixtures {
 
     /// Writes out what the last engine left dirty, so that the next does not pay for it.
     pub fn quiesce(&self) {
-        // SAFETY: touches no memory.
-        unsafe { libc::syncfs(self.lock.as_raw_fd()) };
+        _ = rustix::fs::syncfs(&self.lock);
     }
 
     /// Has a child `build` the fixture at `path` unless it is there, and returns that child's answer.

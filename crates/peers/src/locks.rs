@@ -3,8 +3,8 @@
 use std::mem::MaybeUninit;
 
 use anyhow::{Result, ensure};
-use latchwork_cli::bench::harness::{Board, Client, Mapping, Workload};
-use latchwork_cli::bench::latch::{contend, verify_counter};
+use latchwork_bench::harness::{Board, Client, Mapping, Workload};
+use latchwork_bench::latch::{contend, verify_counter};
 
 #[repr(C)]
 struct Guarded {

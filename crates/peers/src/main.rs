@@ -23,8 +23,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Parser, value_parser};
-use latchwork_cli::bench::harness::{describe, interruptibly};
-use latchwork_cli::bench::parse_seconds;
+use latchwork_bench::harness::{describe, interruptibly};
+use latchwork_bench::units::parse_seconds;
 
 use fixtures::Fixtures;
 use results::Results;
@@ -163,8 +163,8 @@ fn main() -> ExitCode {
         // SAFETY: there is only one thread.
         unsafe { std::env::remove_var(name) };
     }
-    // SAFETY: touches no memory. The server's user must be able to read what we write for it.
-    unsafe { libc::umask(0o022) };
+    // The server's user must be able to read what we write for it.
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let command = Command::parse();
     match interruptibly(|| run(command)) {
         Ok(()) => ExitCode::SUCCESS,

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use latchwork_cli::bench::harness::{Measurement, Workload, in_child, sweep};
-use latchwork_cli::bench::latch::{LatchWorkload, ProgressWorkload};
-use latchwork_cli::bench::log::{LogWorkload, template};
-use latchwork_cli::bench::pool::PoolWorkload;
-use latchwork_cli::bench::store::data::{KEY_SIZE, Key, VALUE_SIZE};
-use latchwork_cli::bench::store::plan::{Mix, Plan};
-use latchwork_cli::bench::store::{self, BATCH, Engine, Scanned, Settings, StoreWorkload};
-use latchwork_cli::verify;
+use latchwork_bench::harness::{Measurement, Workload, in_child, sweep};
+use latchwork_bench::latch::{LatchWorkload, ProgressWorkload};
+use latchwork_bench::log::{LogWorkload, template};
+use latchwork_bench::pool::PoolWorkload;
+use latchwork_bench::store::data::{KEY_SIZE, Key, VALUE_SIZE};
+use latchwork_bench::store::plan::{Mix, Plan};
+use latchwork_bench::store::{self, BATCH, Engine, Scanned, Settings, StoreWorkload};
+use latchwork_bench::verify;
 
 use crate::catalog::{LogSettings, OPTIMISTIC, OURS, PGBENCH, POSTGRES, USUAL_LOG, Work};
 use crate::fixtures::{Fixtures, Load, read_into_page_cache};

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
-use latchwork_cli::bench::harness::{Board, Client, Workload};
-use latchwork_cli::bench::log::{append_records, template};
-use latchwork_cli::verify;
+use latchwork_bench::harness::{Board, Client, Workload};
+use latchwork_bench::log::{append_records, template};
+use latchwork_bench::verify;
 use okaywal::{Configuration, LogVoid, WriteAheadLog};
 
 const SEGMENT: u32 = 16 << 20;

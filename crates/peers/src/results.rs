@@ -8,7 +8,7 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use latchwork_cli::bench::harness::Measurement;
+use latchwork_bench::harness::Measurement;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Metric;

@@ -6,8 +6,8 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
-use latchwork_cli::bench::harness::{Measurement, check_interrupt, describe};
-use latchwork_cli::bench::table::{duration, grouped};
+use latchwork_bench::harness::{Measurement, check_interrupt, describe};
+use latchwork_bench::units::{duration, grouped};
 
 use crate::catalog::{self, Against, Metric, OURS, Row, Work};
 use crate::fixtures::{self, Fixtures};

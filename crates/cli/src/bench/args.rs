@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ValueEnum, value_parser};
+use latchwork_bench::log::SMALLEST_RECORD;
 
-use super::log::SMALLEST_RECORD;
 use crate::units::{parse_seconds, parse_size};
 
 pub const MOST_CLIENTS: usize = 4096;

@@ -1,30 +1,22 @@
 //! `latchwork bench`: turns the arguments into a workload, runs it, and prints the results.
-//! `crates/peers` runs other systems through the same harness and the same loops.
 
 mod args;
-pub mod harness;
-pub mod latch;
-pub mod log;
-pub mod pool;
-pub mod random;
-pub mod store;
-pub mod table;
+mod table;
 
 use std::io;
-use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use latchwork_bench::harness::{self, Scratch, Unverified, Workload};
+use latchwork_bench::store::plan::{Mix, Plan};
+use latchwork_bench::store::{self, Settings, StoreWorkload};
+use latchwork_bench::{latch, log, pool, release_regions};
 use serde_json::Value;
 
-pub use crate::units::parse_seconds;
 use crate::{closed, output};
 pub use args::Args;
 use args::{Choice, Distribution, Durability, SyncMethod};
-use harness::{Scratch, Unverified, Workload};
-use store::plan::{Mix, Plan};
-use store::{Settings, StoreWorkload};
 use table::Table;
 
 /// Runs the benchmark. The process must have only one thread.
@@ -42,11 +34,6 @@ pub fn run(args: Args) -> ExitCode {
     }
     output::remark(&harness::describe(&error));
     ExitCode::from(if error.is::<Unverified>() { 1 } else { 2 })
-}
-
-/// Frees the shared memory that killed clients left: making a region removes the abandoned ones.
-pub fn release_regions(empty_directory: &Path) {
-    let _ = latchwork::Db::open(empty_directory.join("db")).map(latchwork::Db::close);
 }
 
 type Labels = Vec<(&'static str, Value)>;

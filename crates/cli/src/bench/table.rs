@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use latchwork_bench::harness::Measurement;
+use latchwork_bench::units::{duration, grouped};
 use serde_json::{Map, Value};
-
-use super::harness::Measurement;
 
 pub struct Table {
     json: bool,
@@ -50,40 +50,16 @@ impl Table {
 fn cells(measurement: &Measurement) -> Vec<(String, String)> {
     let latency = |micros: Option<f64>| micros.map_or_else(|| "-".into(), duration);
     let mut cells = vec![
-        ("clients".into(), grouped(measurement.clients as f64)),
+        ("clients".into(), grouped(measurement.clients)),
         ("ops/s".into(), grouped(measurement.ops_per_second)),
         ("p50".into(), latency(measurement.p50_us)),
         ("p99".into(), latency(measurement.p99_us)),
         ("worst".into(), latency(measurement.worst_us)),
-        ("starved".into(), grouped(measurement.starved as f64)),
+        ("starved".into(), grouped(measurement.starved)),
     ];
     cells.extend(measurement.extra.iter().map(|(name, &value)| match name.strip_suffix("_us") {
         Some(name) => (name.replace('_', " "), duration(value)),
         None => (name.replace("_per_second", "/s"), grouped(value)),
     }));
     cells
-}
-
-/// A whole number with commas between its thousands.
-pub fn grouped(number: f64) -> String {
-    let digits = format!("{number:.0}");
-    let mut text = String::new();
-    for (index, digit) in digits.chars().enumerate() {
-        if index > 0 && (digits.len() - index).is_multiple_of(3) {
-            text.push(',');
-        }
-        text.push(digit);
-    }
-    text
-}
-
-/// A time in the unit that suits it.
-pub fn duration(micros: f64) -> String {
-    let (number, unit) = match micros {
-        ..1.0 => return format!("{:.0} ns", micros * 1e3),
-        ..1e3 => (micros, "µs"),
-        ..1e6 => (micros / 1e3, "ms"),
-        _ => (micros / 1e6, "s"),
-    };
-    format!("{number:.*} {unit}", usize::from(number < 100.0))
 }

@@ -80,7 +80,7 @@ fn read_value() -> Result<Vec<u8>> {
         loop {
             let more = bytes.append_to(&mut value, 64 << 10)?;
             if value.len() > MAX_VALUE_SIZE {
-                let limit = units::grouped(MAX_VALUE_SIZE as u64);
+                let limit = units::grouped(MAX_VALUE_SIZE);
                 return Err(Failure::new(format!("the value is longer than the limit of {limit} bytes")));
             }
             if !more {

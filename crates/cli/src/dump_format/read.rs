@@ -241,7 +241,7 @@ impl Lines<'_> {
             let used = decoder.feed(part, out).filter(|&used| end.is_none() || used == part.len());
             let used = used.ok_or_else(|| self.fault(decoder.complaint()))?;
             if out.len() > limit {
-                let limit = units::grouped(limit as u64);
+                let limit = units::grouped(limit);
                 return Err(self.fault(format!("this {what} is longer than the limit of {limit} bytes")));
             }
             self.at += end.map_or(used, |end| end + 1);

@@ -113,7 +113,7 @@ fn next_row(text: &mut Text, dialect: Dialect, cells: &mut Cells) -> Result<Opti
                 (opened, format!("{cause}; {REMEDY}"))
             }
             Err(Fault::TooManyCells) => {
-                let limit = units::grouped(MAX_COLUMNS as u64);
+                let limit = units::grouped(MAX_COLUMNS);
                 (line, format!("this row has more cells than the limit of {limit}"))
             }
         };

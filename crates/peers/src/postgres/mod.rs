@@ -11,11 +11,11 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
-use latchwork_cli::bench::harness::{Board, Client, Workload};
-use latchwork_cli::bench::latch::verify_counter;
-use latchwork_cli::bench::pool::warm_up_reads;
-use latchwork_cli::bench::random::draw;
-use latchwork_cli::verify;
+use latchwork_bench::harness::{Board, Client, Workload};
+use latchwork_bench::latch::verify_counter;
+use latchwork_bench::pool::warm_up_reads;
+use latchwork_bench::random::draw;
+use latchwork_bench::verify;
 
 use server::{Config, Installation, Server};
 

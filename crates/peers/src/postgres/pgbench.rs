@@ -4,8 +4,8 @@
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use latchwork_cli::bench::harness::Measurement;
-use latchwork_cli::verify;
+use latchwork_bench::harness::Measurement;
+use latchwork_bench::verify;
 
 use super::server::{Installation, PORT, USER, output};
 

@@ -11,7 +11,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use latchwork_cli::bench::harness::Scratch;
+use latchwork_bench::harness::Scratch;
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::connection::{Connection, quoted};
 
@@ -195,8 +196,8 @@ pub struct Server(Child);
 impl Drop for Server {
     fn drop(&mut self) {
         if let Ok(None) = self.0.try_wait() {
-            // SAFETY: touches no memory, and the child is not yet reaped. SIGINT is a fast, clean stop.
-            unsafe { libc::kill(self.0.id() as i32, libc::SIGINT) };
+            // The child is not yet reaped, so the id is still its own. SIGINT is a fast, clean stop.
+            _ = kill_process(Pid::from_child(&self.0), Signal::INT);
             let _ = self.0.wait();
         }
     }

@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use latchwork_cli::bench::harness::{now, sweep};
-use latchwork_cli::bench::store::chaos::Chaos;
-use latchwork_cli::bench::store::data::Key;
-use latchwork_cli::bench::store::ours::Ours;
-use latchwork_cli::bench::store::plan::{Mix, Plan};
-use latchwork_cli::bench::store::{Session, Settings, Store, perform};
+use latchwork_bench::harness::{now, sweep};
+use latchwork_bench::store::chaos::Chaos;
+use latchwork_bench::store::data::Key;
+use latchwork_bench::store::ours::Ours;
+use latchwork_bench::store::plan::{Mix, Plan};
+use latchwork_bench::store::{Session, Settings, Store, perform};
 
 use super::{Figure, Unit, apart, micros};
 use crate::catalog::OURS;

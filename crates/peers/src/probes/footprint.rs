@@ -6,11 +6,11 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use latchwork_cli::bench::harness::now;
-use latchwork_cli::bench::store::ours::Ours;
-use latchwork_cli::bench::store::plan::{Mix, Plan};
-use latchwork_cli::bench::store::{Store, perform};
-use latchwork_cli::verify;
+use latchwork_bench::harness::now;
+use latchwork_bench::store::ours::Ours;
+use latchwork_bench::store::plan::{Mix, Plan};
+use latchwork_bench::store::{Store, perform};
+use latchwork_bench::verify;
 
 use super::{Figure, Unit, apart, micros};
 use crate::catalog::OURS;

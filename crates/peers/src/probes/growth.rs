@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use latchwork_cli::bench::harness::now;
-use latchwork_cli::bench::store::data::{Fields, Key, key};
-use latchwork_cli::bench::store::ours::Ours;
-use latchwork_cli::bench::store::plan::{Mix, Plan};
-use latchwork_cli::bench::store::{Session, Settings, Store, perform, read};
-use latchwork_cli::verify;
+use latchwork_bench::harness::now;
+use latchwork_bench::store::data::{Fields, Key, key};
+use latchwork_bench::store::ours::Ours;
+use latchwork_bench::store::plan::{Mix, Plan};
+use latchwork_bench::store::{Session, Settings, Store, perform, read};
+use latchwork_bench::verify;
 
 use super::{Figure, Unit, apart, micros};
 use crate::catalog::OURS;

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use latchwork_cli::bench::harness::{Measurement, in_child};
+use latchwork_bench::harness::{Measurement, in_child};
 
 use crate::catalog::OURS;
 use crate::fixtures::{Fixtures, Load};

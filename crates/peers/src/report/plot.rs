@@ -1,6 +1,6 @@
 //! Draws a row's throughput against clients as SVG, with both axes logarithmic.
 
-use latchwork_cli::bench::table::grouped;
+use latchwork_bench::units::grouped;
 
 use super::label;
 use crate::catalog::{Metric, OURS, Row};

@@ -1,6 +1,6 @@
 //! The table of the probes' figures, each beside its limit if it has one.
 
-use latchwork_cli::bench::table::{duration, grouped};
+use latchwork_bench::units::{duration, grouped};
 
 use super::{markdown, rate};
 use crate::catalog::{OURS, Row, Work};

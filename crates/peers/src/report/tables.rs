@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use latchwork_cli::bench::table::grouped;
+use latchwork_bench::units::grouped;
 
 use super::targets::{rival, show};
 use super::{label, markdown, plot, rate};

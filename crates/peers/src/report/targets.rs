@@ -1,6 +1,6 @@
 //! Judges each target: the two figures, their ratio, and whether it is met.
 
-use latchwork_cli::bench::table::{duration, grouped};
+use latchwork_bench::units::{duration, grouped};
 
 use super::{label, markdown, rate};
 use crate::catalog::{Against, Metric, OURS, Row, Target, is_embedded_peer};

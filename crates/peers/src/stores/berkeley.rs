@@ -9,8 +9,8 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use latchwork_cli::bench::store::data::{Key, VALUE_SIZE, Value};
-use latchwork_cli::bench::store::{Change, Engine, Scanned, Session, Settings, Store};
+use latchwork_bench::store::data::{Key, VALUE_SIZE, Value};
+use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 
 pub const ENGINE: Engine = Engine { threaded: false, open };
 

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 use fjall::{KeyspaceCreateOptions, OptimisticTxDatabase, OptimisticTxKeyspace, PersistMode, Readable};
-use latchwork_cli::bench::store::data::{Key, Value};
-use latchwork_cli::bench::store::{Change, Engine, Scanned, Session, Settings, Store};
+use latchwork_bench::store::data::{Key, Value};
+use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 
 pub const ENGINE: Engine = Engine { threaded: true, open };
 

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::ptr::null_mut;
 
 use anyhow::{Result, bail};
-use latchwork_cli::bench::store::data::{Key, Value};
-use latchwork_cli::bench::store::{Change, Engine, Scanned, Session, Settings, Store};
+use latchwork_bench::store::data::{Key, Value};
+use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 
 pub const ENGINE: Engine = Engine { threaded: false, open };
 

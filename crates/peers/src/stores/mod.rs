@@ -10,7 +10,7 @@ mod sqlite;
 use std::path::Path;
 
 use anyhow::Result;
-use latchwork_cli::bench::store::{Engine, Settings, ours};
+use latchwork_bench::store::{Engine, Settings, ours};
 
 /// latchwork's default, which every peer is given too.
 pub const DEFAULT_CACHE: usize = 256 << 20;

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use latchwork_cli::bench::store::data::{Key, Value};
-use latchwork_cli::bench::store::{Change, Engine, Scanned, Session, Settings, Store};
+use latchwork_bench::store::data::{Key, Value};
+use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 use redb::{ConcurrencyMode, Database, Durability, ReadableDatabase, ReadableTable, Table, TableDefinition};
 
 pub const THREADS: Engine =

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::ptr::{null, null_mut};
 
 use anyhow::{Result, bail};
-use latchwork_cli::bench::store::data::{KEY_SIZE, Key, VALUE_SIZE, Value};
-use latchwork_cli::bench::store::{Change, Engine, Scanned, Session, Settings, Store};
+use latchwork_bench::store::data::{KEY_SIZE, Key, VALUE_SIZE, Value};
+use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 
 pub const ENGINE: Engine = Engine { threaded: true, open };
 

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use latchwork_cli::bench::store::data::{Key, Value};
-use latchwork_cli::bench::store::{Change, Engine, Scanned, Session, Settings, Store};
+use latchwork_bench::store::data::{Key, Value};
+use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 use rusqlite::{Connection, Statement};
 
 pub const ENGINE: Engine = Engine { threaded: false, open };

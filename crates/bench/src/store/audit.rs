@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::data::Fields;
 use super::plan::{Mix, Operation, Plan};
 use super::{HOT_KEY, Session, read};
-use crate::bench::harness::Board;
+use crate::harness::Board;
 use crate::verify;
 
 /// Notes what `verify` must know of the state before the run.

@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use latchwork_cli::bench::harness::{Board, Unverified};
-use latchwork_cli::bench::store::ours::Ours;
-use latchwork_cli::bench::store::plan::{Mix, Plan};
-use latchwork_cli::bench::store::{Settings, audit, load, perform};
+use latchwork_bench::harness::{Board, Unverified};
+use latchwork_bench::store::ours::Ours;
+use latchwork_bench::store::plan::{Mix, Plan};
+use latchwork_bench::store::{Settings, audit, load, perform};
 
 const CLIENTS: usize = 2;
 const OPERATIONS: u64 = 200;

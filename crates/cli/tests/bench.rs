@@ -1,7 +1,5 @@
 //! `latchwork bench`, as a user runs it: every workload, bad input, and what it leaves behind.
 
-mod audit;
-
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::process::ExitStatusExt;

@@ -7,7 +7,7 @@
 //! | index  | stamp  | client | number | amount | noise         |
 //! ```
 
-use crate::bench::random::{fill, mix};
+use crate::random::{fill, mix};
 
 pub const KEY_SIZE: usize = 16;
 pub const VALUE_SIZE: usize = 100;

@@ -1,6 +1,6 @@
 //! The mixes of operations, and which operation each client makes at each step.
 
-use crate::bench::random::{Zipf, below, draw, mix};
+use crate::random::{Zipf, below, draw, mix};
 
 /// A mix of operations. The percentages are the share of writes.
 #[derive(Clone, Copy, Debug, PartialEq)]

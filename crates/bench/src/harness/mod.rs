@@ -99,7 +99,7 @@ impl std::error::Error for Unverified {}
 macro_rules! verify {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
-            return Err($crate::bench::harness::Unverified(format!($($message)+)).into());
+            return Err($crate::harness::Unverified(format!($($message)+)).into());
         }
     };
 }

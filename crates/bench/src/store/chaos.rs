@@ -13,8 +13,8 @@ use super::data::{self, Fields, key};
 use super::ours::Ours;
 use super::plan::{Operation, Plan};
 use super::{Settings, Store, audit, load};
-use crate::bench::harness::{Board, Client, Measurement, Run, Workload, now};
-use crate::bench::random::{below, mix};
+use crate::harness::{Board, Client, Measurement, Run, Workload, now};
+use crate::random::{below, mix};
 use crate::verify;
 
 /// The board's notes: when anyone last committed, and the longest time between two commits.

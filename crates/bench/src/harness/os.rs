@@ -7,6 +7,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 
 use anyhow::{Context, Result, ensure};
+use rustix::thread::futex;
 
 /// Nanoseconds on a clock that all processes share.
 #[inline]
@@ -25,7 +26,8 @@ pub fn wait_until(word: &AtomicU32, value: u32) {
         if seen >= value {
             return;
         }
-        futex(word, libc::FUTEX_WAIT, seen);
+        // However the wait ends, the word is looked at again.
+        _ = futex::wait(word, futex::Flags::empty(), seen, None);
     }
 }
 
@@ -33,13 +35,7 @@ pub fn wait_until(word: &AtomicU32, value: u32) {
 pub fn raise(word: &AtomicU32, value: u32) {
     // Pairs with the load in `wait_until`.
     word.fetch_max(value, Ordering::Release);
-    futex(word, libc::FUTEX_WAKE, i32::MAX as u32);
-}
-
-fn futex(word: &AtomicU32, operation: i32, value: u32) {
-    let forever = ptr::null::<libc::timespec>();
-    // SAFETY: `word` is a live, aligned 32-bit word. Callers look at it again whatever the result.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, forever) };
+    _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
 }
 
 /// Zeroed memory that forked children share.

@@ -122,7 +122,7 @@ pub struct Board {
 impl Board {
     /// Makes a board: as a file in `directory`, if programs other than ours must find it.
     pub fn new(clients: usize, duration: Duration, directory: Option<&Path>) -> Result<Self> {
-        let stamp = crate::bench::random::mix(os::now() ^ u64::from(std::process::id()) << 44);
+        let stamp = crate::random::mix(os::now() ^ u64::from(std::process::id()) << 44);
         let path = directory.map(|directory| directory.join(format!("board-{stamp:x}")));
         let file = path.as_deref().map(create_shared).transpose()?;
         let len = size_of::<Header>() + clients * size_of::<Score>();

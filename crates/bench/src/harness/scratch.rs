@@ -41,8 +41,8 @@ impl Scratch {
         let janitor = family::fork().inspect_err(|_| remove()).context("cannot start a process")?;
         if janitor == 0 {
             drop(writer);
-            // SAFETY: touches no memory. A session of its own keeps the terminal's signals away.
-            unsafe { libc::setsid() };
+            // A session of its own keeps the terminal's signals away.
+            _ = rustix::process::setsid();
             let _ = reader.read_to_end(&mut Vec::new());
             remove();
             if create(&memory).is_ok() {

@@ -1,0 +1,18 @@
+//! The benchmark harness and its workloads. `latchwork bench` and the comparisons in `crates/peers`
+//! both run through them, so that every system is measured by the same loops. Nothing here is a
+//! stable interface.
+
+pub mod harness;
+pub mod latch;
+pub mod log;
+pub mod pool;
+pub mod random;
+pub mod store;
+pub mod units;
+
+use std::path::Path;
+
+/// Frees the shared memory that killed clients left: making a region removes the abandoned ones.
+pub fn release_regions(empty_directory: &Path) {
+    let _ = latchwork::Db::open(empty_directory.join("db")).map(latchwork::Db::close);
+}
