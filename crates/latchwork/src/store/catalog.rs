@@ -38,7 +38,7 @@ impl Engine {
     /// Whether the table `name`, with the prefix `table`, is in the catalog now.
     pub fn is_listed(&self, access: Access<'_>, table: u64, name: &str) -> Result<bool> {
         let mut listed = Vec::new();
-        if let (Value::Absent, _) = access.get(&entry_key(table), None, &mut listed)? {
+        if let Value::Absent = access.get(&entry_key(table), None, &mut listed)?.value {
             return Ok(false);
         }
         if listed != name.as_bytes() {

@@ -1,4 +1,4 @@
-//! Committing: in one step if possible, behind the gate if not, and then waiting for the disk.
+//! Committing: in one mini-transaction if possible, behind the gate if not, and then waiting for the disk.
 
 use std::cell::{Cell, RefCell};
 use std::sync::OnceLock;
@@ -11,7 +11,9 @@ use super::{Durability, Table};
 use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::shm::Counter;
-use crate::tree::{Access, Attempt, Change, Commit, Cursor, Direction, Large, Move, Span, Write, Writer};
+use crate::tree::{
+    Access, Attempt, Change, Cursor, Direction, LargeCommit, Move, SmallCommit, Span, Write, Writer,
+};
 use crate::{Error, Result};
 
 /// A commit that has been turned back this often, and twice more for each key, closes the gate.
@@ -137,12 +139,12 @@ impl Engine {
         let durable = request.durability == Durability::Durable;
         let mut gate_held_open = None;
         for _ in 0..PATIENCE + 2 * request.writes.len().min(1024) {
-            let Some(writer) = access.writer() else {
+            let Some(writer) = access.try_pass_gate() else {
                 gate_held_open = Some(access.hold_gate_open()?);
                 continue;
             };
             let attempt = |writes: &[Write<'_>]| {
-                writer.try_commit(&Commit { writes, reads, snapshot, durable, announce })
+                writer.try_commit(&SmallCommit { writes, reads, snapshot, durable, announce })
             };
             match self.with_catalog_entries(writer, request, attempt)? {
                 Attempt::Done(end) => return Ok(end),
@@ -156,7 +158,7 @@ impl Engine {
         if !large.is_unchanged(reads, snapshot)? {
             return Err(Error::Conflict);
         }
-        self.with_catalog_entries(large.writer(), request, |writes| self.write_large(&mut large, writes))?;
+        self.with_catalog_entries(large.as_writer(), request, |writes| self.write_large(&mut large, writes))?;
         large.finish(durable, announce)
     }
 
@@ -172,10 +174,10 @@ impl Engine {
         for (table, _) in request
             .tables
             .iter()
-            .filter(|(table, is_put_in)| *is_put_in && !table.was_listed_in(writer.era()))
+            .filter(|(table, is_put_in)| *is_put_in && !table.was_listed_in(writer.open_period()))
         {
             if self.is_listed(*writer, table.id(), table.name())? {
-                table.note_listed_in(writer.era());
+                table.note_listed_in(writer.open_period());
             } else {
                 new.push((catalog::entry_key(table.id()), table.name()));
             }
@@ -188,18 +190,18 @@ impl Engine {
         commit(&entries.chain(request.writes.iter().copied()).collect::<Vec<_>>())
     }
 
-    fn write_large(&self, large: &mut Large<'_>, writes: &[Write<'_>]) -> Result<()> {
+    fn write_large(&self, large: &mut LargeCommit<'_>, writes: &[Write<'_>]) -> Result<()> {
         // Undoing reads the log from the boundary, so a record must begin there. If every process
         // died, holes on both sides of it would be salvaged as one.
-        self.tree.wal.wait_for_lanes(large.writer().client, large.boundary())?;
-        let steps = Cell::new(0u32);
+        self.tree.wal.wait_for_lanes(large.as_writer().client, large.boundary())?;
+        let records = Cell::new(0u32);
         large.write(writes, &|end| {
             self.notice_growth(end);
-            if end - self.tree.wal.durable() > WRITE_BEHIND && steps.get().is_multiple_of(256) {
+            if end - self.tree.wal.durable() > WRITE_BEHIND && records.get().is_multiple_of(256) {
                 self.flusher.request(self, Self::run_flusher, Duration::ZERO);
             }
-            steps.set(steps.get().wrapping_add(1));
-            if steps.get().is_multiple_of(4096) && self.region.is_interrupted() {
+            records.set(records.get().wrapping_add(1));
+            if records.get().is_multiple_of(4096) && self.region.is_interrupted() {
                 Err(Error::Interrupted)
             } else {
                 Ok(())
@@ -253,7 +255,7 @@ impl Engine {
         while !is_done {
             match cursor.advance() {
                 Move::Entry => keys.push(cursor.key().to_vec()),
-                Move::NeedsLeaf => cursor.load(access, false)?,
+                Move::NeedsLeaf => access.load_leaf(&mut cursor)?,
                 Move::End => is_done = true,
             }
             if is_done || keys.len() == AT_ONCE {

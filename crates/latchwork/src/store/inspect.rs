@@ -129,8 +129,12 @@ impl Engine {
     pub fn stats(&self) -> Result<Stats> {
         let (region, tree, cache) = (&self.region, &self.tree, &self.tree.cache);
         region.reap_some();
-        let (pages, free_pages) = self.with_spare_access(|access| access.page_counts())?;
-        let holder = |(pid, position)| SnapshotHolder { pid, log_bytes_behind: tree.wal.end() - position };
+        let tree::PageCounts { spanned: pages, free: free_pages } =
+            self.with_spare_access(|access| access.page_counts())?;
+        let holder = |tree::OldestSnapshot { pid, position }| SnapshotHolder {
+            pid,
+            log_bytes_behind: tree.wal.end() - position,
+        };
         let blocked = |(pid, group, holder): (_, usize, _)| {
             Some(Blocked { pid, group: GROUPS.get(group)?.name.into(), holder })
         };
@@ -165,9 +169,9 @@ impl Engine {
     pub fn check(&self) -> Result<CheckReport> {
         let access = self.access()?;
         let tree::Findings { entries, problems } = access.check(&(CATALOG + 1).to_be_bytes())?;
-        let (pages, free_pages) = access
+        let tree::PageCounts { spanned: pages, free: free_pages } = access
             .page_counts()
-            .or_else(|error| if problems.is_empty() { Err(error) } else { Ok((0, 0)) })?;
+            .or_else(|error| if problems.is_empty() { Err(error) } else { Ok(Default::default()) })?;
         Ok(CheckReport { pages, free_pages, entries, problems })
     }
 }

@@ -52,7 +52,11 @@ impl End {
                 Move::Entry => true,
                 Move::End => false,
                 Move::NeedsLeaf => {
-                    self.cursor.load(engine.access()?, !engine.options.read_only)?;
+                    let access = engine.access()?;
+                    if !engine.options.read_only {
+                        access.vacuum_behind(&self.cursor);
+                    }
+                    access.load_leaf(&mut self.cursor)?;
                     continue;
                 }
             };
@@ -100,7 +104,7 @@ impl Iter {
     /// The next key, and the length of its value, which is not read.
     pub(super) fn next_key(&mut self) -> Result<Option<(&[u8], usize)>> {
         Ok(self.step(Forward)?.then(|| match self.current(Forward) {
-            (key, Value::Overflow(_, len), _) => (key, len),
+            (key, Value::Overflow(value), _) => (key, value.len),
             (key, _, value) => (key, value.len()),
         }))
     }
@@ -110,9 +114,9 @@ impl Iter {
         if !self.step(direction)? {
             return Ok(None);
         }
-        if let (_, Value::Overflow(extent, len), _) = self.current(direction) {
+        if let (_, Value::Overflow(value), _) = self.current(direction) {
             let snapshot = self.snapshot.take().ok_or(Error::Forked)?;
-            snapshot.engine()?.access()?.read_overflow(extent, len, &mut self.overflow)?;
+            snapshot.engine()?.access()?.read_overflow(value, &mut self.overflow)?;
             self.snapshot = Some(snapshot);
             return Ok(Some((self.current(direction).0, &self.overflow)));
         }

@@ -3,6 +3,7 @@
 mod backup;
 mod catalog;
 mod commit;
+mod counter;
 mod db;
 mod directory;
 mod engine;

@@ -8,7 +8,7 @@ use super::keys::{self, Bounds, FullKey, KeyRange};
 use super::{Db, Entry, Iter, Table, catalog};
 use crate::log::Lsn;
 use crate::shm::Mark;
-use crate::tree::Value;
+use crate::tree::{Lookup, OpenSnapshot, Value};
 use crate::{Error, Result};
 
 /// Every table as it was at one moment, whatever is committed afterwards.
@@ -20,7 +20,7 @@ pub struct Snapshot(Arc<Open>);
 
 struct Open {
     engine: Arc<Engine>,
-    mark: Mark,
+    reader_slot: Mark,
     position: Lsn,
     /// Keeps the process attached.
     db: Db,
@@ -28,7 +28,7 @@ struct Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.engine.region.release_mark(&self.mark);
+        self.engine.region.release_mark(&self.reader_slot);
     }
 }
 
@@ -38,8 +38,8 @@ impl Snapshot {
         if engine.tree.has_commit_in_doubt() {
             drop(engine.access()?.hold_gate_open()?);
         }
-        let (mark, position) = engine.tree.take_snapshot(&engine.region)?;
-        Ok(Self(Arc::new(Open { engine: Arc::clone(engine), mark, position, db: db.clone() })))
+        let OpenSnapshot { reader_slot, position } = engine.tree.take_snapshot(&engine.region)?;
+        Ok(Self(Arc::new(Open { engine: Arc::clone(engine), reader_slot, position, db: db.clone() })))
     }
 
     #[inline]
@@ -73,9 +73,9 @@ impl Snapshot {
     /// Reads a key that has its prefix. Also returns what must be durable before that is acted on.
     pub(super) fn read(&self, key: &[u8], out: &mut Vec<u8>, whole: bool) -> Result<(bool, Lsn)> {
         let access = self.engine()?.access()?;
-        let (value, sync_needed) = access.get(key, Some(self.position()), out)?;
-        if let (Value::Overflow(extent, len), true) = (value, whole) {
-            access.read_overflow(extent, len, out)?;
+        let Lookup { value, sync_needed } = access.get(key, Some(self.position()), out)?;
+        if let (Value::Overflow(value), true) = (value, whole) {
+            access.read_overflow(value, out)?;
         }
         Ok((!matches!(value, Value::Absent), sync_needed))
     }

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::commit::Request;
 use super::keys::{self, FullKey, KeyRange, MAX_KEY_SIZE, MAX_VALUE_SIZE};
-use super::{Db, Durability, Entry, Iter, Watcher, catalog};
+use super::{Db, Durability, Entry, Iter, Watcher, catalog, counter};
 use crate::log::Lsn;
-use crate::tree::{Change, Value, Write};
+use crate::tree::{Change, Lookup, OldValue, Value, Write};
 use crate::{Error, Result};
 
 /// Deleting a range of more keys than this takes the gate rather than a transaction's memory.
@@ -26,8 +26,8 @@ pub struct Table {
 struct Shared {
     db: Db,
     name: Box<str>,
-    /// One more than the gate's era in which the table was last seen in the catalog. Dropping a
-    /// table ends the era. Relaxed: it only saves a look-up.
+    /// One more than the gate's open period in which the table was last seen in the catalog. Dropping a
+    /// table ends that period. Relaxed: it only saves a look-up.
     listed_in: AtomicU64,
 }
 
@@ -70,12 +70,12 @@ impl Table {
     }
 
     #[inline]
-    pub(super) fn was_listed_in(&self, era: Option<u64>) -> bool {
-        era.is_some_and(|era| self.shared.listed_in.load(Relaxed) == era + 1)
+    pub(super) fn was_listed_in(&self, period: Option<u64>) -> bool {
+        period.is_some_and(|period| self.shared.listed_in.load(Relaxed) == period + 1)
     }
 
-    pub(super) fn note_listed_in(&self, era: Option<u64>) {
-        era.inspect(|era| self.shared.listed_in.store(era + 1, Relaxed));
+    pub(super) fn note_listed_in(&self, period: Option<u64>) {
+        period.inspect(|period| self.shared.listed_in.store(period + 1, Relaxed));
     }
 
     /// Puts the prefix and `key` in `full`, which is empty.
@@ -127,7 +127,7 @@ impl Table {
         self.full_key(key, &mut full)?;
         let engine = self.db().engine()?;
         let access = engine.access()?;
-        let (value, sync_needed) = access.get(&full, None, out)?;
+        let Lookup { value, sync_needed } = access.get(&full, None, out)?;
         if whole && matches!(value, Value::Overflow(..)) {
             // Only a snapshot keeps its pages from being reused as we read them.
             return self.db().snapshot()?.get_into(self, key, out);
@@ -152,11 +152,15 @@ impl Table {
     /// A missing key counts as 0. However many clients add to one key, none conflicts or runs again.
     /// A value that is no 64-bit integer, or a sum that overflows one, is [`Error::Invalid`].
     pub fn add(&self, key: impl AsRef<[u8]>, amount: i64) -> Result<i64> {
-        let added = Cell::default();
-        self.write(key.as_ref(), Change::Add(amount, &added))?;
-        let (sum, sync_needed) = added.get();
-        self.db().engine()?.wait_for_sync(sync_needed).map_err(Error::outcome_unknown)?;
-        Ok(sum)
+        let (sum, sync_needed) = (Cell::new(0), Cell::new(Lsn(0)));
+        let modify = |old: OldValue<'_>, old_sync_needed| {
+            sum.set(counter::add(self.db().path(), old, amount)?);
+            sync_needed.set(old_sync_needed);
+            Ok(counter::to_value(sum.get()))
+        };
+        self.write(key.as_ref(), Change::ReadModifyWrite { modify: &modify, max_len: counter::MAX_LEN })?;
+        self.db().engine()?.wait_for_sync(sync_needed.get()).map_err(Error::outcome_unknown)?;
+        Ok(sum.get())
     }
 
     fn write(&self, key: &[u8], change: Change<'_>) -> Result<()> {

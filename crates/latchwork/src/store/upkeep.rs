@@ -16,7 +16,7 @@ use crate::log::Lsn;
 use crate::os::sync::{self, AtomicU64, SECOND};
 use crate::pool::BLOCK;
 use crate::shm::{Group, Line, Wait, shared_struct};
-use crate::tree::Access;
+use crate::tree::{Access, CheckpointOptions};
 
 pub const UPKEEP: Group = Group { index: 8, name: "checkpoint" };
 
@@ -80,7 +80,13 @@ impl Engine {
                 && self.is_overdue()
             {
                 self.tidy(&held, &|| true);
-                access.checkpoint(2 * self.interval(), self.tree.has_space_to_return(), &|| true)?;
+                access.checkpoint(
+                    CheckpointOptions {
+                        spare_log_bytes: 2 * self.interval(),
+                        return_space: self.tree.has_space_to_return(),
+                    },
+                    &|| true,
+                )?;
             }
         }
         upkeep.schedule.overdue.store(0, Relaxed);
@@ -94,7 +100,7 @@ impl Engine {
         if end.0 >= schedule.next_look.load(Relaxed) {
             self.look_around(end);
         }
-        if self.tree.is_untidy() && sync::coarse_now() > schedule.tended_until.load(Relaxed) {
+        if self.tree.needs_vacuum() && sync::coarse_now() > schedule.tended_until.load(Relaxed) {
             self.take_over(FIRST_LOOK);
         }
     }
@@ -180,13 +186,16 @@ impl Engine {
         let has_space = tree.has_space_to_return();
         let has_work = has_space || self.backlog() >= self.idle_backlog();
         if is_quiet && has_work || leaving && has_space {
-            access.checkpoint(0, has_space, &go_on)?;
+            access.checkpoint(CheckpointOptions { spare_log_bytes: 0, return_space: has_space }, &go_on)?;
         } else if is_quiet {
             tree.wal.shed_spares(access.client)?;
         } else if self.backlog() >= self.interval() && !leaving {
-            access.checkpoint(2 * self.interval(), has_space, &go_on)?;
+            access.checkpoint(
+                CheckpointOptions { spare_log_bytes: 2 * self.interval(), return_space: has_space },
+                &go_on,
+            )?;
         }
-        Ok(is_quiet && !tree.is_untidy() && !tree.has_space_to_return())
+        Ok(is_quiet && !tree.needs_vacuum() && !tree.has_space_to_return())
     }
 
     /// A failure here, such as a full disk, must not keep a checkpoint from making room.
@@ -194,7 +203,7 @@ impl Engine {
         let access = self.tree.access(held.client());
         self.tree.oldest_snapshot(&self.region);
         // A dead owner's large commit holds back the redo point, and all tidying.
-        let tidied = access.settle_abandoned_gate().and_then(|()| access.tidy_all(go_on));
+        let tidied = access.settle_abandoned_gate().and_then(|()| access.vacuum(go_on));
         if let Err(error) = tidied {
             tracing::warn!(%error, "tidying failed");
         }
@@ -203,7 +212,7 @@ impl Engine {
     /// On closing: others may stay attached and idle for ever, so finish what our commits left.
     pub fn hand_over_upkeep(&self) {
         if self.is_janitor() {
-            if self.tree.is_untidy() || self.tree.has_space_to_return() {
+            if self.tree.needs_vacuum() || self.tree.has_space_to_return() {
                 let _ = self.with_spare_access(|access| self.tend(access, true));
             }
             self.promise(None);
@@ -216,7 +225,11 @@ impl Engine {
         self.tree.wal.flush(access.client, self.tree.wal.end())?;
         self.tidy(&held, &|| true);
         let has_space = self.tree.has_space_to_return();
-        if self.backlog() > 0 || has_space { access.checkpoint(0, has_space, &|| true) } else { Ok(()) }
+        if self.backlog() > 0 || has_space {
+            access.checkpoint(CheckpointOptions { spare_log_bytes: 0, return_space: has_space }, &|| true)
+        } else {
+            Ok(())
+        }
     }
 
     /// Tidies, takes a checkpoint and gives all free space back, now.
@@ -234,6 +247,7 @@ impl Engine {
     pub fn checkpoint_now(&self) -> Result<()> {
         let access = self.access()?;
         let _held = self.state.upkeep.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
-        access.checkpoint(self.interval(), false, &|| true)
+        access
+            .checkpoint(CheckpointOptions { spare_log_bytes: self.interval(), return_space: false }, &|| true)
     }
 }

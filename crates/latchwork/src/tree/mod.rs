@@ -1,112 +1,47 @@
-//! The B+tree: versioned leaves, page allocation, and the log records that change them.
+//! The B+tree: versioned leaves, page allocation, and the redo records that change them.
 //!
 //! Rules:
 //! 1. Readers take no latch. They read a page optimistically, and confirm its parent afterwards.
-//! 2. Every change is a [`step`]: latch the pages, mark them changing, append one record, apply it,
-//!    release. Recovery applies the same record with the same code.
-//! 3. So a step that has its position is either applied or still holds its pages, and the log's
-//!    reserved end is both a snapshot and a redo point.
+//! 2. Every change is a mini-transaction ([`write::mtr`]): latch the pages, mark them changing, append
+//!    one record, apply it, release. Recovery applies the same record with the same code.
+//! 3. So a mini-transaction that has its position is either applied or still holds its pages, and the
+//!    log's reserved end is both a snapshot and a redo point.
 //! 4. A version is stamped with the end of its record. It is visible to snapshots from there on.
+//! 5. Whatever a page or a record holds, the result is data or an error. An assertion is only ever
+//!    about what this code itself computed.
+//!
+//! Each part uses only those before it, except that `handle` and `commit` use each other:
+//!
+//! | Part | Job |
+//! |---|---|
+//! | [`page`] | The formats of pages |
+//! | [`redo`] | The formats of log records, and applying one to a page |
+//! | [`state`] | Shared memory: the gate, snapshots, and hints for allocation and vacuum |
+//! | [`read`] | Searches, lookups and cursors |
+//! | [`mod@write`] | Mini-transactions, and what is made of them: allocation, versions, pruning, splits, merges |
+//! | [`maintenance`] | Vacuum, checkpoints, recovery and checking |
+//! | [`handle`] | [`Tree`] and [`Access`], which hand each job what it needs |
+//! | [`commit`] | Small and large commits |
 
-mod check;
 mod commit;
-mod cursor;
-mod edit;
-mod gate;
-mod large;
-mod merge;
-mod node;
-mod ops;
-mod overflow;
-mod prune;
-mod reclaim;
-mod replay;
-mod search;
-mod snapshots;
-mod space;
-mod split;
-mod step;
-mod untidy;
-mod writes;
+mod handle;
+mod maintenance;
+mod page;
+mod read;
+mod redo;
+mod state;
+mod write;
 
-pub use check::Findings;
-pub use commit::{Attempt, Commit, Span};
-pub use cursor::{Cursor, Direction, Move};
-pub use gate::{GATE, Writer};
-pub use large::Large;
-pub use node::MAX_KEY;
-pub use search::Value;
-pub use snapshots::SNAPSHOTS;
-pub use writes::{Change, Write};
-
-use std::sync::atomic::Ordering::Relaxed;
-
-use crate::log::{Lsn, Wal};
-use crate::os;
-use crate::pool::{self, Block, Cache, Pages};
-use crate::shm::{Client, Line, Part, Place, Region, shared_struct};
-
-/// What a page is, in its first byte.
-mod kind {
-    pub const FREE: u8 = 0;
-    pub const NODE: u8 = 1;
-    pub const OVERFLOW: u8 = 2;
-    pub const MAP: u8 = 3;
-}
-
-shared_struct! {
-    pub struct State {
-        gate: gate::Gate,
-        snapshots: snapshots::Snapshots,
-        space: Line<space::Space>,
-        untidy: untidy::Untidy,
-    }
-}
-
-/// A tree, with the log and the pool that it stands on.
-pub struct Tree {
-    pub wal: Wal,
-    pub cache: Cache,
-    state: Part<State>,
-}
-
-/// One client's access to the tree.
-#[derive(Clone, Copy)]
-pub struct Access<'a> {
-    pub tree: &'a Tree,
-    pub client: Client<'a>,
-}
-
-impl Tree {
-    pub fn attach(region: &Region, place: &Place<State>, wal: Wal, cache: Cache) -> Self {
-        Self { wal, cache, state: place.within(region.mapping()) }
-    }
-
-    /// The pages of an empty tree: its first allocation map, and its root.
-    pub fn first_pages() -> [Block; 2] {
-        let [mut map, mut root] = [[0; _]; 2];
-        space::format_first_map(pool::page_of(&mut map));
-        edit::Builder::new(pool::page_of(&mut root), 0, node::Target::LOWEST, None);
-        [map, root]
-    }
-
-    #[inline]
-    pub fn access<'a>(&'a self, client: Client<'a>) -> Access<'a> {
-        Access { tree: self, client }
-    }
-
-    /// Starts the tree's shared state in a new region. `unfinished` is a large commit to undo.
-    fn start(&self, unfinished: Option<Lsn>) {
-        // Random, so that a pass from an earlier region is never taken for one of this.
-        // Relaxed: nobody else is attached until the door opens.
-        self.state.gate.turns.store(os::random() >> 8, Relaxed);
-        self.state.gate.start(unfinished);
-    }
-}
-
-impl<'a> Access<'a> {
-    #[inline]
-    pub fn pages(self) -> Pages<'a> {
-        Pages { cache: &self.tree.cache, client: self.client, journal: self.tree, may_run_dry: false }
-    }
-}
+pub use commit::large::LargeCommit;
+pub use commit::small::{Attempt, SmallCommit, Span};
+pub use commit::writer::Writer;
+pub use handle::{Access, State, Tree};
+pub use maintenance::check::Findings;
+pub use maintenance::checkpoint::CheckpointOptions;
+pub use page::cell::MAX_KEY;
+pub use read::cursor::{Cursor, Direction, Move};
+pub use read::lookup::{Lookup, Value};
+pub use read::maps::PageCounts;
+pub use state::gate::GATE;
+pub use state::snapshots::{OldestSnapshot, OpenSnapshot, SNAPSHOTS};
+pub use write::change::{Change, OldValue, ShortValue, Write};

@@ -10,7 +10,7 @@ use crate::sample::path_of;
 
 const MAP: usize = 0;
 const ROOT: usize = 1;
-// Offsets in a page: see `tree/node.rs` and `tree/space.rs`.
+// Offsets in a page: see `tree/page`.
 const LEVEL: usize = 1;
 const COUNT: usize = 2;
 const SLOTS: usize = 40;

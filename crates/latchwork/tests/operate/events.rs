@@ -62,7 +62,7 @@ fn events(db: &Db, level: Level, message: &str) -> Vec<Fields> {
 fn put_until(site: &Site, fate: Fate) {
     let table = Db::open(site.path("db")).unwrap().table("t").unwrap();
     table.put("k", "first").unwrap();
-    arm("step.marked", 0, fate);
+    arm("mtr.marked", 0, fate);
     table.put("k", "second").unwrap();
 }
 

@@ -11,16 +11,16 @@ use crate::steps::{assert_sound, idle_until_killed, open, open_with, text, wait_
 use crate::support::{Site, wait_until};
 
 #[test]
-fn space_is_reclaimed_though_its_tidier_dies() {
+fn space_is_reclaimed_though_its_vacuum_dies() {
     let site = Site::new();
     let (db, table) = open_with(&site, Options::new().without_threads());
     table.put("long", vec![1; 4 << 20]).unwrap();
     table.delete("long").unwrap();
-    let tidy = |site: &Site, _| {
-        testing::arm("tree.tidying", 0, Fate::Kill);
+    let vacuum = |site: &Site, _| {
+        testing::arm("tree.vacuuming", 0, Fate::Kill);
         open(site).0.reclaim().unwrap();
     };
-    site.spawn(0, tidy).expect_killed();
+    site.spawn(0, vacuum).expect_killed();
     db.reclaim().unwrap();
     let stats = db.stats().unwrap();
     assert!(stats.pages - stats.free_pages < 10, "{stats:?}");
@@ -55,7 +55,7 @@ fn a_panic_in_the_function_that_interrupts_a_wait_harms_no_other_waiter() {
     let (_panicky_db, panicky) = open_with(&site, Options::new().interrupt_when(|| panic!("as it should")));
     let mut holder = site.spawn(0, |site, _| {
         let (_db, table) = open(site);
-        testing::arm("step.marked", 0, Fate::Stop);
+        testing::arm("mtr.marked", 0, Fate::Stop);
         table.put("key", "the holder's").unwrap();
     });
     wait_until_stopped(&mut holder);

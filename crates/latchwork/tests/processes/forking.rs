@@ -90,7 +90,7 @@ fn a_parents_death_is_noticed_while_its_forked_child_lives() {
             table.put("orphan", "alive").unwrap();
             reach(site, 2);
         });
-        testing::arm("step.marked", 0, Fate::Kill);
+        testing::arm("mtr.marked", 0, Fate::Kill);
         table.put("key", "the parent's").unwrap();
     };
     site.spawn(0, parent).expect_killed();

@@ -43,7 +43,7 @@ impl Poised {
             libc::gettid()
         };
         site.counter(THREAD).store(thread as u64, SeqCst);
-        testing::arm("step.marked", 0, Fate::Stop);
+        testing::arm("mtr.marked", 0, Fate::Stop);
         table.put(key, vec![b'!'; size]).unwrap();
     }
 
@@ -69,7 +69,7 @@ fn a_large_commit_that_began_between_two_holes_is_undone() {
         let before = Poised::start(&site, |site, _| Poised::put(site, "250", 1, "log.reserved"));
         let after = Poised::start(&site, |site, _| Poised::put(site, "500", 1, "log.reserved"));
         before.resume_and_die();
-        let large = Poised::start(&site, |site, _| Poised::put(site, "750", 1 << 20, "large.step"));
+        let large = Poised::start(&site, |site, _| Poised::put(site, "750", 1 << 20, "large.leaf_written"));
         after.resume_and_die();
         large.resume_and_die();
 

@@ -55,7 +55,7 @@ fn a_newcomer_gets_the_place_that_another_is_clearing() {
     });
     follow(&site, &mut reaper, 1);
     let die = |site: &Site, _| {
-        testing::arm("step.marked", 0, Fate::Kill);
+        testing::arm("mtr.marked", 0, Fate::Kill);
         open(site).1.put("key", "the dead one's").unwrap();
     };
     site.spawn(0, die).expect_killed();

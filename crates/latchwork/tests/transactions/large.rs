@@ -69,7 +69,8 @@ fn a_large_commit_whose_owner_is_killed_counts_only_if_it_had_ended() {
         let survivor = has_survivor.then_some((db, table));
         let owner = site.spawn(has_ended.into(), |site, has_ended| {
             let (db, table) = small_pool(site);
-            let (point, passes) = if has_ended == 1 { ("large.ended", 0) } else { ("large.step", 150) };
+            let (point, passes) =
+                if has_ended == 1 { ("large.ended", 0) } else { ("large.leaf_written", 150) };
             arm(point, passes, Fate::Kill);
             fill(&db, &table, 2000, 2);
         });
@@ -116,7 +117,7 @@ fn a_checkpoint_that_overlaps_the_end_of_a_large_commit_can_be_recovered_from() 
     let site = Site::new();
     let owner = once_stopped(site.spawn(0, |site, _| {
         let (db, table) = small_pool(site);
-        arm("large.step", 10, Fate::Stop);
+        arm("large.leaf_written", 10, Fate::Stop);
         fill(&db, &table, 500, 1);
         db.sync().unwrap();
         READY.add(site, 1);

@@ -8,7 +8,7 @@ use latchwork::{Db, Error, Table};
 use crate::support::Site;
 use crate::{once_stopped, open_with, relaxed, resume, stop_at, text};
 
-const CHECKED: &str = "step.marked";
+const CHECKED: &str = "mtr.marked";
 
 fn open(site: &Site) -> (Db, Table) {
     open_with(site, relaxed().without_threads())
@@ -67,7 +67,7 @@ fn a_late_large_commit_lets_no_other_in_behind_it() {
     }));
     let large = once_stopped(site.spawn(0, |site, _| {
         let (_db, table) = open(site);
-        stop_at("large.step");
+        stop_at("large.leaf_written");
         table.put("a", vec![1; 3 << 20]).unwrap();
     }));
     resume(small);

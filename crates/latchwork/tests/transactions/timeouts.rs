@@ -21,7 +21,7 @@ fn assert_waited_for<T: std::fmt::Debug>(result: Result<T, Error>, child: &Child
 fn stop_holding_the_leaf(site: &Site) -> Child {
     once_stopped(site.spawn(0, |site, _| {
         let (_db, table) = open(site);
-        stop_at("step.applying");
+        stop_at("mtr.applying");
         table.put("k", "theirs").unwrap();
     }))
 }
@@ -75,7 +75,7 @@ fn a_stopped_large_commit_holds_up_writers_and_no_reader() {
     table.put("k", "old").unwrap();
     let owner = once_stopped(site.spawn(0, |site, _| {
         let (_db, table) = open_with(site, relaxed().without_threads());
-        stop_at("large.step");
+        stop_at("large.leaf_written");
         table.put("k", vec![1; 4 << 20]).unwrap();
     }));
     assert_eq!(text(table.get("k").unwrap()), "old");

@@ -1,0 +1,135 @@
+//! Checkpoints, and returning the space of free pages to the filesystem.
+//!
+//! Rules:
+//! 1. The redo point is the visible end: every change before it has marked its pages dirty. It never
+//!    moves back, and the log is durable up to it before the header names it.
+//! 2. A page's space goes back only if it was free at a redo point that is now durable. Redo then
+//!    never reads it: any later life of it begins with an image.
+//! 3. A hole is made only under the page's map, while that still shows it free. Whoever claimed the
+//!    space before that, and allocates the page after, sees the pool's era change and claims it again.
+//!
+//! It touches the pool, its file, the start of the log and the allocation hints. It changes no page,
+//! and latches only a map, shared. One client runs it at a time.
+
+use super::saved_hints;
+use crate::Result;
+use crate::latch::{Guard, Mode};
+use crate::log::{Lsn, Wal};
+use crate::os::kill_point;
+use crate::pool::{BLOCK, Glance, Heat, PAGE_SIZE, Page, PageId, PageView, Pages};
+use crate::tree::page::address::map_id;
+use crate::tree::page::bitmap::{self, PAGES_PER_MAP};
+use crate::tree::read::fetch::try_copy;
+use crate::tree::read::maps::{map_count, read_map};
+use crate::tree::state::allocation_hints::AllocationHints;
+use crate::tree::state::dead_versions::DeadVersionMap;
+use crate::tree::state::gate::Gate;
+
+/// How many holes are made under one hold of a map, which keeps allocation waiting.
+const HOLES_AT_ONCE: usize = 16;
+
+#[derive(Clone, Copy)]
+pub struct CheckpointOptions {
+    /// So much of the log that is dropped keeps its files, for reuse.
+    pub spare_log_bytes: u64,
+    /// Whether the space of free pages is returned to the filesystem.
+    pub return_space: bool,
+}
+
+pub struct Checkpointer<'a> {
+    pub pages: Pages<'a>,
+    pub wal: &'a Wal,
+    pub gate: &'a Gate,
+    pub hints: &'a AllocationHints,
+    pub dead_versions: &'a DeadVersionMap,
+}
+
+/// A copy of an allocation map. It is the map as of the redo point if `read` is still valid by then.
+struct MapCopy<'a> {
+    number: u32,
+    read: Glance<'a>,
+    bytes: Box<Page>,
+}
+
+impl<'a> Checkpointer<'a> {
+    /// Writes every dirty page, and drops the log before them, unless `go_on` says no first.
+    /// `gate_held_open` is let go as soon as the redo point is chosen.
+    pub fn run(
+        &self,
+        options: CheckpointOptions,
+        gate_held_open: Option<Guard<'_>>,
+        go_on: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        let Self { pages, wal, hints, .. } = *self;
+        let client = pages.client;
+        // Nobody waits for a snapshot, so nothing else would notice that its holder has died.
+        client.region.reap_some();
+
+        // Behind a closed gate, the maps are ahead of the redo point.
+        let pass = self.gate.try_pass();
+        let mut maps = if options.return_space && pass.is_some() { self.copy_maps()? } else { Vec::new() };
+        let maps_copied = maps.len();
+        let unreturned_pages = hints.unreturned_pages();
+        let redo = self.gate.visible_end(wal);
+        maps.retain(|map| map.read.is_valid() && pass.is_some_and(|pass| pass.is_valid()));
+        drop(gate_held_open);
+        kill_point!("checkpoint.begun");
+
+        if !pages.write_all(go_on)? {
+            return Ok(());
+        }
+        wal.flush(client, redo)?;
+        kill_point!("checkpoint.pages_written");
+
+        let returns_all_space = maps_copied > 0 && maps.len() == maps_copied;
+        if returns_all_space {
+            hints.reduce_unreturned_pages(unreturned_pages);
+        }
+        let durable = wal.durable();
+        assert!(redo >= pages.cache.redo(), "the redo point moves back");
+        assert!(redo <= durable, "the redo point is ahead of the log");
+        pages.checkpoint(redo, durable, None, saved_hints::save(hints, self.dead_versions))?;
+        wal.drop_before(client, redo, redo, options.spare_log_bytes)?;
+        hints.restart_searches();
+        tracing::debug!(path = %client.region.path().display(), redo = redo.0, "checkpoint");
+        maps.iter().try_for_each(|map| self.return_space(map, redo))
+    }
+
+    fn copy_maps(&self) -> Result<Vec<MapCopy<'a>>> {
+        let mut maps = Vec::new();
+        for number in 0..map_count(self.pages)? {
+            let mut map =
+                MapCopy { number, read: read_map(self.pages, number)?, bytes: Box::new([0; PAGE_SIZE]) };
+            // The caller validates the read, once it has its redo point.
+            try_copy(&map.read, &mut map.bytes);
+            maps.push(map);
+        }
+        Ok(maps)
+    }
+
+    /// Makes holes of the pages that one map shows free both now and at `redo`.
+    fn return_space(&self, at_redo: &MapCopy<'_>, redo: Lsn) -> Result<()> {
+        let pages = self.pages;
+        assert!(pages.cache.redo() >= redo, "space is returned before its redo point is durable");
+        let map = map_id(at_redo.number);
+        let page_of_bit = |bit: usize| PageId(map.0 + 1 + bit as u64);
+        // The file's header has its first block.
+        let pages_in_file = (pages.cache.file().data().size()? / BLOCK as u64).saturating_sub(1);
+        let end = PAGES_PER_MAP.min(pages_in_file.saturating_sub(page_of_bit(0).0) as usize);
+        let mut next = 0;
+        while next < end {
+            let now = pages.latch(map, Mode::Shared, Heat::Warm)?;
+            kill_point!("checkpoint.returning_space");
+            let is_free = |bit: usize| {
+                !bitmap::is_in_use(PageView::of(&at_redo.bytes), bit)
+                    && !bitmap::is_in_use(PageView::of(now.page()), bit)
+            };
+            for _ in 0..HOLES_AT_ONCE {
+                let Some(start) = (next..end).find(|&bit| is_free(bit)) else { return Ok(()) };
+                next = (start..end).find(|&bit| !is_free(bit)).unwrap_or(end);
+                pages.punch(page_of_bit(start)..page_of_bit(next))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,8 @@
+//! The jobs that go over the whole tree. Each is handed what it needs by `Access`; when to run one
+//! is for the caller to decide.
+
+pub mod check;
+pub mod checkpoint;
+pub mod recovery;
+pub mod saved_hints;
+pub mod vacuum;

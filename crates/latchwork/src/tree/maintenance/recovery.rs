@@ -1,0 +1,106 @@
+//! Redo: of every page in crash recovery, and of the torn ones in single-page recovery.
+//!
+//! Rules:
+//! 1. A section is applied if its page is older than its record. An image is always applied, since
+//!    the file may hold nothing of that page.
+//! 2. A record that is unknown or malformed is damage, even where its page has no need of it.
+//! 3. Neither logs anything, so either can be cut short and begun again.
+//!
+//! It reads the log, and touches the pages that the log names and the map of dead versions.
+
+use crate::Result;
+use crate::latch::Mode;
+use crate::log::{Lsn, Wal};
+use crate::os::kill_point;
+use crate::pool::{self, Heat, Pages, Torn};
+use crate::tree::redo::record::{RedoKind, RedoRecord, STAMP_ALIGNMENT, Section};
+use crate::tree::state::dead_versions::DeadVersionMap;
+
+/// Brings every page from `redo` up to the end of the log. Nobody else is attached. Returns the
+/// stamp of a large commit that the log ends in the middle of.
+pub fn redo_all(
+    pages: Pages<'_>,
+    wal: &Wal,
+    dead_versions: &DeadVersionMap,
+    redo: Lsn,
+) -> Result<Option<Lsn>> {
+    let log_end = wal.end();
+    // Stamps, the gate and reader slots all count on this, and from here on may assert it.
+    if !redo.0.is_multiple_of(STAMP_ALIGNMENT) || !log_end.0.is_multiple_of(STAMP_ALIGNMENT) {
+        return Err(pages.cache.file().data().damaged(0, "redo would begin or end within a log record"));
+    }
+    if redo < log_end {
+        tracing::info!(path = %pages.client.region.path().display(), bytes = log_end - redo, "redoing the log");
+    }
+    let mut unfinished = None;
+    wal.replay(redo, log_end, |end, bytes| {
+        kill_point!("recovery.redoing");
+        let Some(record) = RedoRecord::parse(bytes, end) else { return Ok(false) };
+        match record.kind {
+            RedoKind::Standalone => {}
+            // Its boundary is where undoing it will begin to read.
+            RedoKind::LargeCommitPart(stamp) if stamp <= redo || stamp > end => return Ok(false),
+            RedoKind::LargeCommitPart(stamp) => unfinished = Some(stamp),
+            RedoKind::LargeCommitEnd(_) => unfinished = None,
+        }
+        for section in record {
+            let Some(section) = section else { return Ok(false) };
+            if !redo_section(pages, dead_versions, &section, end)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    })?;
+    Ok(unfinished)
+}
+
+/// Redoes one section of the record that ends at `end`. False if it makes no sense.
+fn redo_section(
+    pages: Pages<'_>,
+    dead_versions: &DeadVersionMap,
+    section: &Section<'_>,
+    end: Lsn,
+) -> Result<bool> {
+    let is_image = section.image_kind().is_some();
+    let mut latched = if is_image {
+        pages.latch_blank(section.page, Heat::Warm)?
+    } else {
+        pages.latch(section.page, Mode::Exclusive, Heat::Warm)?
+    };
+    if !is_image && latched.lsn() >= end {
+        // The page has this change, and only applying it would tell whether it left dead versions.
+        dead_versions.insert(section.page);
+        return Ok(section.is_well_formed());
+    }
+    latched.begin_change();
+    let Some(applied) = section.apply(latched.page_mut()) else { return Ok(false) };
+    latched.set_lsn(end);
+    latched.end_change();
+    if applied.needs_vacuum {
+        dead_versions.insert(section.page);
+    }
+    Ok(true)
+}
+
+/// Single-page recovery: redoes on `torn`, which are in page order, one record that ends at `end`.
+/// False if it makes no sense.
+pub fn redo_on_torn_pages(torn: &mut [Torn], bytes: &[u8], end: Lsn) -> bool {
+    let Some(record) = RedoRecord::parse(bytes, end) else { return false };
+    for section in record {
+        let Some(section) = section else { return false };
+        if !section.is_well_formed() {
+            return false;
+        }
+        let Ok(index) = torn.binary_search_by_key(&section.page, |page| page.id) else { continue };
+        let page = &mut torn[index];
+        let is_older = page.is_whole && pool::lsn_of(&page.block) < end;
+        if is_older || section.image_kind().is_some() {
+            if section.apply(pool::page_of(&mut page.block)).is_none() {
+                return false;
+            }
+            pool::set_lsn(&mut page.block, end);
+            page.is_whole = true;
+        }
+    }
+    true
+}

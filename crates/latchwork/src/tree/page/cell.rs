@@ -1,0 +1,193 @@
+//! The layout of a cell, which is one version of one key, and of the slot that points to it.
+//!
+//! ```text
+//! slot:  head u32 (the key's first bytes past the prefix), the cell's offset u16, key length u16
+//! cell:  stamp u64, meta u16, the key past the prefix, the value
+//! meta:  bits 0 to 11 the value's length, 12 tombstone, 13 overflow, 14 durable; 15 is unused
+//! ```
+//!
+//! Rules:
+//! 1. Cells sort by key, then newest first.
+//! 2. A cell whose meta word is unknown is damaged. Nobody returns, replaces, removes or logs it.
+//!
+//! It touches no page: these are the values that `node` reads and `edit` writes.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+use super::overflow::OverflowRef;
+use crate::log::Lsn;
+
+pub const SLOT_SIZE: usize = 8;
+pub const STAMP_AT: usize = 0;
+pub const META_AT: usize = 8;
+pub const CELL_HEADER: usize = 10;
+/// What a cell takes besides its key and its value.
+pub const CELL_OVERHEAD: usize = SLOT_SIZE + CELL_HEADER;
+/// The value of an inner page's cell, which is a page's number.
+pub const LINK_SIZE: usize = 4;
+
+/// The longest key.
+pub const MAX_KEY: usize = 2008;
+/// When a key and a value are longer together, the value goes to overflow pages.
+pub const MAX_INLINE: usize = 2032;
+const _: () = assert!(MAX_INLINE <= Meta::LEN_MASK as usize && MAX_KEY + OverflowRef::SIZE <= MAX_INLINE);
+
+/// The stamp that sorts before every version of a key.
+pub const NEWEST: Lsn = Lsn(u64::MAX);
+
+/// A key and a stamp: a place in the tree's order. Searches and fences are made of these.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct VersionKey<'k> {
+    pub key: &'k [u8],
+    pub stamp: Lsn,
+}
+
+impl<'k> VersionKey<'k> {
+    pub const LOWEST: VersionKey<'static> = VersionKey { key: &[], stamp: NEWEST };
+
+    #[inline]
+    pub fn newest(key: &'k [u8]) -> Self {
+        Self { key, stamp: NEWEST }
+    }
+
+    pub fn order(self, other: VersionKey<'_>) -> Ordering {
+        self.key.cmp(other.key).then(other.stamp.cmp(&self.stamp))
+    }
+}
+
+/// A cell's flags, above the length of its value.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct Meta(pub u16);
+
+impl Meta {
+    const LEN_MASK: u16 = 0xfff;
+    const TOMBSTONE_BIT: u16 = 1 << 12;
+    const OVERFLOW_BIT: u16 = 1 << 13;
+    const DURABLE_BIT: u16 = 1 << 14;
+
+    /// A deletion.
+    pub const TOMBSTONE: Self = Self(Self::TOMBSTONE_BIT);
+    /// The cell holds an [`OverflowRef`] to the real value.
+    pub const OVERFLOW: Self = Self(Self::OVERFLOW_BIT | OverflowRef::SIZE as u16);
+    /// That of every cell in an inner page.
+    pub const LINK: Self = Self(LINK_SIZE as u16);
+
+    /// The cell holds the value itself.
+    #[inline]
+    pub fn inline(len: usize) -> Self {
+        debug_assert!(len <= MAX_INLINE);
+        Self(len as u16)
+    }
+
+    /// The same, committed as `Durable`, so that nobody may act on it before it is on disk.
+    #[inline]
+    pub fn durable(self) -> Self {
+        Self(self.0 | Self::DURABLE_BIT)
+    }
+
+    /// Whether it is one that the constructors above make. No other bit or mixture has a meaning.
+    #[inline]
+    pub fn is_known(self) -> bool {
+        let form = self.0 & !Self::DURABLE_BIT;
+        form <= Self::LEN_MASK || form == Self::TOMBSTONE.0 || form == Self::OVERFLOW.0
+    }
+
+    #[inline]
+    pub fn value_len(self) -> usize {
+        usize::from(self.0 & Self::LEN_MASK)
+    }
+
+    #[inline]
+    pub fn is_tombstone(self) -> bool {
+        self.0 & Self::TOMBSTONE_BIT != 0
+    }
+
+    #[inline]
+    pub fn is_overflow(self) -> bool {
+        self.0 & Self::OVERFLOW_BIT != 0
+    }
+
+    #[inline]
+    pub fn is_durable(self) -> bool {
+        self.0 & Self::DURABLE_BIT != 0
+    }
+}
+
+/// An entry of a node's slot array.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub head: u32,
+    pub offset: u16,
+    pub key_len: u16,
+}
+
+impl Slot {
+    const OFFSET_SHIFT: u32 = 32;
+    const KEY_LEN_SHIFT: u32 = 48;
+
+    #[inline]
+    pub fn from_word(word: u64) -> Self {
+        Self {
+            head: word as u32,
+            offset: (word >> Self::OFFSET_SHIFT) as u16,
+            key_len: (word >> Self::KEY_LEN_SHIFT) as u16,
+        }
+    }
+
+    #[inline]
+    pub fn to_word(self) -> u64 {
+        u64::from(self.head)
+            | u64::from(self.offset) << Self::OFFSET_SHIFT
+            | u64::from(self.key_len) << Self::KEY_LEN_SHIFT
+    }
+}
+
+/// A cell's header, and where in its page the rest lies.
+#[derive(Clone)]
+pub struct Cell {
+    pub stamp: Lsn,
+    pub meta: Meta,
+    /// The key past the page's prefix.
+    pub key: Range<usize>,
+}
+
+impl Cell {
+    #[inline]
+    pub fn value(&self) -> Range<usize> {
+        self.key.end..self.key.end + self.meta.value_len()
+    }
+
+    /// All of it, from its stamp to its value.
+    #[inline]
+    pub fn in_heap(&self) -> Range<usize> {
+        self.key.start - CELL_HEADER..self.value().end
+    }
+
+    /// What it takes of the page, with its slot.
+    pub fn size(&self) -> usize {
+        SLOT_SIZE + self.in_heap().len()
+    }
+
+    /// The position that must be durable before anyone acts on it.
+    #[inline]
+    pub fn sync_needed(&self) -> Lsn {
+        if self.meta.is_durable() { self.stamp } else { Lsn(0) }
+    }
+}
+
+/// A key's first four bytes, padded with zeros, as a number that sorts as they do.
+#[inline]
+pub fn head_of(suffix: &[u8]) -> u32 {
+    u32::from_be_bytes(match *suffix {
+        [a, b, c, d, ..] => [a, b, c, d],
+        [a, b, c] => [a, b, c, 0],
+        [a, b] => [a, b, 0, 0],
+        [a] => [a, 0, 0, 0],
+        [] => [0; 4],
+    })
+}
+
+pub fn common_prefix(first: &[u8], second: &[u8]) -> usize {
+    first.iter().zip(second).take_while(|(first, second)| first == second).count()
+}

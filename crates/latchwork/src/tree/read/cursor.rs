@@ -1,0 +1,250 @@
+//! Walking a range of keys at a snapshot, in either direction.
+//!
+//! Rules:
+//! 1. A cursor works on a private copy of one leaf, and finds the next by its fence. So between
+//!    calls it holds nothing, and splits, merges and deaths pass it by.
+//! 2. Each leaf holds the place where it is entered, so even in a damaged tree a walk moves on.
+//! 3. It goes no further than a cell that it does not know, whether or not its snapshot sees that one.
+//!
+//! It touches only the pool, and reads the log's durable end.
+
+use std::ops::Range;
+
+use super::fetch::{copy_page, try_copy, unexpected_page};
+use super::lookup::Value;
+use super::search::{Side, descend};
+use crate::Result;
+use crate::log::{Lsn, Wal};
+use crate::pool::{Heat, Page, PageId, Pages};
+use crate::tree::page::cell::{Cell, MAX_KEY, Meta, NEWEST, VersionKey};
+use crate::tree::page::node::{LEAF, StableNode};
+
+/// A range that goes on past this many leaves is a scan, and must not push the working set out.
+const WARM_LEAVES: usize = 4;
+/// Most keys are no longer than this past their prefix, and a copy of fixed size is two instructions.
+const SHORT_SUFFIX: usize = 32;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
+pub enum Move {
+    Entry,
+    /// Load the next leaf, then move again. If the cursor has met damage, loading reports it.
+    NeedsLeaf,
+    End,
+}
+
+/// What comes after the cells that remain.
+enum Next {
+    /// The leaf that is entered at this key and stamp.
+    Leaf {
+        key: Vec<u8>,
+        stamp: Lsn,
+    },
+    /// An error, since the current leaf has a cell that is unknown.
+    Damage,
+    End,
+}
+
+pub struct Cursor {
+    direction: Direction,
+    snapshot: Lsn,
+    next: Next,
+    /// The key at which the range ends, in the direction of travel.
+    limit: Vec<u8>,
+    leaf: Box<Page>,
+    leaf_id: PageId,
+    /// The cells of `leaf` that are in range and not yet looked at.
+    remaining: Range<usize>,
+    /// Whether a leaf has been loaded, and has given no entry so far.
+    is_leaf_barren: bool,
+    leaves_loaded: usize,
+    cell: Cell,
+    /// The leaf's prefix, then the rest of the current key.
+    key: Box<[u8; 2 * MAX_KEY]>,
+    prefix_len: usize,
+    /// The durable end, as of the last leaf.
+    durable: Lsn,
+    /// The position that must be durable before what has been passed is acted on.
+    pub sync_needed: Lsn,
+}
+
+impl Cursor {
+    pub fn new(keys: Range<&[u8]>, direction: Direction, snapshot: Lsn) -> Self {
+        let (from, limit) = match direction {
+            Direction::Forward => (keys.start, keys.end),
+            Direction::Backward => (keys.end, keys.start),
+        };
+        Self {
+            direction,
+            snapshot,
+            next: if keys.is_empty() { Next::End } else { Next::Leaf { key: from.to_vec(), stamp: NEWEST } },
+            limit: limit.to_vec(),
+            leaf: Box::new([0; _]),
+            leaf_id: PageId(0),
+            remaining: 0..0,
+            is_leaf_barren: false,
+            leaves_loaded: 0,
+            cell: Cell { stamp: NEWEST, meta: Meta::inline(0), key: 0..0 },
+            key: Box::new([0; _]),
+            prefix_len: 0,
+            durable: Lsn(0),
+            sync_needed: Lsn(0),
+        }
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) -> Move {
+        let leaf = StableNode::new(&self.leaf);
+        loop {
+            let index = match self.direction {
+                Direction::Forward => self.remaining.next(),
+                Direction::Backward => self.remaining.next_back(),
+            };
+            let Some(index) = index else {
+                return if matches!(self.next, Next::End) { Move::End } else { Move::NeedsLeaf };
+            };
+            let cell = leaf.cell(index);
+            if !cell.meta.is_known() {
+                return self.stop_at_damage();
+            }
+            let is_visible = cell.stamp <= self.snapshot
+                && leaf.superseded_at(index).is_none_or(|until| until > self.snapshot);
+            if !is_visible {
+                continue;
+            }
+            if cell.stamp > self.durable {
+                self.sync_needed = self.sync_needed.max(cell.sync_needed());
+            }
+            if !cell.meta.is_tombstone() {
+                self.stand_on(cell);
+                return Move::Entry;
+            }
+        }
+    }
+
+    #[cold]
+    fn stop_at_damage(&mut self) -> Move {
+        self.remaining = 0..0;
+        self.next = Next::Damage;
+        Move::NeedsLeaf
+    }
+
+    /// Makes `cell` the current entry.
+    #[inline(always)]
+    fn stand_on(&mut self, cell: Cell) {
+        let (start, len) = (cell.key.start, cell.key.len().min(MAX_KEY));
+        let suffix = &mut self.key[self.prefix_len..];
+        let short = self.leaf.get(start..).and_then(<[u8]>::first_chunk::<SHORT_SUFFIX>);
+        match (short, suffix.first_chunk_mut()) {
+            (Some(from), Some(to)) if len <= SHORT_SUFFIX => *to = *from,
+            _ => StableNode::new(&self.leaf).view.copy_to(start, &mut suffix[..len]),
+        }
+        self.cell = Cell { key: start..start + len, ..cell };
+        self.is_leaf_barren = false;
+    }
+
+    /// The current entry's key.
+    #[inline]
+    pub fn key(&self) -> &[u8] {
+        &self.key[..self.prefix_len + self.cell.key.len()]
+    }
+
+    /// Where the current entry's value is, and its bytes, which are empty if it lies in overflow pages.
+    #[inline]
+    pub fn value(&self) -> (Value, &[u8]) {
+        let leaf = StableNode::new(&self.leaf);
+        if self.cell.meta.is_overflow() {
+            return (Value::Overflow(leaf.overflow(&self.cell)), &[]);
+        }
+        (Value::Inline, leaf.bytes(self.cell.value()))
+    }
+
+    /// The copy of the current leaf, if that has given no entry.
+    #[inline]
+    pub(in crate::tree) fn barren_leaf(&self) -> Option<StableNode<'_>> {
+        self.is_leaf_barren.then(|| StableNode::new(&self.leaf))
+    }
+
+    /// Copies the next leaf.
+    pub(in crate::tree) fn load_leaf(&mut self, pages: Pages<'_>, wal: &Wal) -> Result<()> {
+        let (key, stamp) = match &mut self.next {
+            Next::Leaf { key, stamp } => (key, stamp),
+            Next::Damage => return Err(unexpected_page(pages, self.leaf_id)),
+            Next::End => return Ok(()),
+        };
+        let (from, limit) = (VersionKey { key, stamp: *stamp }, VersionKey::newest(&self.limit));
+        let heat = if self.leaves_loaded < WARM_LEAVES { Heat::Warm } else { Heat::Cold };
+        self.leaf_id = copy_leaf(pages, from, self.direction, heat, &mut self.leaf)?;
+        let leaf = StableNode::new(&self.leaf);
+        if !is_entered_at(leaf, from, self.direction) || leaf.prefix_len() > MAX_KEY {
+            return Err(unexpected_page(pages, self.leaf_id));
+        }
+        // The fence by which we leave this leaf, unless the range ends first.
+        let exit = match self.direction {
+            Direction::Forward => leaf.upper().filter(|upper| upper.order(limit).is_lt()),
+            Direction::Backward => Some(leaf.lower()).filter(|lower| lower.order(limit).is_gt()),
+        };
+        // The limit may be the upper fence itself, and like any fence it shares the prefix.
+        self.remaining = match (self.direction, exit) {
+            (Direction::Forward, Some(_)) => leaf.seek(from)..leaf.count(),
+            (Direction::Forward, None) => leaf.seek(from)..leaf.seek(limit),
+            (Direction::Backward, Some(_)) => 0..leaf.seek(from),
+            (Direction::Backward, None) => leaf.seek(limit)..leaf.seek(from),
+        };
+        match exit {
+            Some(fence) => {
+                fence.key.clone_into(key);
+                *stamp = fence.stamp;
+            }
+            None => self.next = Next::End,
+        }
+        self.prefix_len = leaf.prefix().len();
+        self.key[..self.prefix_len].copy_from_slice(leaf.prefix());
+        self.durable = wal.durable();
+        self.is_leaf_barren = true;
+        self.leaves_loaded += 1;
+        Ok(())
+    }
+}
+
+/// Copies the leaf that a walk enters at `from`, and says which it is.
+fn copy_leaf(
+    pages: Pages<'_>,
+    from: VersionKey<'_>,
+    direction: Direction,
+    heat: Heat,
+    out: &mut Page,
+) -> Result<PageId> {
+    let side = match direction {
+        Direction::Forward => Side::From,
+        Direction::Backward => Side::Before,
+    };
+    loop {
+        let read = descend(pages, from, LEAF, side, heat)?;
+        if try_copy(&read, out) {
+            return Ok(read.id);
+        }
+        // Its writers may be quicker than any copy. Take it as it is, if it is still the one.
+        if copy_page(pages, read.id, heat, out).is_ok()
+            && is_entered_at(StableNode::new(out), from, direction)
+        {
+            return Ok(read.id);
+        }
+    }
+}
+
+/// Whether `leaf` holds what lies just after `from` or, going backward, just before it.
+fn is_entered_at(leaf: StableNode<'_>, from: VersionKey<'_>, direction: Direction) -> bool {
+    match direction {
+        Direction::Forward => leaf.covers(LEAF, from),
+        Direction::Backward => {
+            leaf.is_leaf()
+                && leaf.lower().order(from).is_lt()
+                && leaf.upper().is_none_or(|upper| from.order(upper).is_le())
+        }
+    }
+}

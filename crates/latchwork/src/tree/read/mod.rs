@@ -1,0 +1,8 @@
+//! Reading the tree. Everything here is handed one client's `Pages`, and changes no page.
+
+pub mod cursor;
+pub mod fetch;
+pub mod lookup;
+pub mod maps;
+pub mod overflow;
+pub mod search;

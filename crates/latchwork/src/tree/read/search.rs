@@ -1,0 +1,98 @@
+//! Descending from the root to the node that covers a key, by optimistic lock coupling.
+//!
+//! Rules:
+//! 1. A descent takes no latch. It begins to read a child, and then confirms the parent; if that has
+//!    changed, it starts again from the root.
+//! 2. Each child is one level below its parent, so even a damaged tree has no endless path.
+//!
+//! It touches only the pool.
+
+use super::fetch::unexpected_page;
+use crate::Result;
+use crate::pool::{Glance, Heat, Pages};
+use crate::tree::page::address::PageNo;
+use crate::tree::page::cell::VersionKey;
+use crate::tree::page::node::{LEAF, Node};
+
+const CACHE_LINE: usize = 64;
+/// The lines after a node's first that most of its slots lie in.
+const PREFETCHED_LINES: usize = 8;
+
+/// Which node a descent wants when its target is exactly a fence.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    /// The one that begins there.
+    From,
+    /// The one that ends there.
+    Before,
+}
+
+#[inline]
+pub fn find_leaf<'a>(pages: Pages<'a>, target: VersionKey<'_>) -> Result<Glance<'a>> {
+    descend(pages, target, LEAF, Side::From, Heat::Warm)
+}
+
+/// The node at `level` that covers `target`, or the root if that is lower. It covers it for as long
+/// as the optimistic read is valid. `leaf_heat` is for a leaf alone: inner pages are always warm.
+#[inline]
+pub fn descend<'a>(
+    pages: Pages<'a>,
+    target: VersionKey<'_>,
+    level: u8,
+    side: Side,
+    leaf_heat: Heat,
+) -> Result<Glance<'a>> {
+    'restart: loop {
+        let mut read = pages.glance(PageNo::ROOT.id(), Heat::Warm)?;
+        let mut expected_level = None;
+        loop {
+            let node = Node::new(read.view());
+            let found_level = match node.level() {
+                Some(found) if expected_level.is_none_or(|expected| found == expected) => found,
+                _ if read.is_valid() => return Err(unexpected_page(pages, read.id)),
+                _ => continue 'restart,
+            };
+            if found_level <= level {
+                return Ok(read);
+            }
+            let child = child_towards(node, target, side);
+            if !read.is_valid() {
+                continue 'restart;
+            }
+            let Some(child) = child else { return Err(unexpected_page(pages, read.id)) };
+            let child_level = found_level - 1;
+            let child_read =
+                pages.glance(child.id(), if child_level == LEAF { leaf_heat } else { Heat::Warm });
+            // Even an error counts only if the child was still the child: it may be freed.
+            if !read.is_valid() {
+                continue 'restart;
+            }
+            read = child_read?;
+            expected_level = Some(child_level);
+            // The slots are searched in an order that the processor cannot foresee.
+            for line in 0..PREFETCHED_LINES {
+                read.view().prefetch((line + 1) * CACHE_LINE);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn child_towards(inner: Node<'_>, target: VersionKey<'_>, side: Side) -> Option<PageNo> {
+    let next_child = match side {
+        Side::From => inner.seek_past(target),
+        Side::Before => inner.seek(target),
+    };
+    inner.child(next_child.saturating_sub(1))
+}
+
+/// Starts bringing the leaf of `target` into the processor's cache. A wrong guess does no harm.
+pub fn prefetch_leaf(pages: Pages<'_>, target: VersionKey<'_>) -> Result<()> {
+    let parent = Node::new(descend(pages, target, LEAF + 1, Side::From, Heat::Warm)?.view());
+    if parent.level() == Some(LEAF + 1)
+        && let Some(leaf) = child_towards(parent, target, Side::From)
+    {
+        pages.cache.prefetch(leaf.id());
+    }
+    Ok(())
+}

@@ -1,0 +1,175 @@
+//! The operations that a redo record makes on one page: decoding them, and applying them.
+//!
+//! ```text
+//! IMAGE            front u16, back u16, the page's first and last bytes; zeros lie between
+//! INSERT_VERSION   index u16, meta u16, key length u16, the key past the prefix, the value
+//! REPLACE_VERSION  index u16, meta u16, the value
+//! INSERT_LINK      index u16, stamp u64, child u32, key length u16, the key past the prefix
+//! REMOVE           count u16, that many indexes u16
+//! TRUNCATE         cells kept u16, the new upper fence: stamp u64, key length u16, key
+//! SET_BITS         in use u8, first u16, count u16
+//! SET_MAP_COUNT    count u32
+//! ```
+//!
+//! Rules:
+//! 1. A code is never reused. An unknown code, flag or kind of page is refused, never passed over.
+//! 2. Any bytes, on any page, give a result or `None`, and never a panic.
+//!
+//! It touches only the bytes and the page that it is given.
+
+use std::ops::Range;
+
+use super::input::Input;
+use crate::log::Lsn;
+use crate::pool::{PAGE_SIZE, Page, PageView};
+use crate::tree::page::bitmap::{self, Allocation};
+use crate::tree::page::cell::{LINK_SIZE, Meta, VersionKey};
+use crate::tree::page::edit::{self, CellBody};
+use crate::tree::page::kind::PageKind;
+use crate::tree::page::node::StableNode;
+
+pub(super) mod code {
+    pub const IMAGE: u8 = 1;
+    pub const INSERT_VERSION: u8 = 2;
+    pub const REPLACE_VERSION: u8 = 3;
+    pub const INSERT_LINK: u8 = 4;
+    pub const REMOVE: u8 = 5;
+    pub const TRUNCATE: u8 = 6;
+    pub const SET_BITS: u8 = 7;
+    pub const SET_MAP_COUNT: u8 = 8;
+}
+
+#[derive(PartialEq, Eq, Debug)]
+pub(super) enum Op<'a> {
+    Image { kind: PageKind, front: &'a [u8], back: &'a [u8] },
+    InsertVersion { index: usize, meta: Meta, suffix: &'a [u8], value: &'a [u8] },
+    ReplaceVersion { index: usize, meta: Meta, value: &'a [u8] },
+    InsertLink { index: usize, stamp: Lsn, child: &'a [u8], suffix: &'a [u8] },
+    Remove { indexes: &'a [[u8; 2]] },
+    Truncate { keep: usize, upper: VersionKey<'a> },
+    SetBits { allocation: Allocation, bits: Range<usize> },
+    SetMapCount { count: u32 },
+}
+
+/// What applying operations did to their page.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Debug)]
+pub struct Applied {
+    /// It may now hold dead versions that only vacuum will remove.
+    pub needs_vacuum: bool,
+}
+
+impl<'a> Op<'a> {
+    /// Takes the next operation off `input`. `None` if it is unknown or malformed.
+    #[inline(always)]
+    pub fn decode(input: &mut Input<'a>) -> Option<Self> {
+        match input.take()? {
+            code::INSERT_VERSION => {
+                let index = input.number()?;
+                let meta = known_meta(input)?;
+                let suffix = input.counted_bytes()?;
+                Some(Self::InsertVersion { index, meta, suffix, value: input.bytes(meta.value_len())? })
+            }
+            code::REPLACE_VERSION => {
+                let index = input.number()?;
+                let meta = known_meta(input)?;
+                Some(Self::ReplaceVersion { index, meta, value: input.bytes(meta.value_len())? })
+            }
+            code => Self::decode_rare(code, input),
+        }
+    }
+
+    /// All that a put does not need, kept out of its code.
+    #[inline(never)]
+    fn decode_rare(code: u8, input: &mut Input<'a>) -> Option<Self> {
+        match code {
+            code::IMAGE => {
+                let (front_len, back_len) = (input.number()?, input.number()?);
+                let (front, back) = (input.bytes(front_len)?, input.bytes(back_len)?);
+                let kind = PageKind::from_code(*front.first()?)?;
+                (front_len + back_len <= PAGE_SIZE).then_some(Self::Image { kind, front, back })
+            }
+            code::INSERT_LINK => Some(Self::InsertLink {
+                index: input.number()?,
+                stamp: Lsn(input.take()?),
+                child: input.bytes(LINK_SIZE)?,
+                suffix: input.counted_bytes()?,
+            }),
+            code::REMOVE => {
+                let count = input.number()?;
+                let (indexes, _) = input.bytes(count * size_of::<u16>())?.as_chunks();
+                Some(Self::Remove { indexes })
+            }
+            code::TRUNCATE => {
+                let (keep, stamp) = (input.number()?, Lsn(input.take()?));
+                Some(Self::Truncate { keep, upper: VersionKey { key: input.counted_bytes()?, stamp } })
+            }
+            code::SET_BITS => {
+                let allocation = Allocation::from_code(input.take()?)?;
+                let (first, count) = (input.number()?, input.number()?);
+                Some(Self::SetBits { allocation, bits: first..first + count })
+            }
+            code::SET_MAP_COUNT => Some(Self::SetMapCount { count: input.take()? }),
+            _ => None,
+        }
+    }
+
+    /// Changes `page`, and gives any new version `stamp`. `None` if it does not fit the page.
+    #[inline(always)]
+    pub fn apply(self, page: &mut Page, stamp: Lsn) -> Option<Applied> {
+        let is_leaf = StableNode::new(page).is_leaf();
+        match self {
+            Self::InsertVersion { index, meta, suffix, value } if is_leaf => {
+                edit::insert(page, index, suffix, CellBody { stamp, meta, value })?;
+                let (leaf, older) = (StableNode::new(page), index + 1);
+                let supersedes_overflow = older < leaf.count()
+                    && leaf.superseded_at(older).is_some()
+                    && leaf.cell(older).meta.is_overflow();
+                Some(Applied { needs_vacuum: meta.is_tombstone() || supersedes_overflow })
+            }
+            Self::ReplaceVersion { index, meta, value } if is_leaf => {
+                edit::replace(page, index, CellBody { stamp, meta, value })?;
+                Some(Applied { needs_vacuum: meta.is_tombstone() })
+            }
+            rare => rare.apply_rare(page),
+        }
+    }
+
+    #[inline(never)]
+    fn apply_rare(self, page: &mut Page) -> Option<Applied> {
+        let is_leaf = StableNode::new(page).is_leaf();
+        match (self, PageKind::of(PageView::of(page))) {
+            (Self::Image { kind, front, back }, _) => return apply_image(page, kind, front, back),
+            (Self::InsertLink { index, stamp, child, suffix }, Some(PageKind::Node)) if !is_leaf => {
+                edit::insert(page, index, suffix, CellBody { stamp, meta: Meta::LINK, value: child })?;
+            }
+            (Self::Remove { indexes }, Some(PageKind::Node)) => {
+                edit::remove(page, indexes.iter().map(|&index| u16::from_le_bytes(index).into()))?;
+            }
+            (Self::Truncate { keep, upper }, Some(PageKind::Node)) => edit::truncate(page, keep, upper)?,
+            (Self::SetBits { allocation, bits }, Some(PageKind::Map)) => {
+                bitmap::set_bits(page, bits, allocation)?;
+            }
+            (Self::SetMapCount { count }, Some(PageKind::Map)) => bitmap::set_map_count(page, count),
+            _ => return None,
+        }
+        Some(Applied::default())
+    }
+}
+
+#[inline]
+fn known_meta(input: &mut Input<'_>) -> Option<Meta> {
+    let meta = Meta(input.take()?);
+    meta.is_known().then_some(meta)
+}
+
+fn apply_image(page: &mut Page, kind: PageKind, front: &[u8], back: &[u8]) -> Option<Applied> {
+    let gap = front.len()..PAGE_SIZE - back.len();
+    page[..gap.start].copy_from_slice(front);
+    page[gap.end..].copy_from_slice(back);
+    page[gap].fill(0);
+    let node = StableNode::new(page);
+    if kind == PageKind::Node && !node.has_only_known_cells() {
+        return None;
+    }
+    Some(Applied { needs_vacuum: node.needs_vacuum() })
+}

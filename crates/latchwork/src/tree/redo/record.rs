@@ -1,0 +1,151 @@
+//! The kinds of redo record, and reading a record section by section.
+//!
+//! ```text
+//! record:   kind u8, a stamp u64 unless the kind is STANDALONE, then a section for each page
+//! section:  page u32, length u16, operations
+//! ```
+//!
+//! Rules:
+//! 1. A section needs nothing but its own page, so each page can be redone alone.
+//! 2. A page's life begins with an image, which does not need even that.
+//! 3. A code is never reused, and a record of an unknown kind is refused, never passed over.
+//!
+//! It touches only the bytes and the page that it is given.
+
+use super::input::Input;
+use super::op::{Applied, Op};
+use crate::log::Lsn;
+use crate::pool::{Page, PageId};
+use crate::tree::page::kind::PageKind;
+
+const STANDALONE: u8 = 0;
+const LARGE_COMMIT_PART: u8 = 1;
+const LARGE_COMMIT_END: u8 = 2;
+
+/// Records end at multiples of this, and so do the stamps that they give.
+pub const STAMP_ALIGNMENT: u64 = 8;
+
+/// Whether `stamp` is one past the end of a record, as only that of a large commit is.
+#[inline]
+pub fn is_large_commit_stamp(stamp: Lsn) -> bool {
+    stamp.0 % STAMP_ALIGNMENT == 1
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum RedoKind {
+    /// A mini-transaction on its own. Its versions are stamped with the record's end.
+    Standalone,
+    /// A mini-transaction of the large commit whose versions have this stamp.
+    LargeCommitPart(Lsn),
+    /// The end of that commit. What it left in the tree stays.
+    LargeCommitEnd(Lsn),
+}
+
+impl RedoKind {
+    #[inline]
+    pub(super) fn encode(self, out: &mut Vec<u8>) {
+        let (code, stamp) = match self {
+            Self::Standalone => return out.push(STANDALONE),
+            Self::LargeCommitPart(stamp) => (LARGE_COMMIT_PART, stamp),
+            Self::LargeCommitEnd(stamp) => (LARGE_COMMIT_END, stamp),
+        };
+        assert!(is_large_commit_stamp(stamp), "a large commit has an ordinary stamp");
+        out.push(code);
+        out.extend_from_slice(&stamp.0.to_le_bytes());
+    }
+
+    #[inline]
+    fn decode(input: &mut Input<'_>) -> Option<Self> {
+        let code = input.take()?;
+        let mut stamp = || input.take().map(Lsn).filter(|&stamp| is_large_commit_stamp(stamp));
+        match code {
+            STANDALONE => Some(Self::Standalone),
+            LARGE_COMMIT_PART => Some(Self::LargeCommitPart(stamp()?)),
+            LARGE_COMMIT_END => Some(Self::LargeCommitEnd(stamp()?)),
+            _ => None,
+        }
+    }
+}
+
+/// A record being read. It yields its sections, and ends with `None` in place of one that is malformed.
+pub struct RedoRecord<'a> {
+    pub kind: RedoKind,
+    /// What its versions are stamped with.
+    stamp: Lsn,
+    sections: Input<'a>,
+}
+
+impl<'a> RedoRecord<'a> {
+    /// Begins to read the record that ends at `end` in the log. `None` if its kind is unknown.
+    #[inline]
+    pub fn parse(bytes: &'a [u8], end: Lsn) -> Option<Self> {
+        let mut input = Input::new(bytes);
+        let kind = RedoKind::decode(&mut input)?;
+        let stamp = match kind {
+            RedoKind::LargeCommitPart(stamp) => stamp,
+            RedoKind::Standalone | RedoKind::LargeCommitEnd(_) => end,
+        };
+        Some(Self { kind, stamp, sections: input })
+    }
+
+    #[inline]
+    fn take_section(&mut self) -> Option<Section<'a>> {
+        let page = PageId(self.sections.take::<u32>()?.into());
+        Some(Section { page, stamp: self.stamp, ops: Input::new(self.sections.counted_bytes()?) })
+    }
+}
+
+impl<'a> Iterator for RedoRecord<'a> {
+    type Item = Option<Section<'a>>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.sections.is_empty() {
+            return None;
+        }
+        let section = self.take_section();
+        if section.is_none() {
+            self.sections = Input::default();
+        }
+        Some(section)
+    }
+}
+
+/// What one record does to one page.
+pub struct Section<'a> {
+    pub page: PageId,
+    stamp: Lsn,
+    ops: Input<'a>,
+}
+
+impl Section<'_> {
+    /// The kind of page that it makes, if it begins with an image.
+    pub fn image_kind(&self) -> Option<PageKind> {
+        let mut ops = self.ops;
+        match Op::decode(&mut ops)? {
+            Op::Image { kind, .. } => Some(kind),
+            _ => None,
+        }
+    }
+
+    /// Whether all its operations are known and whole. It is for a section that is not applied.
+    pub fn is_well_formed(&self) -> bool {
+        let mut ops = self.ops;
+        while !ops.is_empty() {
+            if Op::decode(&mut ops).is_none() {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Changes `page`. `None` if an operation is unknown, is malformed, or does not fit the page.
+    #[inline]
+    pub fn apply(&self, page: &mut Page) -> Option<Applied> {
+        let (mut ops, mut applied) = (self.ops, Applied::default());
+        while !ops.is_empty() {
+            applied.needs_vacuum |= Op::decode(&mut ops)?.apply(page, self.stamp)?.needs_vacuum;
+        }
+        Some(applied)
+    }
+}

@@ -1,0 +1,221 @@
+//! Snapshots, and their horizon: the cached list of them by which old versions are judged.
+//!
+//! Each open snapshot publishes its position in a reader slot of the region.
+//!
+//! Rules:
+//! 1. A new snapshot publishes "all from here on" before it picks its position.
+//! 2. The list has a floor, read before the reader slots were. Any snapshot that it lacks is at or
+//!    above the floor. So a stale list only keeps more.
+//! 3. `in_use` is `NONE` only while no snapshot exists. A commit that finds it so, once its record
+//!    has a position, may overwrite: every later snapshot is past that record.
+//!
+//! It touches its own words and the reader slots, and reads the gate and the log's end. It takes no
+//! latch but its own.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use super::gate::Gate;
+use crate::Result;
+use crate::latch::{Mode, RawLatch};
+use crate::log::{Lsn, Wal};
+use crate::os::kill_point;
+use crate::os::sync::{AtomicU32, AtomicU64, fence};
+use crate::shm::{Client, Group, Line, Mark, Region, shared_struct};
+use crate::tree::redo::record::STAMP_ALIGNMENT;
+
+pub const SNAPSHOTS: Group = Group { index: 7, name: "snapshot list" };
+
+/// With more positions than this, the floor comes down instead.
+const MOST_LISTED: usize = 8192;
+/// So much log pays for reading one reader slot.
+const LOG_BYTES_PER_SLOT: u64 = 4;
+
+// A reader slot holds a position with one of these.
+const AT: u64 = 1;
+const FROM_HERE_ON: u64 = 2;
+const SLOT_FLAGS: u64 = AT | FROM_HERE_ON;
+const _: () = assert!(SLOT_FLAGS < STAMP_ALIGNMENT, "a position leaves the flags' bits clear");
+
+// The values of `in_use`.
+const NONE: u32 = 0;
+const SOME: u32 = 1;
+const COUNTING: u32 = 2;
+
+shared_struct! {
+    pub struct SnapshotList {
+        /// Every access is `SeqCst`, and so is ordered against the reader slots and the reservations.
+        in_use: Line<AtomicU32>,
+        /// Held to refresh the list.
+        latch: RawLatch,
+        /// A sequence lock over the fields below: odd while they are being written, or if their
+        /// writer died.
+        sequence: AtomicU64,
+        refreshed_at: AtomicU64,
+        floor: AtomicU64,
+        count: AtomicU64,
+        positions: [AtomicU64; MOST_LISTED],
+    }
+}
+
+/// The list as it is being read. Relaxed: `with_horizon` validates it afterwards.
+pub struct Horizon<'a> {
+    pub floor: Lsn,
+    /// In ascending order.
+    pub positions: &'a [AtomicU64],
+}
+
+impl Horizon<'_> {
+    /// Whether any snapshot may see a version stamped `from` and superseded at `until`.
+    pub fn sees(&self, from: Lsn, until: Lsn) -> bool {
+        if until > self.floor {
+            return true;
+        }
+        let too_old = self.positions.partition_point(|position| position.load(Relaxed) < from.0);
+        self.positions.get(too_old).is_some_and(|position| position.load(Relaxed) < until.0)
+    }
+
+    /// No snapshot is, or will be, before this.
+    pub fn oldest(&self) -> Lsn {
+        match self.positions.first() {
+            Some(position) => Lsn(position.load(Relaxed)).min(self.floor),
+            None => self.floor,
+        }
+    }
+}
+
+/// A snapshot, which lasts until its reader slot is released.
+pub struct OpenSnapshot {
+    pub reader_slot: Mark,
+    pub position: Lsn,
+}
+
+pub struct OldestSnapshot {
+    /// The process that holds it.
+    pub pid: u32,
+    pub position: Lsn,
+}
+
+/// One process's access to the snapshots of a tree.
+#[derive(Clone, Copy)]
+pub struct Snapshots<'a> {
+    pub list: &'a SnapshotList,
+    pub gate: &'a Gate,
+    pub wal: &'a Wal,
+}
+
+impl Snapshots<'_> {
+    pub fn open(self, region: &Region) -> Result<OpenSnapshot> {
+        let reader_slot = region.claim_mark()?;
+        let (published, in_use) = (region.mark(&reader_slot), &self.list.in_use);
+        let earliest = self.gate.visible_end(self.wal);
+        // Pairs with the loads in `Region::marks`: a refresh sees this, or we see its floor.
+        published.store(earliest.0 | FROM_HERE_ON, SeqCst);
+        kill_point!("snapshot.opening");
+        if in_use.load(SeqCst) != SOME {
+            in_use.store(SOME, SeqCst);
+        }
+        let position = self.gate.visible_end(self.wal);
+        debug_assert!(position >= earliest, "a snapshot is before what it published");
+        debug_assert!(!self.none_exists(), "a refresh missed a snapshot");
+        // Pairs with the loads in `Region::marks`. Either value is right for a refresh to see.
+        published.store(position.0 | AT, Release);
+        Ok(OpenSnapshot { reader_slot, position })
+    }
+
+    /// It may be false for a while after the last snapshot has ended.
+    #[inline]
+    pub fn none_exists(self) -> bool {
+        // Pairs with the store in `open`.
+        self.list.in_use.load(SeqCst) == NONE
+    }
+
+    /// Runs `judge`, perhaps several times, and returns what it made of a whole list.
+    pub fn with_horizon<T>(self, client: Client<'_>, mut judge: impl FnMut(&Horizon<'_>) -> T) -> Result<T> {
+        let list = self.list;
+        loop {
+            // Pairs with the last store in `publish`.
+            let sequence = list.sequence.load(Acquire);
+            let positions = &list.positions[..(list.count.load(Relaxed) as usize).min(MOST_LISTED)];
+            let verdict = judge(&Horizon { floor: Lsn(list.floor.load(Relaxed)), positions });
+            // Pairs with the fence in `publish`.
+            fence(Acquire);
+            if sequence % 2 == 1 {
+                self.refresh_horizon(client)?;
+            } else if list.sequence.load(Relaxed) == sequence {
+                return Ok(verdict);
+            }
+        }
+    }
+
+    /// Refreshes the list, if enough has been logged since last time to pay for reading the reader
+    /// slots. True if it did.
+    pub fn refresh_horizon_if_due(self, client: Client<'_>) -> Result<bool> {
+        // Relaxed: it only decides when to refresh.
+        let logged = self.wal.end() - Lsn(self.list.refreshed_at.load(Relaxed));
+        let is_due = logged > LOG_BYTES_PER_SLOT * client.region.marks_used() as u64;
+        if is_due {
+            self.refresh_horizon(client)?;
+        }
+        Ok(is_due)
+    }
+
+    pub fn refresh_horizon(self, client: Client<'_>) -> Result<()> {
+        let in_use = &self.list.in_use;
+        let _held = self.list.latch.acquire(client, Mode::Exclusive, SNAPSHOTS)?;
+        let mut floor = self.gate.visible_end(self.wal);
+        // Pairs with the load in `open`: a snapshot that our pass misses finds this value, and turns
+        // it back to `SOME`.
+        let is_counting =
+            in_use.fetch_update(SeqCst, SeqCst, |seen| (seen != NONE).then_some(COUNTING)).is_ok();
+        let (mut positions, mut found_any) = (Vec::new(), false);
+        for (_, published) in client.region.marks() {
+            found_any = true;
+            let position = Lsn(published & !SLOT_FLAGS);
+            if published & AT != 0 { positions.push(position) } else { floor = floor.min(position) }
+        }
+        if is_counting && !found_any {
+            let _ = in_use.compare_exchange(COUNTING, NONE, SeqCst, SeqCst);
+        }
+        positions.sort_unstable();
+        positions.dedup();
+        if let Some(&first_unlisted) = positions.get(MOST_LISTED) {
+            floor = floor.min(first_unlisted);
+            positions.truncate(MOST_LISTED);
+        }
+        self.publish(floor, &positions);
+        Ok(())
+    }
+
+    /// Writes the list. Its latch is held.
+    fn publish(self, floor: Lsn, positions: &[Lsn]) {
+        assert!(positions.len() <= MOST_LISTED && positions.is_sorted(), "the list cannot be searched");
+        assert!(floor <= self.wal.end(), "the floor is above a snapshot that is yet to come");
+        let list = self.list;
+        let sequence = list.sequence.load(Relaxed) | 1;
+        list.sequence.store(sequence, Relaxed);
+        // Pairs with the fence in `with_horizon`.
+        fence(Release);
+        list.floor.store(floor.0, Relaxed);
+        kill_point!("snapshot.listing");
+        list.count.store(positions.len() as u64, Relaxed);
+        for (listed, position) in list.positions.iter().zip(positions) {
+            listed.store(position.0, Relaxed);
+        }
+        list.refreshed_at.store(self.wal.end().0, Relaxed);
+        // Pairs with the acquire in `with_horizon`.
+        list.sequence.store(sequence + 1, Release);
+    }
+}
+
+/// The oldest snapshot that a live process holds. Dead holders of older ones are cleared away.
+pub fn oldest(region: &Region) -> Option<OldestSnapshot> {
+    let mut by_age: Vec<_> =
+        region.marks().map(|(index, published)| (Lsn(published & !SLOT_FLAGS), index)).collect();
+    by_age.sort_unstable();
+    for (position, index) in by_age {
+        if let Some(pid) = region.live_holder_of_mark(index) {
+            return Some(OldestSnapshot { pid, position });
+        }
+    }
+    None
+}

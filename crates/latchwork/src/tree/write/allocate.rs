@@ -1,0 +1,64 @@
+//! Finding free pages, and adding an allocation map when there are none.
+//!
+//! Rules:
+//! 1. A search validates nothing that it reads. `MiniTransaction::allocate` has the last word, under
+//!    the maps' latches.
+//! 2. Pages get their space in the file before they are used, so a full disk fails a write cleanly,
+//!    and never a write-back.
+//!
+//! It touches the maps, the allocation hints, and the file's space.
+
+use super::latch_plan::LatchPlan;
+use super::mtr::{FreeExtent, MiniTransaction, WriteContext};
+use crate::os::kill_point;
+use crate::pool::{Heat, PageId, PageView};
+use crate::tree::page::address::{Extent, MOST_MAPS, PageNo, map_id};
+use crate::tree::page::bitmap::{self, FirstFit, PAGES_PER_MAP};
+use crate::tree::page::kind::PageKind;
+use crate::tree::read::maps::{map_count, read_map};
+use crate::{Error, Result};
+
+/// About what `MOST_MAPS` maps cover.
+const MAX_FILE_SIZE: usize = 32 << 40;
+
+/// Room for an extent of `count` pages. `None` if the caller must try again.
+pub fn find_free(context: &WriteContext<'_>, count: u32) -> Result<Option<FreeExtent>> {
+    assert!(count > 0, "an extent of no pages is asked for");
+    let pages = context.pages;
+    let start = context.hints.search_start(count);
+    let maps = map_count(pages)?;
+    let mut first_fit = FirstFit::new(start.0, count);
+    for number in start.map()..maps {
+        let map = read_map(pages, number)?.view();
+        let Some(first) = first_fit.search(map, number * PAGES_PER_MAP as u32) else { continue };
+        let extent = Extent { first: PageNo(first), count };
+        context.hints.skip_to(start, extent);
+        let claimed_in = pages.era();
+        pages.claim(extent.ids())?;
+        kill_point!("tree.claimed");
+        return Ok(Some(FreeExtent { extent, claimed_in }));
+    }
+    add_map(context, maps)?;
+    Ok(None)
+}
+
+/// Adds a map after the first `maps`, unless another client does so first.
+fn add_map(context: &WriteContext<'_>, maps: u32) -> Result<()> {
+    let pages = context.pages;
+    if maps >= MOST_MAPS {
+        let detail = "the database is full; the limit is 32 TiB";
+        return Err(Error::limit(pages.client.region.path(), MAX_FILE_SIZE, detail.into()));
+    }
+    let id = map_id(maps);
+    pages.claim(id..PageId(id.0 + 1))?;
+    let mut plan = LatchPlan::default();
+    let first_map = plan.add(&read_map(pages, 0)?);
+    let new_map = plan.add_blank(pages, id, Heat::Warm)?;
+    let mut mtr = MiniTransaction::new(context);
+    if mtr.latch(&plan)? && bitmap::map_count(PageView::of(mtr.page(first_map))) == maps {
+        mtr.redo(first_map).set_map_count(maps + 1);
+        mtr.redo(new_map).empty_image(PageKind::Map);
+        mtr.commit()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! The pages that a mini-transaction will latch, each with the frame that it was found in.
+//!
+//! Rules:
+//! 1. A plan is made while no page is latched, since finding a frame may read from disk or evict.
+//! 2. It pins nothing. A page may leave its frame again, and latching then fails.
+//!
+//! It touches only the pool.
+
+use smallvec::SmallVec;
+
+use crate::Result;
+use crate::pool::{Frame, Glance, Heat, PageId, Pages};
+use crate::shm::HOLDS;
+use crate::tree::page::address::{Extent, MapBits};
+
+/// Names a page of a plan, in the mini-transaction that latches that plan.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct PageHandle(u8);
+
+const _: () = assert!(HOLDS <= u8::MAX as usize, "a handle can name every page that a client holds");
+
+impl PageHandle {
+    #[inline]
+    pub(super) fn new(index: usize) -> Self {
+        assert!(index < HOLDS, "a mini-transaction has more pages than a client can hold");
+        Self(index as u8)
+    }
+
+    #[inline]
+    pub(super) fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct PlannedPage<'a> {
+    pub id: PageId,
+    pub frame: Frame<'a>,
+    /// It will be overwritten whole, so it need not have been read.
+    pub is_blank: bool,
+}
+
+#[derive(Default)]
+pub struct LatchPlan<'a> {
+    pages: SmallVec<[PlannedPage<'a>; 4]>,
+}
+
+impl<'a> LatchPlan<'a> {
+    #[inline]
+    pub(super) fn pages(&self) -> &[PlannedPage<'a>] {
+        &self.pages
+    }
+
+    #[inline]
+    fn push(&mut self, page: PlannedPage<'a>) -> PageHandle {
+        let handle = PageHandle::new(self.pages.len());
+        self.pages.push(page);
+        handle
+    }
+
+    /// Adds the page of an optimistic read.
+    #[inline]
+    pub fn add(&mut self, read: &Glance<'a>) -> PageHandle {
+        self.push(PlannedPage { id: read.id, frame: read.frame, is_blank: false })
+    }
+
+    /// Adds a page that is about to be written for the first time, and finds it a frame.
+    pub fn add_blank(&mut self, pages: Pages<'a>, id: PageId, heat: Heat) -> Result<PageHandle> {
+        let frame = pages.latch_blank(id, heat)?.frame;
+        Ok(self.push(PlannedPage { id, frame, is_blank: true }))
+    }
+
+    /// Adds those of the allocation maps that cover `extent` which it lacks.
+    pub fn add_maps(&mut self, pages: Pages<'a>, extent: Extent) -> Result<()> {
+        for MapBits { map, .. } in extent.in_maps() {
+            if !self.pages.iter().any(|page| page.id == map) {
+                self.add(&pages.glance(map, Heat::Warm)?);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,12 @@
+//! Changing the tree. Every change is a mini-transaction ([`mtr`]), and each job here is a few plain
+//! functions that are handed a `WriteContext` to run theirs in.
+
+pub mod allocate;
+pub mod change;
+pub mod latch_plan;
+pub mod leaf;
+pub mod merge;
+pub mod mtr;
+pub mod prune;
+pub mod split;
+mod split_point;

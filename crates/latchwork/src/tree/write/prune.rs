@@ -1,0 +1,156 @@
+//! Pruning: removing from one leaf the versions that nobody can see.
+//!
+//! Rules:
+//! 1. A superseded version goes when no snapshot sees it.
+//! 2. A tombstone goes when it is as durable as was asked, older than every snapshot, and the last
+//!    version of its key.
+//! 3. An overflow value's pages are freed along with its cell.
+//! 4. If not all can go at once, the oldest go first, so that no version is bared under a tombstone.
+//!
+//! It touches one leaf and a few allocation maps, and reads and refreshes the snapshots' horizon.
+
+use arrayvec::ArrayVec;
+
+use super::latch_plan::{LatchPlan, PageHandle};
+use super::mtr::{MiniTransaction, WriteContext};
+use crate::Result;
+use crate::log::Lsn;
+use crate::os::kill_point;
+use crate::pool::Glance;
+use crate::shm::Client;
+use crate::tree::page::address::Extent;
+use crate::tree::page::cell::{Cell, NEWEST};
+use crate::tree::page::kind::PageKind;
+use crate::tree::page::node::{MAX_CELLS, StableNode};
+use crate::tree::state::snapshots::{Horizon, Snapshots};
+
+/// The most allocation maps that one pruning latches; any one value has at most four.
+const MOST_MAPS_HELD: usize = 4;
+/// When no more than one cell in so many can go, a fresher horizon is worth asking for.
+const POOR_YIELD: usize = 8;
+
+/// Of cells in a leaf, ascending.
+type Indexes = ArrayVec<u16, MAX_CELLS>;
+
+/// Removes what no snapshot sees from a page, if it is a leaf. False if there was nothing to remove.
+pub fn prune<'a>(context: &'a WriteContext<'a>, snapshots: Snapshots<'_>, page: &Glance<'a>) -> Result<bool> {
+    remove_versions(context, page, |leaf| dead_versions(leaf, snapshots, context.pages.client))
+}
+
+/// Removes the versions of an unfinished large commit from a page, if it is a leaf. False if there
+/// was nothing to remove.
+pub fn undo<'a>(context: &'a WriteContext<'a>, stamp: Lsn, page: &Glance<'a>) -> Result<bool> {
+    remove_versions(context, page, |leaf| {
+        let stamped = (0..leaf.count()).filter(|&index| leaf.cell(index).stamp == stamp);
+        Ok(stamped.map(|index| index as u16).collect())
+    })
+}
+
+/// Removes some or all of the cells that `choose` names. True means that another call may find more.
+fn remove_versions<'a>(
+    context: &'a WriteContext<'a>,
+    read: &Glance<'a>,
+    choose: impl Fn(StableNode<'_>) -> Result<Indexes>,
+) -> Result<bool> {
+    let mut plan = LatchPlan::default();
+    let page = plan.add(read);
+    loop {
+        let mut mtr = MiniTransaction::new(context);
+        if !mtr.latch(&plan)? {
+            return Ok(true);
+        }
+        let leaf = mtr.node(page);
+        if PageKind::of(leaf.view).is_none() || (leaf.is_leaf() && !leaf.has_only_known_cells()) {
+            return Err(mtr.unexpected(page));
+        }
+        let indexes = if leaf.is_leaf() { choose(leaf)? } else { Indexes::new() };
+        if indexes.is_empty() {
+            return Ok(false);
+        }
+        let removed = match free_overflow_values(&mut mtr, page, &indexes)? {
+            None => &indexes[..],
+            Some(Unmapped { extent, position }) => {
+                let maps_held = plan.pages().len() - 1;
+                if maps_held == 0 || maps_held + extent.in_maps().count() <= MOST_MAPS_HELD {
+                    drop(mtr);
+                    plan.add_maps(context.pages, extent)?;
+                    continue;
+                }
+                &indexes[position + 1..]
+            }
+        };
+        mtr.redo(page).remove(removed);
+        kill_point!("tree.pruning");
+        mtr.commit()?;
+        return Ok(true);
+    }
+}
+
+/// An overflow value whose maps are not held.
+struct Unmapped {
+    extent: Extent,
+    /// Of its cell, among those that are to go.
+    position: usize,
+}
+
+/// Frees the pages of the cells at `indexes`, from the last back by rule 4, as far as the maps are held.
+fn free_overflow_values(
+    mtr: &mut MiniTransaction<'_>,
+    page: PageHandle,
+    indexes: &[u16],
+) -> Result<Option<Unmapped>> {
+    for (position, &index) in indexes.iter().enumerate().rev() {
+        let leaf = mtr.node(page);
+        let cell = leaf.cell(index.into());
+        if !cell.meta.is_overflow() {
+            continue;
+        }
+        let extent = leaf.overflow(&cell).extent();
+        if !mtr.holds_maps_of(extent) {
+            return Ok(Some(Unmapped { extent, position }));
+        }
+        mtr.free(extent)?;
+    }
+    Ok(None)
+}
+
+fn dead_versions(leaf: StableNode<'_>, snapshots: Snapshots<'_>, client: Client<'_>) -> Result<Indexes> {
+    let look = || snapshots.with_horizon(client, |horizon| judge(leaf, horizon, snapshots.wal.durable()));
+    let verdict = look()?;
+    let is_poor = verdict.dead.len() <= leaf.count() / POOR_YIELD;
+    if is_poor && verdict.any_pinned && snapshots.refresh_horizon_if_due(client)? {
+        return Ok(look()?.dead);
+    }
+    Ok(verdict.dead)
+}
+
+struct Verdict {
+    /// The cells that nobody can see.
+    dead: Indexes,
+    /// Whether a superseded version or a tombstone had to stay, which a fresher horizon might let go.
+    any_pinned: bool,
+}
+
+/// Applies rules 1 and 2. `durable` is the log's durable end.
+fn judge(leaf: StableNode<'_>, horizon: &Horizon<'_>, durable: Lsn) -> Verdict {
+    let mut verdict = Verdict { dead: Indexes::new(), any_pinned: false };
+    let oldest = horizon.oldest();
+    for index in 0..leaf.count() {
+        let cell = leaf.cell(index);
+        let is_dead = match leaf.superseded_at(index) {
+            Some(until) => !horizon.sees(cell.stamp, until),
+            // No snapshot is older, so the older versions in this leaf go along with it.
+            None if cell.meta.is_tombstone() => {
+                cell.stamp <= oldest && cell.sync_needed() <= durable && !goes_on_in_next_leaf(leaf, &cell)
+            }
+            None => continue,
+        };
+        if is_dead { verdict.dead.push(index as u16) } else { verdict.any_pinned = true }
+    }
+    verdict
+}
+
+/// Whether older versions of the cell's key may lie past the upper fence.
+fn goes_on_in_next_leaf(leaf: StableNode<'_>, cell: &Cell) -> bool {
+    leaf.upper().is_some_and(|upper| upper.stamp != NEWEST && upper.key == leaf.key(cell))
+}
