@@ -191,9 +191,6 @@ impl Engine {
     }
 
     fn write_large(&self, large: &mut LargeCommit<'_>, writes: &[Write<'_>]) -> Result<()> {
-        // Undoing reads the log from the boundary, so a record must begin there. If every process
-        // died, holes on both sides of it would be salvaged as one.
-        self.tree.wal.wait_for_lanes(large.as_writer().client, large.boundary())?;
         let records = Cell::new(0u32);
         large.write(writes, &|end| {
             self.notice_growth(end);

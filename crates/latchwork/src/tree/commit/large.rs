@@ -86,18 +86,23 @@ impl<'a> Access<'a> {
         }
     }
 
+    /// Closes the gate, and waits until every record before the boundary is whole.
     pub fn close_gate(self) -> Result<LargeCommit<'a>> {
         let held = self.take_gate()?;
         self.tree.gate().begin_closing(self.client);
         kill_point!("large.closing");
         let boundary = self.tree.visible_end();
-        Ok(LargeCommit {
+        let large = LargeCommit {
             writer: self.as_gate_owner(stamp_after(boundary)),
             boundary,
             has_written: false,
             has_ended: false,
             _held: held,
-        })
+        };
+        // Undoing reads the log from the boundary, so a record must begin there. If every process
+        // died, holes on both sides of it would be salvaged as one. On failure, `large` opens the gate.
+        self.tree.wal.wait_for_lanes(self.client, boundary)?;
+        Ok(large)
     }
 
     /// Finishes the large commit at `boundary` if its end is logged, or else undoes it. Then opens
