@@ -35,6 +35,8 @@ mod models;
 mod os;
 pub mod pool;
 mod position;
+#[cfg(test)]
+mod seeds;
 mod shm;
 mod store;
 #[cfg(feature = "internal-testing")]

@@ -10,15 +10,16 @@
 //! 5. Whatever a page or a record holds, the result is data or an error. An assertion is only ever
 //!    about what this code itself computed.
 //!
-//! Each part uses only those before it, except that `handle` and `commit` use each other:
+//! Each module uses only those before it, except that `handle` calls into `commit` to close the gate
+//! or wait for it:
 //!
-//! | Part | Job |
+//! | Module | Job |
 //! |---|---|
 //! | [`page`] | The formats of pages |
 //! | [`redo`] | The formats of log records, and applying one to a page |
 //! | [`state`] | Shared memory: the gate, snapshots, and hints for allocation and vacuum |
 //! | [`read`] | Searches, lookups and cursors |
-//! | [`mod@write`] | Mini-transactions, and what is made of them: allocation, versions, pruning, splits, merges |
+//! | [`mod@write`] | Mini-transactions: allocation, new versions, pruning, splits and merges |
 //! | [`maintenance`] | Vacuum, checkpoints, recovery and checking |
 //! | [`handle`] | [`Tree`] and [`Access`], which hand each job what it needs |
 //! | [`commit`] | Small and large commits |

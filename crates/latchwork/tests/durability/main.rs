@@ -23,6 +23,7 @@ mod power_cuts;
 mod recovery_cost;
 mod structure;
 mod syncs;
+mod unknown_codes;
 
 /// A broken promise, as a value, since some tests break the library on purpose and expect one.
 type Verdict<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;

@@ -8,8 +8,8 @@ use crate::layout::{self, PAGE_HEADER, number, set_number};
 use crate::model;
 use crate::sample::path_of;
 
-const MAP: usize = 0;
-const ROOT: usize = 1;
+pub const MAP: usize = 0;
+pub const ROOT: usize = 1;
 // Offsets in a page: see `tree/page`.
 const LEVEL: usize = 1;
 const COUNT: usize = 2;
@@ -17,10 +17,10 @@ const SLOTS: usize = 40;
 const BITS: usize = 16;
 
 /// A data file with a root over leaves, and two values on overflow pages at the start of the first.
-struct Data(Vec<u8>);
+pub struct Data(Vec<u8>);
 
 impl Data {
-    fn page(&mut self, page: usize) -> &mut [u8] {
+    pub fn page(&mut self, page: usize) -> &mut [u8] {
         &mut self.0[layout::block_of(page)][PAGE_HEADER..]
     }
 
@@ -30,8 +30,15 @@ impl Data {
         (number(slot, 4, 2) + 10 + number(slot, 6, 2)) as usize
     }
 
+    /// Sets some bits in the meta word of a cell.
+    pub fn add_flags(&mut self, page: usize, index: usize, flags: u64) {
+        let at = number(self.page(page), SLOTS + 8 * index + 4, 2) as usize + 8;
+        let meta = number(self.page(page), at, 2);
+        set_number(self.page(page), at, 2, meta | flags);
+    }
+
     /// The page that a cell links to. Links leave the maps out of their count.
-    fn link(&mut self, page: usize, index: usize) -> usize {
+    pub fn link(&mut self, page: usize, index: usize) -> usize {
         let at = self.value_at(page, index);
         number(self.page(page), at, 4) as usize + 1
     }
@@ -41,16 +48,16 @@ impl Data {
         set_number(self.page(page), at, 4, to as u64 - 1);
     }
 
-    fn leaf(&mut self, index: usize) -> usize {
+    pub fn leaf(&mut self, index: usize) -> usize {
         self.link(ROOT, index)
     }
 
-    fn flip_allocation(&mut self, page: usize) {
+    pub fn flip_allocation(&mut self, page: usize) {
         self.page(MAP)[BITS + (page - 1) / 8] ^= 1 << ((page - 1) % 8);
     }
 }
 
-fn spoiled(spoil: fn(&mut Data)) -> Db {
+pub fn spoiled(spoil: impl FnOnce(&mut Data)) -> Db {
     let disk = SimulatedDisk::new(0);
     let db = model::open(&disk).unwrap();
     let table = db.table("t").unwrap();

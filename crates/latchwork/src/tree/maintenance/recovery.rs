@@ -30,7 +30,8 @@ pub fn redo_all(
         return Err(pages.cache.file().data().damaged(0, "redo would begin or end within a log record"));
     }
     if redo < log_end {
-        tracing::info!(path = %pages.client.region.path().display(), bytes = log_end - redo, "redoing the log");
+        let path = pages.client.region.path().display();
+        tracing::info!(%path, bytes = log_end - redo, "redoing the log");
     }
     let mut unfinished = None;
     wal.replay(redo, log_end, |end, bytes| {

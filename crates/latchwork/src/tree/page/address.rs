@@ -100,3 +100,6 @@ impl Extent {
         })
     }
 }
+
+#[cfg(test)]
+mod tests;

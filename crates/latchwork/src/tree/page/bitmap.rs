@@ -139,3 +139,6 @@ impl FirstFit {
         None
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -191,3 +191,6 @@ pub fn head_of(suffix: &[u8]) -> u32 {
 pub fn common_prefix(first: &[u8], second: &[u8]) -> usize {
     first.iter().zip(second).take_while(|(first, second)| first == second).count()
 }
+
+#[cfg(test)]
+mod tests;

@@ -258,3 +258,6 @@ impl<'p> NodeBuilder<'p> {
         Some(())
     }
 }
+
+#[cfg(test)]
+mod tests;

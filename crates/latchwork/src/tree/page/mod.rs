@@ -8,3 +8,5 @@ pub mod edit;
 pub mod kind;
 pub mod node;
 pub mod overflow;
+#[cfg(test)]
+pub mod sample;

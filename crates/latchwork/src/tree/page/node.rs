@@ -395,3 +395,6 @@ impl<'a> StableNode<'a> {
             && self.cells().map(|cell| cell.in_heap().len()).sum::<usize>() == self.used()
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -149,3 +149,6 @@ impl Section<'_> {
         Some(applied)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -154,3 +154,6 @@ fn judge(leaf: StableNode<'_>, horizon: &Horizon<'_>, durable: Lsn) -> Verdict {
 fn goes_on_in_next_leaf(leaf: StableNode<'_>, cell: &Cell) -> bool {
     leaf.upper().is_some_and(|upper| upper.stamp != NEWEST && upper.key == leaf.key(cell))
 }
+
+#[cfg(test)]
+mod tests;

@@ -268,3 +268,6 @@ impl NewPage {
         (self.fence_bytes + load.bytes).saturating_sub(saved)
     }
 }
+
+#[cfg(test)]
+mod tests;
