@@ -123,7 +123,9 @@ pub fn insert(page: &mut Page, index: usize, suffix: &[u8], body: CellBody<'_>) 
 pub fn replace(page: &mut Page, index: usize, body: CellBody<'_>) -> Option<()> {
     let node = StableNode::new(page);
     let old = node.cell(index);
-    if index >= node.count() || !old.meta.is_known() || !body.meta.is_known() {
+    // A damaged slot may point into the header, which must not be overwritten.
+    let is_cell = index < node.count() && old.in_heap().start >= node.slots_end();
+    if !is_cell || !old.meta.is_known() || !body.meta.is_known() {
         return None;
     }
     let Some(shrinks_by) = old.meta.value_len().checked_sub(body.value.len()) else {

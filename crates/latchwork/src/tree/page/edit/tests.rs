@@ -116,6 +116,14 @@ fn indexes_that_name_no_cell_are_refused() {
 }
 
 #[test]
+fn a_slot_that_points_into_the_header_is_refused() {
+    let version = Version::put(b"", 8, b"");
+    let mut page = leaf_of(std::slice::from_ref(&version));
+    write(&mut page, at::slot(0), Slot { head: 0, offset: 0, key_len: 0 }.to_word());
+    assert_eq!(replace(&mut page, 0, version.body()), None);
+}
+
+#[test]
 fn an_unknown_cell_is_neither_written_nor_removed_nor_copied() {
     let known = Version::put(b"a", 8, b"");
     let unknown = Version { meta: Meta(1 << 15), ..known.clone() };
