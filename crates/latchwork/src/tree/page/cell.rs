@@ -179,13 +179,11 @@ impl Cell {
 /// A key's first four bytes, padded with zeros, as a number that sorts as they do.
 #[inline]
 pub fn head_of(suffix: &[u8]) -> u32 {
-    u32::from_be_bytes(match *suffix {
-        [a, b, c, d, ..] => [a, b, c, d],
-        [a, b, c] => [a, b, c, 0],
-        [a, b] => [a, b, 0, 0],
-        [a] => [a, 0, 0, 0],
-        [] => [0; 4],
-    })
+    if let Some(&bytes) = suffix.first_chunk() {
+        return u32::from_be_bytes(bytes);
+    }
+    let byte = |index: usize| suffix.get(index).copied().unwrap_or(0);
+    u32::from_be_bytes([byte(0), byte(1), byte(2), 0])
 }
 
 pub fn common_prefix(first: &[u8], second: &[u8]) -> usize {

@@ -247,7 +247,7 @@ impl<'a> Node<'a> {
     }
 
     /// The cell at `index`, if there is one and it is a version of `key`.
-    #[inline]
+    #[inline(always)]
     pub fn version_of(self, key: &[u8], index: usize) -> Option<Cell> {
         let suffix = self.suffix_of(key);
         if index >= self.count() || self.head(index) != head_of(suffix) {

@@ -49,7 +49,7 @@ impl RedoBuilder {
     }
 
     /// The operations that follow are for `page`.
-    #[inline]
+    #[inline(always)]
     pub fn begin_section(&mut self, page: PageId) {
         self.put(u32::try_from(page.0).expect("a page's number fits a record")).number(0);
         self.ops_at = self.bytes.len();
@@ -79,7 +79,7 @@ impl RedoBuilder {
         self.put(code::IMAGE).number(front_len).number(back_len)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert_version(&mut self, index: usize, meta: Meta, suffix: &[u8], value: &[u8]) {
         assert_describes(meta, value);
         assert!(suffix.len() <= MAX_KEY, "a key is too long for a cell");
@@ -88,7 +88,7 @@ impl RedoBuilder {
         self.put(code::INSERT_VERSION).put(fields).append(suffix).append(value).end_op();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn replace_version(&mut self, index: usize, meta: Meta, value: &[u8]) {
         assert_describes(meta, value);
         self.put(code::REPLACE_VERSION).put([index as u16, meta.0]).append(value).end_op();

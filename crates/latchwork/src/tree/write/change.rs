@@ -98,7 +98,7 @@ pub struct LeafBatch<'s, 'w> {
 
 impl<'s, 'w> LeafBatch<'s, 'w> {
     /// Those of `writes`, from the first on, that belong in `leaf`; no more once they pass `size_limit`.
-    #[inline]
+    #[inline(always)]
     pub fn take(leaf: Node<'_>, writes: &'s [Write<'w>], size_limit: usize) -> Self {
         let (mut count, mut size) = (1, writes[0].size_in(leaf));
         while let Some(write) = writes.get(count)

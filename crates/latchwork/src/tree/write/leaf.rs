@@ -31,7 +31,7 @@ pub struct VersionWriter {
 
 impl VersionWriter {
     /// Adds as many of `writes` as fit to the leaf `page`, which covers them, and returns that count.
-    #[inline]
+    #[inline(always)]
     pub fn write_leaf(
         &mut self,
         mtr: &mut MiniTransaction<'_>,

@@ -97,7 +97,7 @@ pub struct MiniTransaction<'a> {
 }
 
 impl<'a> MiniTransaction<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn new(context: &'a WriteContext<'a>) -> Self {
         let buffer = BUFFER.try_with(Cell::take).unwrap_or_default();
         Self {
@@ -110,7 +110,7 @@ impl<'a> MiniTransaction<'a> {
     }
 
     /// Latches the pages of `plan`. False, with none held, if one has left its frame or stays busy.
-    #[inline]
+    #[inline(always)]
     pub fn latch(&mut self, plan: &LatchPlan<'a>) -> Result<bool> {
         let (pages, plan) = (self.context.pages, plan.pages());
         if plan.is_empty() {
@@ -173,7 +173,7 @@ impl<'a> MiniTransaction<'a> {
     }
 
     /// Whether a page is as it was at an optimistic read.
-    #[inline]
+    #[inline(always)]
     pub fn is_unchanged_since(&self, page: PageHandle, read: &Glance<'_>) -> bool {
         let latched = &self.held[page.index()].latched;
         latched.frame.is(read.frame) && latched.version() == read.version
@@ -185,7 +185,7 @@ impl<'a> MiniTransaction<'a> {
     }
 
     /// The record, open at the section of `page`. All of one page's operations must follow each other.
-    #[inline]
+    #[inline(always)]
     pub fn redo(&mut self, page: PageHandle) -> &mut RedoBuilder {
         if self.changed.last() != Some(&page) {
             assert!(!self.changed.contains(&page), "a record has two sections for one page");

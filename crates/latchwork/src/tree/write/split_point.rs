@@ -76,13 +76,15 @@ pub fn choose<'i>(
     let Lineup { items, incoming } = Lineup::of(node, incoming);
     let is_ascending = is_ascending(node, &items, incoming.clone());
     let (mut left, mut right) = (Half::default(), Half::of(&items));
+    let is_leaf = node.is_leaf();
+    let (left_edge, right_edge) = (Edge::of(node, Some(node.lower())), Edge::of(node, node.upper()));
     let mut best: Option<(Cost, SplitPoint<'i>)> = None;
     for cut in 1..items.len() {
         let (before, after) = (&items[cut - 1], &items[cut]);
         left.add(before);
         right.remove(before);
-        let is_within_key = node.is_leaf() && before.key == after.key;
-        let fence = if !node.is_leaf() {
+        let is_within_key = is_leaf && before.key == after.key;
+        let fence = if !is_leaf {
             // An inner page's new fence is that of a child which it has.
             if !after.is_stored {
                 continue;
@@ -98,9 +100,9 @@ pub fn choose<'i>(
         };
 
         // In an inner page, the fence takes the place of the key of the right half's first cell.
-        let dropped_key = if node.is_leaf() { 0 } else { after.key.len() };
-        let left_page = NewPage::between(node, Some(node.lower()), fence, 0);
-        let right_page = NewPage::between(node, node.upper(), fence, dropped_key);
+        let dropped_key = if is_leaf { 0 } else { after.key.len() };
+        let left_page = NewPage::between(&left_edge, fence, 0);
+        let right_page = NewPage::between(&right_edge, fence, dropped_key);
         if left_page.size(left.stored) > CAPACITY || right_page.size(right.stored) > CAPACITY {
             continue;
         }
@@ -234,30 +236,43 @@ impl Half {
     }
 }
 
+/// What one half takes from the old node, wherever that is split.
+struct Edge<'n> {
+    /// The key of the fence that it keeps, past the old prefix.
+    fence_suffix: &'n [u8],
+    /// That fence's whole key, and the old prefix, which the new fence's key begins with.
+    fence_bytes: usize,
+    /// An inner page's first cell has no key to shorten.
+    keyless_cells: usize,
+}
+
+impl<'n> Edge<'n> {
+    fn of(node: StableNode<'n>, fence: Option<VersionKey<'n>>) -> Self {
+        let key = fence.map(|fence| fence.key).unwrap_or_default();
+        Self {
+            fence_suffix: node.suffix_of(key),
+            fence_bytes: key.len() + node.prefix_len(),
+            keyless_cells: if node.is_leaf() { 0 } else { 1 },
+        }
+    }
+}
+
 /// The page that one half would get. Its fences are closer, so its prefix may be longer.
 struct NewPage {
     fence_bytes: usize,
     /// What each key loses to the longer prefix.
     prefix_gain: usize,
-    /// An inner page's first cell has no key to shorten.
     keyless_cells: usize,
     /// The length of the key that its first cell gives up.
     dropped_key: usize,
 }
 
 impl NewPage {
-    /// `outer` is the fence that it takes from `node`, with its whole key, and `fence` the new one.
-    fn between(
-        node: StableNode<'_>,
-        outer: Option<VersionKey<'_>>,
-        fence: VersionKey<'_>,
-        dropped_key: usize,
-    ) -> Self {
-        let outer_key = outer.map(|outer| outer.key).unwrap_or_default();
+    fn between(edge: &Edge<'_>, new_fence: VersionKey<'_>, dropped_key: usize) -> Self {
         Self {
-            fence_bytes: outer_key.len() + node.prefix_len() + fence.key.len(),
-            prefix_gain: common_prefix(node.suffix_of(outer_key), fence.key),
-            keyless_cells: if node.is_leaf() { 0 } else { 1 },
+            fence_bytes: edge.fence_bytes + new_fence.key.len(),
+            prefix_gain: common_prefix(edge.fence_suffix, new_fence.key),
+            keyless_cells: edge.keyless_cells,
             dropped_key,
         }
     }
