@@ -100,6 +100,15 @@ fn check_notices_keys_out_of_order() {
 }
 
 #[test]
+fn dropping_a_table_reports_keys_out_of_order() {
+    let db = spoiled(|data| {
+        let leaf = data.leaf(1);
+        data.page(leaf)[SLOTS + 16..SLOTS + 32].rotate_left(8);
+    });
+    assert!(matches!(db.drop_table("t"), Err(Error::Damaged { .. })));
+}
+
+#[test]
 fn check_notices_a_malformed_page() {
     expect("is malformed", |data| {
         let leaf = data.leaf(1);

@@ -24,6 +24,7 @@ use crate::tree::page::address::PageNo;
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::{CAPACITY, Node};
 use crate::tree::page::overflow::{self, BYTES_PER_PAGE};
+use crate::tree::read::fetch::unexpected_page;
 use crate::tree::read::search::{find_leaf, prefetch_leaf};
 use crate::tree::redo::builder::RedoBuilder;
 use crate::tree::redo::record::{RedoKind, RedoRecord};
@@ -174,9 +175,12 @@ impl<'a> LargeCommit<'a> {
         mut writes: &[Write<'_>],
         after_record: &dyn Fn(Lsn) -> Result<()>,
     ) -> Result<()> {
-        debug_assert!(are_in_key_order(writes));
-        self.has_written = true;
         let context = self.writer.context();
+        if let Some([_, misplaced]) = writes.windows(2).find(|pair| !are_in_key_order(pair)) {
+            // No assertion: the keys may come from a scan, and then it is the tree that is out of order.
+            return Err(unexpected_page(context.pages, find_leaf(context.pages, misplaced.target())?.id));
+        }
+        self.has_written = true;
         let mut tries = 0;
         while let Some(first) = writes.first() {
             tries += 1;
