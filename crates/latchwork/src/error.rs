@@ -32,7 +32,7 @@ pub enum Error {
     OutcomeUnknown { source: Box<Error> },
 
     /// The operating system refused `action` on `path`.
-    #[error("{}: cannot {action}: {source}", path.display())]
+    #[error("{}: cannot {action}: {source}{}", path.display(), remedy(source))]
     #[non_exhaustive]
     Io { path: PathBuf, action: &'static str, source: io::Error },
 
@@ -118,6 +118,23 @@ impl Error {
 
     pub(crate) fn is_io(&self, kind: io::ErrorKind) -> bool {
         matches!(self, Self::Io { source, .. } if source.kind() == kind)
+    }
+
+    /// Whether descriptors or memory ran out, which says nothing about the file.
+    pub(crate) fn is_shortage(&self) -> bool {
+        matches!(self, Self::Io { source, .. } if crate::os::machine::is_shortage(source))
+    }
+}
+
+/// What to do about a limit of the process, which the system's own words do not name.
+fn remedy(error: &io::Error) -> &'static str {
+    match error.raw_os_error() {
+        Some(libc::EFBIG) => "; raise the limit on the size of files (`ulimit -f`)",
+        Some(libc::EMFILE) => "; raise the limit on open files (`ulimit -n`)",
+        Some(libc::EACCES) => {
+            "; use a user who may write the directory, and if the process drops its privileges after opening a database, give it the option `owner`"
+        }
+        _ => "",
     }
 }
 

@@ -47,9 +47,12 @@ mod tree;
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use os::blocking::before_blocking;
-#[doc(hidden)]
-pub use store::identify_tasks;
 pub use store::{
     Blocked, CheckReport, Db, Durability, Iter, KeyRange, MAX_KEY_SIZE, MAX_TRANSACTION_SIZE, MAX_VALUE_SIZE,
     Options, Snapshot, SnapshotHolder, Stats, Table, TableSize, Transaction, Watcher,
+};
+#[doc(hidden)]
+pub use store::{
+    identify_tasks,
+    process::{pause_threads, resume_threads, sync_before_exit},
 };

@@ -63,5 +63,5 @@ pub fn pool_on(mut options: pool::Options, disk: Arc<dyn Disk>) -> pool::Options
 
 /// Takes a checkpoint now, and nothing else.
 pub fn checkpoint(db: &Db) -> Result<()> {
-    db.engine()?.checkpoint_now()
+    db.engine()?.upkeep.checkpoint_now()
 }

@@ -14,6 +14,8 @@ use std::path::Path;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{ALIGN, Buffer, File};
+use crate::error::Context;
+use crate::os::files;
 use crate::{Error, Result};
 
 pub const SECTOR: usize = 512;
@@ -76,8 +78,27 @@ pub trait Header: Sized + FromBytes + IntoBytes + Immutable {
 
     fn load(file: &File) -> Result<Self> {
         let mut buffer = Buffer::zeroed(ALIGN);
-        let count = file.read_at(&mut buffer, 0)?;
-        Self::decode(&buffer[..count], file.path())
+        read_again_if_damaged(|| {
+            let count = file.read_at(&mut buffer, 0)?;
+            Self::decode(&buffer[..count], file.path())
+        })
+    }
+
+    /// [`load`](Self::load), at any offset of a file that need not outlive a power cut.
+    fn read_at(file: &std::fs::File, offset: u64, path: &Path) -> Result<Self> {
+        let mut sector = [0; SECTOR];
+        read_again_if_damaged(|| {
+            let count = files::read_at(file, &mut sector, offset, 1).during("read", path)?;
+            Self::decode(&sector[..count], path)
+        })
+    }
+}
+
+/// One bad read proves no damage: another process may have been writing, or the fault may pass.
+pub fn read_again_if_damaged<T>(mut read: impl FnMut() -> Result<T>) -> Result<T> {
+    match read() {
+        Err(Error::Damaged { .. }) => read(),
+        other => other,
     }
 }
 

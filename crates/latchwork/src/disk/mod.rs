@@ -13,6 +13,7 @@ mod buffer;
 pub mod format;
 mod overlay;
 mod real;
+mod unchanged;
 
 use std::fmt;
 use std::io;
@@ -22,8 +23,10 @@ use std::sync::Arc;
 pub use buffer::{ALIGN, Buffer};
 pub use overlay::Overlay;
 pub use real::RealDisk;
+pub use unchanged::{Sentinel, Unchanged};
 
 use crate::error::Context;
+use crate::os::directory::OpenDirectory;
 use crate::{Error, Result};
 
 /// A filesystem.
@@ -43,6 +46,10 @@ pub trait Disk: Send + Sync {
     /// Makes a directory's names durable.
     #[track_caller]
     fn sync_dir(&self, directory: &Path) -> io::Result<()>;
+    /// The space that a file takes.
+    fn disk_use(&self, path: &Path) -> io::Result<u64> {
+        self.open(path, false)?.disk_use()
+    }
     /// The identity of a new database. It decides the order of tables, so a seeded disk seeds it.
     fn new_identity(&self) -> u64 {
         crate::os::random()
@@ -53,6 +60,10 @@ pub trait Disk: Send + Sync {
 pub trait RawFile: Send + Sync {
     /// Fills `buffer`, or as much as the file holds, and returns the count.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
+    /// A quicker `read_at`, which may read another file if the program has closed our descriptor.
+    fn read_unproven_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        self.read_at(buffer, offset)
+    }
     /// Writes all of `bytes`.
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
     /// Makes the contents and the length durable; with `metadata`, the times too.
@@ -86,7 +97,12 @@ impl fmt::Debug for Files {
 
 impl Files {
     pub fn real() -> Self {
-        Self(Arc::new(RealDisk { writable: true }))
+        Self::real_in(&Arc::<OpenDirectory>::default())
+    }
+
+    /// The real disk, on which the files of `directory` are reached through it.
+    pub fn real_in(directory: &Arc<OpenDirectory>) -> Self {
+        Self(Arc::new(RealDisk::writable(Arc::clone(directory))))
     }
 
     pub fn open(&self, path: &Path, direct: bool) -> Result<File> {
@@ -148,6 +164,14 @@ impl Files {
         }
     }
 
+    /// The space that a file takes: none, if it is missing.
+    pub fn disk_use(&self, path: &Path) -> Result<u64> {
+        match self.0.disk_use(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
+            other => other.during("measure", path),
+        }
+    }
+
     pub fn list(&self, directory: &Path) -> Result<Vec<String>> {
         self.0.list(directory).during("list", directory)
     }
@@ -186,6 +210,11 @@ impl File {
 
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
         self.raw.read_at(buffer, offset).during("read", &self.path)
+    }
+
+    /// See [`RawFile::read_unproven_at`].
+    pub fn read_unproven_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        self.raw.read_unproven_at(buffer, offset).during("read", &self.path)
     }
 
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {

@@ -1,69 +1,99 @@
 //! The real disk.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::Arc;
 
-use rustix::fs::{AtFlags, CWD, OFlags, RenameFlags, StatxFlags};
+use rustix::fs::{AtFlags, OFlags, RenameFlags, StatxFlags};
+use rustix::io::Errno;
 
 use super::{ALIGN, Disk, RawFile};
-use crate::os::blocking;
-use crate::os::files::{self, Readers};
+use crate::os::descriptor::Descriptor;
+use crate::os::directory::{OpenDirectory, Readers};
+use crate::os::{blocking, files};
+
+/// The unit of `st_blocks`.
+const STAT_BLOCK: u64 = 512;
 
 pub struct RealDisk {
-    /// Whether files that exist are opened for writing too.
-    pub writable: bool,
+    /// Files in it are reached through it, and all others by their paths.
+    directory: Arc<OpenDirectory>,
+    /// How files that exist are opened.
+    access: OFlags,
 }
 
 struct RealFile {
-    file: File,
+    descriptor: Descriptor,
     block_size: usize,
+}
+
+impl RealDisk {
+    pub fn writable(directory: Arc<OpenDirectory>) -> Self {
+        Self { directory, access: OFlags::RDWR }
+    }
+
+    pub fn read_only(directory: Arc<OpenDirectory>) -> Self {
+        Self { directory, access: OFlags::RDONLY }
+    }
 }
 
 impl Disk for RealDisk {
     fn open(&self, path: &Path, direct: bool) -> io::Result<Box<dyn RawFile>> {
-        blocking::announce();
-        let file = OpenOptions::new().read(true).write(self.writable).open(path)?;
-        let block_size = direct.then(|| make_direct(&file)).flatten().unwrap_or(1);
-        Ok(Box::new(RealFile { file, block_size }))
+        // Opening a pipe that has a file's name would otherwise wait for its writer.
+        let descriptor = self.directory.open_file(path, self.access | OFlags::NONBLOCK)?;
+        let block_size = if direct { make_direct(descriptor.get()?) } else { None };
+        Ok(Box::new(RealFile { descriptor, block_size: block_size.unwrap_or(1) }))
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn RawFile>> {
-        blocking::announce();
-        // If the old file stays, creating the new one fails and says why.
-        let _ = fs::remove_file(path);
-        let file = files::create_like(path, files::parent(path), Readers::OfDirectory)?;
-        Ok(Box::new(RealFile { file, block_size: 1 }))
+        match self.remove(path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+        let descriptor = self.directory.create_file(path, Readers::OfDirectory)?;
+        Ok(Box::new(RealFile { descriptor, block_size: 1 }))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         blocking::announce();
-        match rustix::fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
-            // The filesystem lacks the flag.
-            Err(rustix::io::Errno::INVAL) if to.symlink_metadata().is_err() => fs::rename(from, to),
+        let ((from_in, from), (to_in, to)) = (self.directory.resolve(from)?, self.directory.resolve(to)?);
+        match rustix::fs::renameat_with(from_in, from, to_in, to, RenameFlags::NOREPLACE) {
+            // The filesystem or the kernel lacks the flag.
+            Err(Errno::INVAL | Errno::NOSYS) => {
+                match rustix::fs::statat(to_in, to, AtFlags::SYMLINK_NOFOLLOW) {
+                    Err(Errno::NOENT) => Ok(rustix::fs::renameat(from_in, from, to_in, to)?),
+                    Err(error) => Err(error.into()),
+                    Ok(_) => Err(Errno::EXIST.into()),
+                }
+            }
             other => Ok(other?),
         }
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
         blocking::announce();
-        fs::remove_file(path)
+        self.directory.remove_file(path)
     }
 
     fn create_dir(&self, path: &Path) -> io::Result<()> {
         blocking::announce();
-        fs::create_dir(path)
+        std::fs::create_dir(path)
     }
 
     fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
-        blocking::announce();
-        fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+        Ok(self.directory.list(directory)?.iter().map(|name| name.to_string_lossy().into()).collect())
     }
 
     fn sync_dir(&self, directory: &Path) -> io::Result<()> {
         blocking::announce();
-        File::open(directory)?.sync_all()
+        self.directory.sync(directory)
+    }
+
+    fn disk_use(&self, path: &Path) -> io::Result<u64> {
+        let (directory, name) = self.directory.resolve(path)?;
+        Ok(rustix::fs::statat(directory, name, AtFlags::empty())?.st_blocks as u64 * STAT_BLOCK)
     }
 }
 
@@ -75,48 +105,48 @@ fn make_direct(file: &File) -> Option<usize> {
     (usable && rustix::fs::fcntl_setfl(file, OFlags::DIRECT).is_ok()).then_some(block_size)
 }
 
+impl RealFile {
+    fn file(&self) -> io::Result<&File> {
+        blocking::announce();
+        self.descriptor.get()
+    }
+}
+
 impl RawFile for RealFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        files::read_at(self.file()?, buffer, offset, self.block_size)
+    }
+
+    fn read_unproven_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         blocking::announce();
-        let mut filled = 0;
-        // A direct read that ends inside a block has met the end of the file.
-        while filled < buffer.len() && filled.is_multiple_of(self.block_size) {
-            match self.file.read_at(&mut buffer[filled..], offset + filled as u64) {
-                Ok(0) => break,
-                Ok(count) => filled += count,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(filled)
+        files::read_at(self.descriptor.get_unproven(), buffer, offset, self.block_size)
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        blocking::announce();
-        self.file.write_all_at(bytes, offset)
+        files::write_at(self.file()?, bytes, offset)
     }
 
     fn sync(&self, metadata: bool) -> io::Result<()> {
-        blocking::announce();
-        if metadata { self.file.sync_all() } else { self.file.sync_data() }
+        if metadata { self.file()?.sync_all() } else { self.file()?.sync_data() }?;
+        // Another thread may have closed the descriptor between our look and the call.
+        self.file().map(drop)
     }
 
     fn size(&self) -> io::Result<u64> {
-        Ok(self.file.metadata()?.len())
+        Ok(self.descriptor.get()?.metadata()?.len())
     }
 
     fn allocate(&self, offset: u64, len: u64) -> io::Result<()> {
-        blocking::announce();
-        files::allocate(&self.file, offset, len)
+        // A filesystem that cannot finds space as it writes, and a full disk is an error then.
+        files::allocate(self.file()?, offset, len).map(drop)
     }
 
     fn punch(&self, offset: u64, len: u64) -> io::Result<()> {
-        blocking::announce();
-        files::punch(&self.file, offset, len)
+        files::punch(self.file()?, offset, len).map(drop)
     }
 
     fn disk_use(&self) -> io::Result<u64> {
-        Ok(self.file.metadata()?.blocks() * 512)
+        Ok(self.descriptor.get()?.metadata()?.blocks() * STAT_BLOCK)
     }
 
     fn block_size(&self) -> usize {

@@ -14,7 +14,10 @@ use super::guarded::{Cell, Latch, Plain};
 use crate::disk::format::checksum;
 use crate::error::Context;
 use crate::os::fork::PerProcess;
-use crate::shm::{Bytes, DEFAULT_MAX_CLIENTS, Door, GROUPS, Home, Patience, Region, RingNote, Shape};
+use crate::shm::{
+    Bytes, Contents, DEFAULT_MAX_CLIENTS, GROUPS, Layout, OpenLock, Patience, Place, Region, SalvageNote,
+    Shape, Sharing,
+};
 use crate::{Error, Result};
 
 /// A slot names a latch by its offset, in 30 bits of 16 bytes each.
@@ -48,37 +51,55 @@ impl Source {
     /// Attaches a forked child, which must never be given other latches than its parent's.
     #[cold]
     fn attach_again(&self, inherited: &Attachment) -> Result<Attachment> {
-        let attachment =
-            self.path.exists().then(|| attach(&self.path, self.shape, self.stride)).transpose()?;
+        let exists = self.path.try_exists().during("open", &self.path)?;
+        let attachment = exists.then(|| attach(&self.path, self.shape, self.stride)).transpose()?;
         attachment.filter(|attachment| attachment.region.is_same_as(&inherited.region)).ok_or_else(|| {
             Error::refused(&self.path, "was removed or replaced while open; close it and open it again")
         })
     }
 }
 
+struct Cells {
+    shape: Shape,
+    len: usize,
+}
+
+impl Contents for Cells {
+    type Placement = Place<Bytes>;
+
+    fn max_clients(&self) -> usize {
+        self.shape.max_clients as usize
+    }
+
+    fn sizes(&self, _budget: u64) -> [u64; 3] {
+        self.shape.sizes
+    }
+
+    fn lay_out(&self, layout: &mut Layout, _sizes: [u64; 3]) -> (Place<Bytes>, SalvageNote) {
+        (layout.bytes(self.len, self.len, 4096), SalvageNote::default())
+    }
+}
+
 fn attach(path: &Path, shape: Shape, stride: usize) -> Result<Attachment> {
-    let door = Door::open(path, Home::File(path.into()), super::settings(Patience::default(), false))?;
+    let open_lock =
+        OpenLock::take(path, Sharing::InFile(path.into()), super::settings(Patience::default(), false))?;
     if let Some(Shape { sizes: [size, count, _], .. }) =
-        door.shape().filter(|found| found.sizes != shape.sizes)
+        open_lock.shape().filter(|found| found.sizes != shape.sizes)
     {
         let reason = format!(
             "holds {count} latches around {size} bytes each, in its own groups; open it with the type, length and groups that made it"
         );
         return Err(Error::refused(path, reason));
     }
-    let (first, len) = (door.is_first(), shape.sizes[1] as usize * stride);
-    door.enter(
-        shape,
-        |layout, _| (layout.bytes(len, len, 4096), RingNote::default()),
-        |region, cells| {
-            let cells = cells.within(region.mapping());
-            for offset in (0..len).step_by(stride).filter(|_| first) {
-                // SAFETY: each cell begins with a latch, which is valid for any bytes.
-                unsafe { &*cells.at(offset, stride).cast::<super::RawLatch>() }.scrub();
-            }
-            Ok(Attachment { region: Arc::clone(region), cells })
-        },
-    )
+    let (first, len) = (open_lock.is_first(), shape.sizes[1] as usize * stride);
+    open_lock.enter(&Cells { shape, len }, |region, cells| {
+        let cells = cells.within(region.mapping());
+        for offset in (0..len).step_by(stride).filter(|_| first) {
+            // SAFETY: each cell begins with a latch, which is valid for any bytes.
+            unsafe { &*cells.at(offset, stride).cast::<super::RawLatch>() }.scrub();
+        }
+        Ok(Attachment { region: Arc::clone(region), cells })
+    })
 }
 
 /// Latches in a file, each around its own `T`. It dereferences to a slice of [`Latch`].

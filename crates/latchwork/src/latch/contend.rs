@@ -174,7 +174,7 @@ impl RawLatch {
 
     /// Whether a millisecond has passed since the last reservation. The list lock is held.
     fn may_reserve(&self) -> bool {
-        let millisecond = (sync::now() / MILLISECOND) as u16;
+        let millisecond = (sync::shared_now() / MILLISECOND) as u16;
         self.reserved_at.swap(millisecond, Relaxed) != millisecond
     }
 

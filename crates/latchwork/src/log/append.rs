@@ -155,7 +155,12 @@ impl Wal {
     #[inline]
     fn is_in_doubt(&self, durable: Lsn) -> bool {
         // Pairs with the store in `lead`.
-        self.state.marks.failed.load(Acquire) > durable.0
+        self.state.marks.failed.load(Acquire).max(self.failed_here.load(Relaxed)) > durable.0
+    }
+
+    /// Whether the log is unsynced because this process, in particular, could not write it.
+    pub fn is_unwritable_here(&self) -> bool {
+        self.failed_here.load(Relaxed) > self.durable().0
     }
 
     /// Writes again what a failed group left in doubt, as an append would.

@@ -7,6 +7,8 @@
 //! 3. A follower holds nothing. It sleeps on its group's bell, and the leader rings that for all,
 //!    and the next group's for one, who leads.
 //! 4. Appenders never wait in a lane, so the leader may wait for lanes under the write latch.
+//! 5. A leader that fails for a reason of its own process fails alone: a follower leads in its place.
+//! 6. A group is durable only if, after its sync, the files are still in place.
 
 use std::io;
 use std::sync::PoisonError;
@@ -18,7 +20,6 @@ use super::wal::{IDLE, LANE, SYNC, Wal};
 use crate::disk::Buffer;
 use crate::latch::{Guard, Mode};
 use crate::os::kill_point;
-use crate::os::sync::{MILLISECOND, coarse_now};
 use crate::shm::{Bell, Client, Wait};
 use crate::{Error, Result};
 
@@ -102,14 +103,13 @@ impl Wal {
         leadership.target.store(target.0, SeqCst);
         kill_point!("log.leading");
         let result = self.wait_for_lanes(client, target).and_then(|()| {
-            self.check_home(client, target).and_then(|()| self.write_out(self.durable(), target)).inspect_err(
-                |error| {
-                    let number =
-                        if let Error::Io { source, .. } = error { source.raw_os_error() } else { None };
-                    marks.failure.store(number.unwrap_or(libc::ESTALE) as u64, Relaxed);
-                    marks.failed.store(target.0, Release);
-                },
-            )
+            let written = client.region.expect_lease().and_then(|()| self.write_out(self.durable(), target));
+            // Files that are gone are the cause of whatever else failed.
+            client
+                .region
+                .expect_files_in_place()
+                .and(written)
+                .inspect_err(|error| self.note_failure(target, error))
         });
         if result.is_ok() {
             kill_point!("log.synced");
@@ -147,19 +147,20 @@ impl Wal {
         Ok(())
     }
 
-    /// Commits must not go on vanishing into files that no longer have a name, nor ever go to
-    /// those that have taken it.
-    fn check_home(&self, client: Client<'_>, target: Lsn) -> Result<()> {
-        // Relaxed: the write latch orders it.
-        let checked_at = &self.state.leadership.home_checked_at;
-        let time = coarse_now();
-        if time.wrapping_sub(checked_at.load(Relaxed)) > 200 * MILLISECOND
-            || self.segments.must_open(self.durable()..target)
-        {
-            client.region.check_home()?;
-            checked_at.store(time, Relaxed);
+    fn note_failure(&self, target: Lsn, error: &Error) {
+        let number = if let Error::Io { source, .. } = error { source.raw_os_error() } else { None };
+        // With no number, it is not the disk that failed.
+        let is_of_process =
+            matches!(number, None | Some(libc::EACCES | libc::EPERM | libc::EROFS | libc::EFBIG))
+                || error.is_shortage();
+        match number {
+            Some(number) if !is_of_process => {
+                self.state.marks.failure.store(number as u64, Relaxed);
+                // Pairs with the acquires in `join_group` and `is_in_doubt`.
+                self.state.marks.failed.store(target.0, Release);
+            }
+            _ => self.failed_here.store(target.0, Relaxed),
         }
-        Ok(())
     }
 
     fn write_out(&self, from: Lsn, to: Lsn) -> Result<()> {

@@ -10,8 +10,12 @@ use super::scan::Scan;
 use super::{Directory, Lsn, Options, Reader, Survey, SyncMethod, Wal, WalPlace};
 use crate::disk::Files;
 use crate::error::Context;
+use crate::os::directory::OpenDirectory;
 use crate::os::fork::PerProcess;
-use crate::shm::{Client, DEFAULT_MAX_CLIENTS, Door, Home, Patience, Region, Shape};
+use crate::shm::{
+    self, Client, Contents, DEFAULT_MAX_CLIENTS, Layout, OpenLock, Patience, Region, SalvageNote, Sharing,
+    Site, WorthSaving,
+};
 use crate::{Error, Result, latch, os};
 
 /// The longest record: 1 GiB.
@@ -29,6 +33,28 @@ pub(super) struct Attachment {
     options: Options,
 }
 
+impl Contents for Options {
+    type Placement = (WalPlace, SyncMethod);
+    const WORTH_SAVING: Option<WorthSaving> = Some(super::worth_saving);
+
+    fn max_clients(&self) -> usize {
+        DEFAULT_MAX_CLIENTS
+    }
+
+    fn sizes(&self, _budget: u64) -> [u64; 3] {
+        [self.ring_size, self.sync_method as u64, 0]
+    }
+
+    fn lay_out(
+        &self,
+        layout: &mut Layout,
+        [ring_size, method, _]: [u64; 3],
+    ) -> (Self::Placement, SalvageNote) {
+        let (place, note) = WalPlace::lay_out(layout, ring_size as usize);
+        ((place, METHODS[method as usize % METHODS.len()]), note)
+    }
+}
+
 impl Attachment {
     fn open(path: &Path, options: &Options) -> Result<Self> {
         let files = options.disk.clone().unwrap_or_else(Files::real);
@@ -42,45 +68,46 @@ impl Attachment {
             .map_err(|error| if error.is_io(ErrorKind::NotADirectory) { not_a_log() } else { error })?;
         let has = |names: &[String], wanted: &str| names.iter().any(|name| name == wanted);
         let ours = |name: &String| {
-            matches!(name.as_str(), Directory::CONTROL | Directory::DRAFT | "lost+found")
-                || name.starts_with("log.lock")
-                || name.len() == 20 && name.starts_with("log.0")
+            Directory::is_log_file(name) || name.starts_with("log.lock") || name == "lost+found"
         };
         // A database has a log too, which only the database may write.
         if !has(&names, "log.lock") && !names.iter().all(ours) {
             return Err(not_a_log());
         }
 
-        let home = match options.disk {
-            Some(_) => Home::Private { lock: None },
-            None => Home::named(path.join("log.lock"), Some(path.clone()), false),
+        let (files, sharing) = match options.disk {
+            Some(_) => (files, Sharing::Private),
+            None => {
+                let directory = Arc::new(OpenDirectory::open(&path).during("open", &path)?);
+                let (files, lock) = (Files::real_in(&directory), path.join("log.lock"));
+                (
+                    files,
+                    Sharing::Named(Site { directory, lock, owns_directory: true, is_region_beside: false }),
+                )
+            }
         };
         let patience = Patience { timeout: options.timeout, interrupt: None };
-        let door = Door::open(&path, home, latch::settings(patience, true))?;
+        let open_lock = OpenLock::take(&path, sharing, latch::settings(patience, true))?;
         let directory = Directory { files: files.clone(), path: path.clone() };
-        let survey = door.is_first().then(|| {
+        let survey = open_lock.is_first().then(|| {
             if !has(&files.list(&path)?, Directory::CONTROL) && directory.list()?.is_empty() {
                 files.sync_name(&path)?;
                 directory.create(os::random(), options.segment_size)?;
             }
-            Survey::take(directory.clone(), options.sync_method, door.remains())
+            Survey::take(directory.clone(), options.sync_method, Some(&open_lock))
         });
         let survey = survey.transpose()?;
-        let sizes = [options.ring_size, options.sync_method as u64, 0];
-        door.enter(
-            Shape { max_clients: DEFAULT_MAX_CLIENTS as u64, sizes },
-            |layout, shape| {
-                let (place, note) = WalPlace::lay_out(layout, shape.sizes[0] as usize);
-                ((place, METHODS[shape.sizes[1] as usize % METHODS.len()]), note)
-            },
-            |region, (place, method)| {
-                let wal = match survey {
-                    Some(survey) => survey.recover(region, &place)?,
-                    None => Wal::attach(region, &place, directory, method),
-                };
-                Ok(Self { region: Arc::clone(region), wal, options: options.clone() })
-            },
-        )
+        open_lock.enter(options, |region, (place, method)| {
+            let wal = match survey {
+                Some(survey) => survey.recover(region, &place)?,
+                None => Wal::attach(region, &place, directory, method),
+            };
+            if options.disk.is_none() && os::may_drop_privileges() {
+                // If this fails, the append that needs the files will say so.
+                let _ = region.with_spare_client(|client| wal.hold_files_open(client));
+            }
+            Ok(Self { region: Arc::clone(region), wal, options: options.clone() })
+        })
     }
 
     fn close(&self) -> Result<()> {
@@ -89,7 +116,7 @@ impl Attachment {
             return Ok(());
         }
         let synced = region.with_spare_client(|client| wal.flush(client, wal.end()));
-        synced.and(region.leave(|| region.with_spare_client(|client| wal.close(client))))
+        synced.and(shm::leave::<Options>(region, || region.with_spare_client(|client| wal.close(client))))
     }
 }
 

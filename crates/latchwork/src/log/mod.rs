@@ -26,6 +26,7 @@ mod reader;
 mod record;
 mod recover;
 mod ring;
+mod salvage;
 mod scan;
 mod segments;
 mod space;
@@ -36,6 +37,7 @@ pub use handle::{Log, MAX_RECORD_SIZE};
 pub use options::{Options, SyncMethod};
 pub use reader::Reader;
 pub(crate) use recover::Survey;
+pub(crate) use salvage::worth_saving;
 pub(crate) use segments::Directory;
 pub(crate) use wal::{LANE, SPACE, SYNC, Wal, WalPlace};
 

@@ -4,20 +4,19 @@
 //! 1. A torn tail is cut. A break below a position that a later record proves was synced is damage.
 //! 2. What is not proved synced is written again, since it may be in the page cache alone.
 //! 3. A new epoch is durable before anything is appended, so what was cut can never return.
+//! 4. No byte is cut, or written back unchecked, on the strength of one read.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use zerocopy::IntoBytes;
-
-use super::record::{self, ALIGNMENT, HEADER, Header, Kind, Seal};
+use super::record::{ALIGNMENT, Kind, Seal};
 use super::scan::Window;
 use super::segments::{Control, Directory, Segments};
 use super::wal::{Wal, WalPlace};
-use super::{Lsn, SyncMethod};
+use super::{Lsn, SyncMethod, salvage};
 use crate::disk::{ALIGN, Buffer};
 use crate::os::{self, kill_point};
-use crate::shm::{Region, Remains};
+use crate::shm::{OpenLock, Region};
 use crate::{Error, Result};
 
 const NO_LIMIT: Lsn = Lsn(1 << 63);
@@ -37,8 +36,9 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// Finds the end of the log in `directory`. `remains` is the ring that its last users left.
-    pub fn take(directory: Directory, method: SyncMethod, remains: Option<Remains>) -> Result<Self> {
+    /// Finds the end of the log in `directory`. With `open_lock`, that includes what its last
+    /// users left in their ring.
+    pub fn take(directory: Directory, method: SyncMethod, open_lock: Option<&OpenLock>) -> Result<Self> {
         let control = directory.read_control()?;
         let segments = Segments::new(directory, control.identity, control.segment_size, method);
         let (synced, window) = (Lsn(control.synced), Window::default());
@@ -47,7 +47,7 @@ impl Survey {
         if control.closed == 0 {
             survey.segments.expect_room(synced..Lsn(control.prepared))?;
             survey.find_end()?;
-            remains.into_iter().for_each(|remains| survey.salvage(remains));
+            open_lock.map(|open_lock| survey.salvage(open_lock)).transpose()?;
         }
         survey.expect_no_later_epoch()?;
         Ok(survey)
@@ -69,8 +69,21 @@ impl Survey {
         Seal { identity: self.control.identity, epoch: self.control.epoch }
     }
 
-    /// Follows the records to the first break, then looks past it for proof that it is damage.
+    /// Reads on from the first break until a second reading breaks at the same place.
     fn find_end(&mut self) -> Result<()> {
+        let mut last_break = None;
+        loop {
+            match self.follow_records() {
+                Ok(()) | Err(Error::Damaged { .. }) if last_break != Some(self.intact) => {
+                    last_break = Some(self.intact)
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Follows the records to the first break, then looks past it for proof that it is damage.
+    fn follow_records(&mut self) -> Result<()> {
         let (segments, seal) = (&self.segments, self.seal());
         let reach = self.control.ring_size;
         let mut window = Window::default();
@@ -127,41 +140,43 @@ impl Survey {
         Ok(())
     }
 
-    /// Takes what the ring holds past the files' end, if the ring is of these files as they are.
-    fn salvage(&mut self, Remains { epoch, start, mut bytes }: Remains) {
-        let (start, seal) = (Lsn(start), self.seal());
-        let continues =
-            (start..start + bytes.len()).contains(&self.intact) && bytes.len().is_multiple_of(ALIGNMENT);
-        if epoch != u64::from(seal.epoch) || !continues {
-            return;
+    /// Takes what an abandoned ring holds past the files' end.
+    fn salvage(&mut self, open_lock: &OpenLock) -> Result<()> {
+        if let Some(tail) =
+            open_lock.salvage(|region| salvage::tail_after(region, self.intact, self.seal()))?
+        {
+            self.salvaged = tail;
+            self.control.chains_end = self.end().0;
         }
-        bytes.drain(..(self.intact - start) as usize);
-        let holes = record::holes(&bytes, self.intact, seal);
-        for hole in &holes {
-            bytes[(hole.start - self.intact) as usize..][..HEADER]
-                .copy_from_slice(Header::padding(seal, hole).as_bytes());
+        Ok(())
+    }
+
+    /// The files' bytes from `from` to their end, as two readings in a row have them.
+    fn read_tail(&self, from: Lsn) -> Result<Vec<u8>> {
+        const MOST_READINGS: usize = 4;
+        let (len, mut last) = ((self.intact - from) as usize, None);
+        for _ in 0..MOST_READINGS {
+            let bytes = Window::default().bytes(&self.segments, from, len, self.intact)?.to_vec();
+            if last.as_ref() != Some(&bytes) {
+                last = Some(bytes);
+            } else if bytes.len() < len {
+                return Err(self
+                    .segments
+                    .damaged(from + bytes.len(), "the file is missing, or ends too soon"));
+            } else {
+                return Ok(bytes);
+            }
         }
-        // Padding at the end says nothing. A ring that is garbage is all such padding.
-        let mut end = self.intact + bytes.len();
-        for hole in holes.iter().rev() {
-            end = if hole.end == end { hole.start } else { break };
-        }
-        bytes.truncate((end - self.intact) as usize);
-        self.salvaged = bytes;
-        self.control.chains_end = end.0;
+        Err(self.segments.damaged(from, "it reads differently each time"))
     }
 
     /// Makes the log durable as it was found, and starts it in a new region.
-    pub fn recover(mut self, region: &Arc<Region>, place: &WalPlace) -> Result<Wal> {
+    pub fn recover(self, region: &Arc<Region>, place: &WalPlace) -> Result<Wal> {
         let (segments, end) = (&self.segments, self.end());
         let from = self.proved.align_down(ALIGN);
         let on_disk = (self.intact - from) as usize;
         let mut tail = Buffer::zeroed(((end - from) as usize).next_multiple_of(ALIGN));
-        let read = self.window.bytes(segments, from, on_disk, self.intact)?;
-        if read.len() < on_disk {
-            return Err(segments.damaged(from + read.len(), "the file is missing, or ends too soon"));
-        }
-        tail[..on_disk].copy_from_slice(read);
+        tail[..on_disk].copy_from_slice(&self.read_tail(from)?);
         tail[on_disk..][..self.salvaged.len()].copy_from_slice(&self.salvaged);
         if end > self.proved {
             tracing::info!(path = %region.path().display(), end = end.0, salvaged = self.salvaged.len(), "recovering the log");
@@ -175,7 +190,7 @@ impl Survey {
         // Zero is left out: it is what unused space holds.
         let epoch = std::iter::repeat_with(|| os::random() as u32)
             .find(|&epoch| epoch != 0 && epoch != self.control.epoch);
-        // Relaxed: nobody else is attached until the door opens.
+        // Relaxed: nobody else is attached until the open lock ends.
         for (field, value) in [
             (&*state.reserved, end.0),
             (&state.marks.durable, end.0),
@@ -192,7 +207,7 @@ impl Survey {
         let wal = Wal::attach(region, place, segments.directory.clone(), self.method);
         let last_block = end.align_down(ALIGN);
         wal.ring.write(last_block, &tail[(last_block - from) as usize..(end - from) as usize]);
-        segments.directory.write_control(&wal.control(wal.start(), false))?;
+        segments.write_control(&wal.control(wal.start(), false))?;
         Ok(wal)
     }
 }

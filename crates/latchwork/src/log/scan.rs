@@ -1,5 +1,7 @@
 //! Reading records from the segments.
 
+use std::sync::Arc;
+
 use zerocopy::FromBytes;
 
 use super::Lsn;
@@ -19,7 +21,7 @@ pub struct Window {
     /// The position of the buffer's first byte, and how many bytes from there are good.
     start: Lsn,
     len: usize,
-    file: Option<(u64, File)>,
+    file: Option<(u64, Arc<File>)>,
 }
 
 impl Window {
@@ -108,7 +110,12 @@ impl Scan {
         if start >= limit {
             return Ok(None);
         }
-        let header = self.window.record(segments, wal.identity(), start, limit)?;
+        let mut header = self.window.record(segments, wal.identity(), start, limit)?;
+        if header.is_none() {
+            // One bad read proves no damage.
+            self.window = Window::default();
+            header = self.window.record(segments, wal.identity(), start, limit)?;
+        }
         let Some((header, kind)) = header.and_then(|header| Some((header, header.kind()?))) else {
             // Read afresh next time: this may have been a passing fault.
             self.window = Window::default();

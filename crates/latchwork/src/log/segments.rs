@@ -4,9 +4,10 @@
 //! then the positions from `n` times the segment size on. It does not record `n`, so recycling it
 //! is one rename: the checksums of the old records do not fit their new positions.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -69,6 +70,11 @@ impl Directory {
     pub const CONTROL: &str = "log.control";
     pub const DRAFT: &str = "log.new";
 
+    /// Whether a file of this name is the control file, its draft or a segment.
+    pub fn is_log_file(name: &str) -> bool {
+        [Self::CONTROL, Self::DRAFT].contains(&name) || segment_number(name).is_some()
+    }
+
     pub fn control_path(&self) -> PathBuf {
         self.path.join(Self::CONTROL)
     }
@@ -107,21 +113,23 @@ impl Directory {
         if sane { Ok(control) } else { Err(file.damaged(0, "its fields contradict each other")) }
     }
 
-    pub fn write_control(&self, control: &Control) -> Result<()> {
-        self.write_control_unsynced(control)?.sync()
-    }
-
-    pub fn write_control_unsynced(&self, control: &Control) -> Result<File> {
+    /// Removes the segments of a closed log whose records are all dropped, and returns where it now
+    /// ends: at the start of a segment that does not exist yet.
+    pub fn skip_to_next_segment(&self) -> Result<Lsn> {
+        let control = self.read_control()?;
+        assert!(control.closed != 0, "a log in use loses its segments");
+        let end = Lsn(control.synced).align_up(control.segment_size as usize);
         let file = self.files.open(&self.control_path(), false)?;
-        file.write_at(&control.encode(), 0).map(|()| file)
+        file.write_at(&Control { start: end.0, synced: end.0, ..control }.encode(), 0)?;
+        file.sync()?;
+        self.list()?.into_iter().try_for_each(|number| self.files.remove(&self.segment_path(number)))?;
+        Ok(end)
     }
 
     /// The numbers of the segments, in order.
     pub fn list(&self) -> Result<Vec<u64>> {
-        let number = |name: String| {
-            u64::from_str_radix(name.strip_prefix("log.").filter(|digits| digits.len() == 16)?, 16).ok()
-        };
-        let mut numbers: Vec<_> = self.files.list(&self.path)?.into_iter().filter_map(number).collect();
+        let mut numbers: Vec<_> =
+            self.files.list(&self.path)?.iter().filter_map(|name| segment_number(name)).collect();
         numbers.sort_unstable();
         Ok(numbers)
     }
@@ -131,19 +139,50 @@ impl Directory {
     }
 }
 
+fn segment_number(name: &str) -> Option<u64> {
+    u64::from_str_radix(name.strip_prefix("log.").filter(|digits| digits.len() == 16)?, 16).ok()
+}
+
 /// One process's access to the segments.
 pub struct Segments {
     pub directory: Directory,
     pub size: u64,
     identity: u64,
     method: SyncMethod,
-    /// The segment that this process wrote last.
-    current: Mutex<Option<(u64, Arc<File>)>>,
+    /// The segment that this process wrote last, and any after it that it holds open. Each has been
+    /// prepared, so it keeps its name until its records are dropped.
+    kept: Mutex<BTreeMap<u64, Arc<File>>>,
+    /// Set only if it is held open.
+    control: OnceLock<Arc<File>>,
 }
 
 impl Segments {
     pub fn new(directory: Directory, identity: u64, size: u64, method: SyncMethod) -> Self {
-        Self { directory, size, identity, method, current: Mutex::new(None) }
+        Self { directory, size, identity, method, kept: Mutex::default(), control: OnceLock::new() }
+    }
+
+    fn kept(&self) -> MutexGuard<'_, BTreeMap<u64, Arc<File>>> {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn control(&self) -> Result<Arc<File>> {
+        match self.control.get() {
+            Some(file) => Ok(Arc::clone(file)),
+            None => self.directory.files.open(&self.directory.control_path(), false).map(Arc::new),
+        }
+    }
+
+    pub fn hold_control_open(&self) -> Result<()> {
+        self.control().map(|file| _ = self.control.set(file))
+    }
+
+    pub fn write_control(&self, control: &Control) -> Result<()> {
+        self.write_control_unsynced(control)?.sync()
+    }
+
+    pub fn write_control_unsynced(&self, control: &Control) -> Result<Arc<File>> {
+        let file = self.control()?;
+        file.write_at(&control.encode(), 0).map(|()| file)
     }
 
     /// The segment that holds `position`, and the offset there.
@@ -160,7 +199,10 @@ impl Segments {
         SegmentHeader { identity: self.identity, segment_size: self.size }
     }
 
-    pub fn open(&self, number: u64) -> Result<Option<File>> {
+    pub fn open(&self, number: u64) -> Result<Option<Arc<File>>> {
+        if let Some(file) = self.kept().get(&number) {
+            return Ok(Some(Arc::clone(file)));
+        }
         let path = self.directory.segment_path(number);
         let Some(file) = self.directory.files.open_if_exists(&path, self.method == SyncMethod::Direct)?
         else {
@@ -172,11 +214,11 @@ impl Segments {
                 "belongs to another log; put the files of one database together",
             ));
         }
-        Ok(Some(file))
+        Ok(Some(Arc::new(file)))
     }
 
     /// Opens a segment, making it if it is missing. Its name is then durable.
-    pub fn open_or_create(&self, number: u64) -> Result<File> {
+    pub fn open_or_create(&self, number: u64) -> Result<Arc<File>> {
         let directory = &self.directory;
         let file = match self.open(number)? {
             Some(file) => file,
@@ -195,7 +237,7 @@ impl Segments {
         Ok(file)
     }
 
-    pub fn expect(&self, number: u64) -> Result<File> {
+    pub fn expect(&self, number: u64) -> Result<Arc<File>> {
         self.open(number)?.ok_or_else(|| self.damaged(Lsn(number * self.size), "the file is missing"))
     }
 
@@ -214,20 +256,18 @@ impl Segments {
         Ok(())
     }
 
-    /// Whether writing `range` opens a file by its name.
-    pub fn must_open(&self, range: Range<Lsn>) -> bool {
-        let current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        current
-            .as_ref()
-            .is_none_or(|(open, _)| [range.start, range.end].map(|at| self.locate(at).0) != [*open; 2])
+    /// Keeps the segment of `position`, which has been prepared, open until a later one is written.
+    pub fn hold_open(&self, position: Lsn) -> Result<()> {
+        let number = self.locate(position).0;
+        self.expect(number).map(|file| _ = self.kept().insert(number, file))
     }
 
     fn for_writing(&self, number: u64) -> Result<Arc<File>> {
-        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        match &*current {
-            Some((open, file)) if *open == number => Ok(Arc::clone(file)),
-            _ => Ok(Arc::clone(&current.insert((number, Arc::new(self.expect(number)?))).1)),
-        }
+        let file = self.expect(number)?;
+        let mut kept = self.kept();
+        kept.retain(|&other, _| other >= number);
+        kept.entry(number).or_insert_with(|| Arc::clone(&file));
+        Ok(file)
     }
 
     /// Writes `range` and syncs it. For the part in each segment, widened down to a whole block,
@@ -259,7 +299,10 @@ impl Segments {
 
     pub fn disk_use(&self) -> Result<u64> {
         let directory = &self.directory;
-        let open = |number| directory.files.open_if_exists(&directory.segment_path(number), false);
-        directory.list()?.into_iter().map(|number| open(number)?.map_or(Ok(0), |file| file.disk_use())).sum()
+        directory
+            .list()?
+            .into_iter()
+            .map(|number| directory.files.disk_use(&directory.segment_path(number)))
+            .sum()
     }
 }

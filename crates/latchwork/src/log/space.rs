@@ -5,7 +5,7 @@
 //! 2. Space below `prepared` is claimed and synced. While groups are small it is also written, so
 //!    that a commit's sync has no metadata to wait for.
 //! 3. The control file says that a segment is dropped before the segment goes.
-//! 4. Files are reached by name here, so the directory must still be the one that was opened.
+//! 4. Nothing is changed unless the files are still in place.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -36,7 +36,7 @@ impl Wal {
             if let Some(_held) = self.state.space_latch.acquire_or_wait(Wait::new(client, SPACE))? {
                 let from = self.prepared();
                 if from < needed {
-                    client.region.check_home()?;
+                    client.region.expect_files_in_place()?;
                     let step = from.0.clamp(SMALLEST_STEP, LARGEST_STEP);
                     // A disk too full for a whole step may have room for this record.
                     let least = (needed - from).next_multiple_of(ALIGN as u64).min(step);
@@ -46,12 +46,25 @@ impl Wal {
                     // Pairs with the acquires in `limit` and `prepared`.
                     self.state.marks.prepared.store(reached.0, Release);
                     // It only helps recovery to tell damage from a torn tail, whenever it gets there.
-                    let _ =
-                        self.segments.directory.write_control_unsynced(&self.control(self.start(), false));
+                    let _ = self.segments.write_control_unsynced(&self.control(self.start(), false));
                 }
             }
         }
         Ok(())
+    }
+
+    /// Opens now the files that the next few megabytes of log need, for a process that may soon lose
+    /// the right to open them.
+    pub fn hold_files_open(&self, client: Client<'_>) -> Result<()> {
+        const AHEAD: u64 = 4 << 20;
+        let (segments, end) = (&self.segments, self.end());
+        let last_segment = (end + AHEAD.min(segments.size / 2) as usize).align_down(segments.size as usize);
+        segments.hold_control_open()?;
+        if last_segment >= end {
+            self.prepare(client, last_segment + 1)?;
+        }
+        segments.hold_open(self.durable().min(last_segment))?;
+        segments.hold_open(last_segment)
     }
 
     /// Whether appenders will soon have to wait for `prepare_ahead`.
@@ -100,9 +113,9 @@ impl Wal {
     /// those, enough for `spare` bytes are recycled.
     pub fn drop_before(&self, client: Client<'_>, start: Lsn, keep_from: Lsn, spare: u64) -> Result<()> {
         let _held = self.state.space_latch.acquire(client, Mode::Exclusive, SPACE)?;
-        client.region.check_home()?;
+        client.region.expect_files_in_place()?;
         let start = start.max(self.start());
-        self.segments.directory.write_control(&self.control(start, false))?;
+        self.segments.write_control(&self.control(start, false))?;
         // Pairs with the acquire in `Wal::start`.
         self.state.start.store(start.0, Release);
         kill_point!("log.dropping");
@@ -112,7 +125,7 @@ impl Wal {
     /// Removes the recycled segments that are not about to be used.
     pub fn shed_spares(&self, client: Client<'_>) -> Result<()> {
         let _held = self.state.space_latch.acquire(client, Mode::Exclusive, SPACE)?;
-        client.region.check_home()?;
+        client.region.expect_files_in_place()?;
         self.recycle(Lsn(0), 0)
     }
 
@@ -151,8 +164,12 @@ impl Wal {
     /// Syncs, and records that the log ends here. Nobody else is attached.
     pub fn close(&self, client: Client<'_>) -> Result<()> {
         self.flush(client, self.end())?;
-        self.segments.directory.write_control(&self.control(self.start(), true))?;
-        self.recycle(Lsn(0), 0)
+        self.segments.write_control(&self.control(self.start(), true))?;
+        match self.recycle(Lsn(0), 0) {
+            // The process has dropped its privileges. Spare segments do no harm.
+            Err(error) if error.is_io(std::io::ErrorKind::PermissionDenied) => Ok(()),
+            other => other,
+        }
     }
 
     pub fn disk_use(&self) -> Result<u64> {

@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex};
 
 use super::record::Seal;
 use super::ring::Ring;
+use super::salvage::RingNote;
 use super::segments::{Directory, Segments};
 use super::{Lsn, SyncMethod};
 use crate::disk::Buffer;
 use crate::latch::RawLatch;
 use crate::os::sync::AtomicU64;
-use crate::shm::{Bell, Bytes, Group, Layout, Line, Part, Place, Region, RingNote, shared_struct};
+use crate::shm::{Bell, Bytes, Group, Layout, Line, Part, Place, Region, SalvageNote, shared_struct};
 
 /// How many clients may copy records in at once.
 pub const LANES: usize = 16;
@@ -58,7 +59,6 @@ shared_struct! {
         pub bells: [Bell; 2],
         /// Readers that follow the durable end sleep on this.
         pub news: Bell,
-        pub home_checked_at: AtomicU64,
     }
 }
 
@@ -92,7 +92,7 @@ pub struct WalPlace {
 }
 
 impl WalPlace {
-    pub fn lay_out(layout: &mut Layout, ring_size: usize) -> (Self, RingNote) {
+    pub fn lay_out(layout: &mut Layout, ring_size: usize) -> (Self, SalvageNote) {
         let place = Self { state: layout.one(), ring: layout.bytes(ring_size, ring_size, 4096) };
         let state = place.state.offset();
         let marks = state + std::mem::offset_of!(State, marks);
@@ -103,7 +103,7 @@ impl WalPlace {
             ring_at: place.ring.offset() as u64,
             ring_size: ring_size as u64,
         };
-        (place, note)
+        (place, zerocopy::transmute!(note))
     }
 
     pub(super) fn state(&self, region: &Region) -> Part<State> {
@@ -119,6 +119,9 @@ pub struct Wal {
     pub(super) seal: Seal,
     /// Where this process's leader puts a small group together.
     pub(super) scratch: Mutex<Buffer>,
+    /// The end of the last group that this process could not write, though another might. Relaxed: it
+    /// only turns this process's next commits away sooner.
+    pub(super) failed_here: std::sync::atomic::AtomicU64,
 }
 
 impl Wal {
@@ -137,6 +140,7 @@ impl Wal {
             segments,
             seal,
             scratch: Mutex::default(),
+            failed_here: 0.into(),
         }
     }
 

@@ -9,7 +9,7 @@ use super::disk::MemoryDisk;
 use super::execution::as_each_thread;
 use crate::disk::Files;
 use crate::os::sync::{AtomicU32, futex_wait, futex_wake};
-use crate::shm::{Client, Door, Home, Layout, Patience, Region, RingNote, Shape};
+use crate::shm::{Client, Contents, Layout, OpenLock, Patience, Region, SalvageNote, Sharing};
 
 /// A region and a disk, which each execution finds as they were saved.
 pub struct World {
@@ -18,16 +18,30 @@ pub struct World {
     saved: Vec<u8>,
 }
 
+struct LaidOutBy<F>(F);
+
+impl<P, F: Fn(&mut Layout) -> P> Contents for LaidOutBy<F> {
+    type Placement = P;
+
+    fn max_clients(&self) -> usize {
+        8
+    }
+
+    fn sizes(&self, _budget: u64) -> [u64; 3] {
+        [0; 3]
+    }
+
+    fn lay_out(&self, layout: &mut Layout, _sizes: [u64; 3]) -> (P, SalvageNote) {
+        (self.0(layout), SalvageNote::default())
+    }
+}
+
 impl World {
     /// Makes a region with a slot for each thread, and returns the places that `lay_out` chose.
-    pub fn new<P>(lay_out: impl FnOnce(&mut Layout) -> P) -> (Self, P) {
+    pub fn new<P>(lay_out: impl Fn(&mut Layout) -> P) -> (Self, P) {
         let settings = crate::latch::settings(Patience::default(), false);
-        let door = Door::open(Path::new("model"), Home::Private { lock: None }, settings).unwrap();
-        let entered = door.enter(
-            Shape { max_clients: 8, sizes: [0; 3] },
-            |layout, _| (lay_out(layout), RingNote::default()),
-            |region, places| Ok((Arc::clone(region), places)),
-        );
+        let open_lock = OpenLock::take(Path::new("model"), Sharing::Private, settings).unwrap();
+        let entered = open_lock.enter(&LaidOutBy(lay_out), |region, places| Ok((Arc::clone(region), places)));
         let (region, places) = entered.unwrap();
         as_each_thread(|| assert!(region.client().is_ok()));
         // It takes the lease, so no execution spends its steps on looking for deaths.

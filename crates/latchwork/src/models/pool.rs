@@ -11,7 +11,7 @@ use crate::Result;
 use crate::latch::Mode;
 use crate::os::sync::AtomicU32;
 use crate::pool::{
-    BLOCK, Cache, CachePlace, Checkpoint, Heat, Journal, PageFile, PageId, Pages, Torn, page_of,
+    BLOCK, Cache, CachePlace, CacheSize, Checkpoint, Heat, Journal, PageFile, PageId, Pages, Torn, page_of,
 };
 use crate::position::Lsn;
 use crate::shm::Client;
@@ -86,7 +86,8 @@ struct Fixture {
 }
 
 fn set_up(frames: usize, heat: Heat, first: &[Step]) -> Fixture {
-    let (world, place) = World::new(|layout| CachePlace::lay_out(layout, frames * BLOCK));
+    let (world, place) =
+        World::new(|layout| CachePlace::lay_out(layout, CacheSize::new(Some(frames * BLOCK), 0)));
     let (files, path) = (world.files(), Path::new("pages"));
     let mut blocks = vec![[0; BLOCK]; PAGES[PAGES.len() - 1] as usize + 1];
     blocks.iter_mut().zip(0..).for_each(|(block, number)| page_of(block)[NUMBER] = number);

@@ -153,8 +153,12 @@ pub fn now() -> u64 {
     execution::clock().unwrap_or_else(real::now)
 }
 
-pub fn coarse_now() -> u64 {
-    execution::clock().unwrap_or_else(real::coarse_now)
+pub fn shared_now() -> u64 {
+    execution::clock().unwrap_or_else(real::shared_now)
+}
+
+pub fn coarse_shared_now() -> u64 {
+    execution::clock().unwrap_or_else(real::coarse_shared_now)
 }
 
 /// A model's threads share one real thread, so each gets a thread-local of its own there.

@@ -28,14 +28,13 @@ pub fn lock(file: &File, byte: u64, kind: Kind) -> io::Result<()> {
     call(file, libc::F_OFD_SETLKW, byte..byte + 1, kind).map(drop)
 }
 
-pub fn unlock(file: &File, byte: u64) {
-    // Unlocking a whole lock needs no memory, so it cannot fail on an open file.
-    let _ = call(file, libc::F_OFD_SETLK, byte..byte + 1, Kind::Unlocked);
+pub fn unlock(file: &File, byte: u64) -> io::Result<()> {
+    call(file, libc::F_OFD_SETLK, byte..byte + 1, Kind::Unlocked).map(drop)
 }
 
-/// Whether another description holds a lock on any of `bytes`.
-pub fn is_locked(file: &File, bytes: Range<u64>) -> io::Result<bool> {
-    Ok(call(file, libc::F_OFD_GETLK, bytes, Kind::Exclusive)?.l_type != Kind::Unlocked as _)
+/// Whether another description holds a lock on any of `bytes` that keeps out one of this `kind`.
+pub fn is_locked(file: &File, bytes: Range<u64>, kind: Kind) -> io::Result<bool> {
+    Ok(call(file, libc::F_OFD_GETLK, bytes, kind)?.l_type != Kind::Unlocked as _)
 }
 
 fn call(file: &File, command: i32, bytes: Range<u64>, kind: Kind) -> io::Result<libc::flock> {
@@ -52,8 +51,18 @@ fn call(file: &File, command: i32, bytes: Range<u64>, kind: Kind) -> io::Result<
             return Ok(request);
         }
         let error = io::Error::last_os_error();
-        if error.kind() != io::ErrorKind::Interrupted {
-            return Err(error);
+        match error.raw_os_error() {
+            Some(libc::EINTR) => {}
+            // Our arguments are valid, so it is the command that the kernel does not know.
+            Some(libc::EINVAL | libc::ENOSYS | libc::EOPNOTSUPP | libc::ENOLCK) => return Err(unsupported()),
+            _ => return Err(error),
         }
     }
+}
+
+pub fn unsupported() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::Unsupported,
+        "this kernel or filesystem has no open file description locks (F_OFD_SETLK), as under gVisor; use a Linux kernel and a local filesystem",
+    )
 }

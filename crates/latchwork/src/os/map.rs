@@ -5,7 +5,8 @@ use std::io;
 use std::ops::Range;
 use std::ptr::null_mut;
 
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
 
 pub const HUGE_PAGE: usize = 2 << 20;
 /// From Linux 6.1. The `libc` crate lacks it on some targets.
@@ -46,6 +47,21 @@ impl Mapping {
     #[inline]
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// Gives `range` space on a filesystem that has no `fallocate`, leaving its contents alone: it
+    /// takes a write fault on each page, where a full disk is an error and not SIGBUS. From Linux 5.14.
+    pub fn populate(&self, range: Range<usize>) -> io::Result<()> {
+        assert!(range.end <= self.len, "a range lies outside its mapping");
+        let start = range.start - range.start % rustix::param::page_size();
+        let (address, len) = (self.base.wrapping_add(start).cast(), range.end - start);
+        // SAFETY: the range lies within the mapping, and the call leaves its contents alone.
+        match retry_on_intr(|| unsafe { mm::madvise(address, len, Advice::LinuxPopulateWrite) }) {
+            Err(Errno::FAULT) => return Err(Errno::NOSPC.into()),
+            other => other?,
+        }
+        // SAFETY: as above. Some filesystems find the space only when they write the page.
+        Ok(unsafe { mm::msync(address, len, MsyncFlags::SYNC) }?)
     }
 
     /// Asks for `range` to be moved to huge pages, and says whether it was.

@@ -1,22 +1,31 @@
-//! The operating system's primitives: futexes, mappings, byte locks and fork hooks.
+//! The operating system's primitives: descriptors, permissions, mappings, locks, futexes and threads.
 #![allow(unsafe_code)]
 
+pub mod acl;
 pub mod blocking;
+pub mod cgroup;
+pub mod descriptor;
+pub mod directory;
+pub mod election;
 pub mod files;
 pub mod fork;
 #[cfg(feature = "internal-testing")]
 pub mod kill;
 pub mod lock;
+pub mod machine;
 pub mod map;
 #[cfg_attr(all(test, models), path = "../models/sync.rs")]
 pub mod sync;
-
-use std::hash::{BuildHasher, RandomState};
+pub mod thread;
 
 /// A number that no other call, in any process, is likely to give.
 pub fn random() -> u64 {
-    // A forked child inherits the hasher's keys, hence the process id and the time.
-    RandomState::new().hash_one((std::process::id(), sync::now(), std::time::SystemTime::now()))
+    getrandom::u64().expect("the kernel gives random numbers")
+}
+
+/// Whether this process may become another user, who cannot open the files that it can now.
+pub fn may_drop_privileges() -> bool {
+    rustix::process::geteuid().is_root()
 }
 
 /// Marks a step of a protocol at which tests stop or kill the process. Other builds drop it.

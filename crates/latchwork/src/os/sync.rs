@@ -50,22 +50,38 @@ pub fn nap(nanos: u64) {
 pub const MILLISECOND: u64 = 1_000_000;
 pub const SECOND: u64 = 1000 * MILLISECOND;
 
-/// The monotonic clock, in nanoseconds.
+/// The monotonic clock, in nanoseconds. Each time namespace has its own, so a reading means nothing
+/// to another process.
 #[inline]
 pub fn now() -> u64 {
     read_clock(ClockId::Monotonic)
 }
 
-/// [`now`], a few milliseconds behind at worst and several times cheaper.
+/// The wall clock, in nanoseconds, for times that processes share: it is the one clock that time
+/// namespaces leave alone. It can be set, so whoever reads a shared time must bound what a step
+/// costs, as [`is_within`] does.
 #[inline]
-pub fn coarse_now() -> u64 {
-    read_clock(ClockId::MonotonicCoarse)
+pub fn shared_now() -> u64 {
+    read_clock(ClockId::Realtime)
+}
+
+/// [`shared_now`], a few milliseconds behind at worst and several times cheaper.
+#[inline]
+pub fn coarse_shared_now() -> u64 {
+    read_clock(ClockId::RealtimeCoarse)
 }
 
 #[inline]
 fn read_clock(clock: ClockId) -> u64 {
     let time = clock_gettime(clock);
     time.tv_sec as u64 * SECOND + time.tv_nsec as u64
+}
+
+/// Whether `deadline`, which is never set more than `longest` ahead, is still to come at `time`.
+/// One that lies further ahead was set before the clock stepped back, and counts as passed.
+#[inline]
+pub fn is_within(time: u64, deadline: u64, longest: u64) -> bool {
+    (1..=longest).contains(&deadline.wrapping_sub(time))
 }
 
 pub fn nanos(duration: Duration) -> u64 {

@@ -25,6 +25,35 @@ pub const MIN_CACHE_SIZE: usize = 256 << 10;
 /// A slot names a latch by its offset, which must be below 16 GiB; so must the descriptors.
 pub const MAX_CACHE_SIZE: usize = 1 << 40;
 
+pub const DEFAULT_CACHE_SIZE: usize = 256 << 20;
+/// A cache of no chosen size grows to this, however little memory there is to spare.
+pub(super) const LEAST_DEFAULT_CACHE_SIZE: usize = 4 << 20;
+
+/// The most that a cache takes, as a region's shape records it.
+#[derive(Clone, Copy)]
+pub struct CacheSize {
+    bytes: usize,
+    /// Whether nobody chose it, so that the cache stops growing once it would crowd its neighbours.
+    is_default: bool,
+}
+
+impl CacheSize {
+    /// The size `chosen`, or else the default, as far as it fits in `budget` bytes of a region.
+    pub fn new(chosen: Option<usize>, budget: u64) -> Self {
+        // Descriptors, buckets and the line between frames take under one part in 32.
+        let fitting = (budget / 32 * 31).clamp(LEAST_DEFAULT_CACHE_SIZE as u64, DEFAULT_CACHE_SIZE as u64);
+        Self { bytes: chosen.unwrap_or(fitting as usize / BLOCK * BLOCK), is_default: chosen.is_none() }
+    }
+
+    pub fn to_words(self) -> [u64; 2] {
+        [self.bytes as u64, self.is_default.into()]
+    }
+
+    pub fn from_words([bytes, is_default]: [u64; 2]) -> Self {
+        Self { bytes: bytes as usize, is_default: is_default != 0 }
+    }
+}
+
 shared_struct! {
     /// What changes seldom.
     pub struct Extent {
@@ -73,12 +102,14 @@ pub struct CachePlace {
     buckets: Place<[AtomicU32]>,
     descriptors: Place<[Descriptor]>,
     blocks: Place<Bytes>,
+    size: CacheSize,
 }
 
 impl CachePlace {
-    pub fn lay_out(layout: &mut Layout, cache_size: usize) -> Self {
-        let frames = cache_size / BLOCK;
+    pub fn lay_out(layout: &mut Layout, size: CacheSize) -> Self {
+        let frames = size.bytes / BLOCK;
         Self {
+            size,
             state: layout.one(),
             buckets: layout.many((2 * frames).next_power_of_two()),
             descriptors: layout.many_lazy(frames, CHUNK),
@@ -109,6 +140,8 @@ pub struct Torn {
     pub block: Box<Block>,
     /// Whether `block` is a state of the page. The file has none of a page never written.
     pub is_whole: bool,
+    /// Whether the log may hold changes that could not be redone, for want of a state to redo them on.
+    pub lacks_changes: bool,
 }
 
 /// A buffer pool in a region.
@@ -118,6 +151,7 @@ pub struct Cache {
     pub(super) descriptors: Part<[Descriptor]>,
     pub(super) blocks: Bytes,
     pub(super) file: PageFile,
+    pub(super) has_default_size: bool,
 }
 
 impl Cache {
@@ -129,6 +163,7 @@ impl Cache {
             descriptors: place.descriptors.within(mapping),
             blocks: place.blocks.within(mapping),
             file,
+            has_default_size: place.size.is_default,
         }
     }
 

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::time::Duration;
 
-use super::cache::{CHUNK, COLD_RING, PAGE, Pages};
+use super::cache::{CHUNK, COLD_RING, LEAST_DEFAULT_CACHE_SIZE, PAGE, Pages};
 use super::fetch::Heat;
 use super::frame::{Latched, STRIDE, State};
 use crate::latch::Mode;
@@ -72,6 +72,14 @@ impl<'a> Pages<'a> {
         region.ask_for_huge_pages();
         let descriptors = &cache.descriptors[first..(first + CHUNK).min(cache.descriptors.len())];
         let len = descriptors.len() * STRIDE;
+        if cache.has_default_size
+            && first * super::BLOCK >= LEAST_DEFAULT_CACHE_SIZE
+            && !region.has_memory_to_spare(len)
+        {
+            let detail =
+                "the cache would leave too little shared memory for others; set `cache_size` to take more";
+            return Err(Error::limit(region.path(), first * super::BLOCK, detail.into()));
+        }
         region.claim(descriptors, size_of_val(descriptors))?;
         region.claim(cache.blocks.at(first * STRIDE, len), len)?;
         cache.state.extent.backed.fetch_max((first + descriptors.len()) as u32, Relaxed);
@@ -149,7 +157,7 @@ impl<'a> Pages<'a> {
             }
             if wait.nap()? {
                 *ticks += 1;
-                self.mend()?;
+                self.mend(None)?;
             }
         }
     }

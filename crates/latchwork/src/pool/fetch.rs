@@ -168,7 +168,7 @@ impl<'a> Pages<'a> {
         };
         match Latched::new(frame, guard, mode == Mode::Exclusive) {
             Some(latched) => Ok((frame.descriptor.page() == Some(id)).then_some(latched)),
-            None => self.mend().map(|()| None),
+            None => self.mend(Some(id)).map(|()| None),
         }
     }
 

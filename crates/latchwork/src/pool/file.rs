@@ -153,8 +153,7 @@ impl PageFile {
 
     pub fn open(files: &Files, path: &Path) -> Result<(Self, Checkpoint)> {
         let data = files.open(path, false)?;
-        // Another process may be rewriting the sector as we read it.
-        let header = Checkpoint::load(&data).or_else(|_| Checkpoint::load(&data))?;
+        let header = Checkpoint::load(&data)?;
         Ok((Self { files: files.clone(), data, identity: header.identity, double: OnceLock::new() }, header))
     }
 
@@ -171,9 +170,22 @@ impl PageFile {
     }
 
     pub(super) fn read(&self, id: PageId, block: &mut Block, log_end: Lsn) -> Result<()> {
-        if self.data.read_at(block, offset_of(id))? < BLOCK {
-            return Err(self.damaged(id, "is past the end of the file"));
+        // One bad read proves no damage, and the quick kind may not even be of our file.
+        let quickly = self.data.read_unproven_at(block, offset_of(id));
+        match quickly.and_then(|len| self.expect_intact(id, &block[..len], log_end)) {
+            Ok(()) => Ok(()),
+            Err(error @ Error::Io { .. }) => self.data.size().and(Err(error)),
+            Err(_) => {
+                let len = self.data.read_at(block, offset_of(id))?;
+                self.expect_intact(id, &block[..len], log_end)
+            }
         }
+    }
+
+    fn expect_intact(&self, id: PageId, bytes: &[u8], log_end: Lsn) -> Result<()> {
+        let Ok(block) = <&Block>::try_from(bytes) else {
+            return Err(self.damaged(id, "is past the end of the file"));
+        };
         if read::<u32>(block, 0) != sum(self.identity, id, block) {
             return Err(self.damaged(id, "fails its checksum"));
         }
@@ -194,6 +206,11 @@ impl PageFile {
         }
     }
 
+    /// Opens the double-write file now, for a process that may soon lose the right to.
+    pub fn hold_files_open(&self) -> Result<()> {
+        self.double().map(drop)
+    }
+
     /// Makes the double-write file if it is missing. Nobody else is attached.
     pub(super) fn ensure_double(&self) -> Result<()> {
         let path = self.double_path();
@@ -204,9 +221,16 @@ impl PageFile {
         self.files.sync_dir(parent(&path))
     }
 
-    /// For a file that is closed. The next open makes a new one.
-    pub fn remove_double(&self) -> Result<()> {
-        self.files.remove(&self.double_path())
+    /// Takes from a closed file all space but that of its first `pages`, and records that its log,
+    /// of which it needs nothing, now ends at `log_end`.
+    pub fn trim(files: &Files, path: &Path, pages: u64, log_end: Lsn) -> Result<()> {
+        let (file, header) = Self::open(files, path)?;
+        let (used, size) = (offset_of(PageId(pages)), file.data.size()?);
+        if size > used {
+            file.data.punch(used, size - used)?;
+        }
+        file.write_header(&Checkpoint { redo: log_end.0, log_end: log_end.0, ..header })?;
+        files.create_empty(&file.double_path()).map(drop)
     }
 
     /// Gives the double-write file room for batches of `pages`.
@@ -257,6 +281,14 @@ impl PageFile {
 
     /// The batch in the double-write file, if it is whole, with the checkpoint that it follows.
     pub(super) fn read_copy(&self, since_sequence: u64) -> Result<Option<(Batch, u64)>> {
+        // One bad read does not prove it torn.
+        match self.read_copy_once(since_sequence)? {
+            None => self.read_copy_once(since_sequence),
+            whole => Ok(whole),
+        }
+    }
+
+    fn read_copy_once(&self, since_sequence: u64) -> Result<Option<(Batch, u64)>> {
         let double = self.double()?;
         let header = match BatchHeader::load(double) {
             Err(Error::Damaged { .. }) => return Ok(None),
@@ -295,6 +327,6 @@ impl PageFile {
     }
 
     pub fn disk_use(&self) -> Result<u64> {
-        Ok(self.data.disk_use()? + self.double()?.disk_use()?)
+        Ok(self.data.disk_use()? + self.files.disk_use(&self.double_path())?)
     }
 }

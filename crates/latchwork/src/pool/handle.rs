@@ -1,6 +1,7 @@
 //! The pool on its own: opening it, and the calls that it offers.
 
 use std::fmt;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -9,16 +10,20 @@ use super::file::side_path;
 use super::frame::Reading;
 use super::options::Hooks;
 use super::{
-    BLOCK, Cache, CachePlace, Checkpoint, Heat, Options, PAGE, PageFile, PageId, PageView, Pages, ReadGuard,
-    WriteGuard,
+    BLOCK, Cache, CachePlace, CacheSize, Checkpoint, Heat, Options, PAGE, PageFile, PageId, PageView, Pages,
+    ReadGuard, WriteGuard,
 };
 use crate::disk::Files;
 use crate::disk::format::Header;
 use crate::error::Context;
 use crate::latch::{self, Mode};
+use crate::os::directory::OpenDirectory;
 use crate::os::fork::PerProcess;
 use crate::position::Lsn;
-use crate::shm::{Client, Counter, DEFAULT_MAX_CLIENTS, Door, Home, Patience, Region, RingNote, Shape};
+use crate::shm::{
+    self, Client, Contents, Counter, DEFAULT_MAX_CLIENTS, Layout, OpenLock, Patience, Region, SalvageNote,
+    Sharing, Site,
+};
 use crate::{Error, Result, os};
 
 /// A file of pages, and the cache that all its users share. Clones share one attachment, and work
@@ -55,11 +60,32 @@ struct Attachment {
     hooks: Hooks,
 }
 
+impl Contents for Options {
+    type Placement = CachePlace;
+
+    fn max_clients(&self) -> usize {
+        DEFAULT_MAX_CLIENTS
+    }
+
+    fn sizes(&self, budget: u64) -> [u64; 3] {
+        let [bytes, is_default] = CacheSize::new(self.cache_size, budget).to_words();
+        [bytes, is_default, 0]
+    }
+
+    fn lay_out(&self, layout: &mut Layout, [bytes, is_default, _]: [u64; 3]) -> (CachePlace, SalvageNote) {
+        (CachePlace::lay_out(layout, CacheSize::from_words([bytes, is_default])), SalvageNote::default())
+    }
+}
+
 impl Attachment {
     fn open(path: &Path, options: &Options) -> Result<Self> {
         let files = options.disk.clone().unwrap_or_else(Files::real);
         // Every process must find the same lock file, by whichever link it came.
-        let path = &path.canonicalize().or_else(|_| std::path::absolute(path)).during("open", path)?;
+        let path = &match path.canonicalize() {
+            Err(error) if error.kind() == ErrorKind::NotFound => std::path::absolute(path),
+            resolved => resolved,
+        }
+        .during("open", path)?;
         let not_a_pool =
             || Error::refused(path, "is not a latchwork page file; name a new file, or one that a pool made");
         let exists = || {
@@ -73,38 +99,42 @@ impl Attachment {
             }
         };
         exists()?;
-        let home = match options.disk {
-            Some(_) => Home::Private { lock: None },
-            None => Home::named(side_path(path, ".lock"), None, false),
+        let sharing = match options.disk {
+            Some(_) => Sharing::Private,
+            None => {
+                let (directory, lock) = (Arc::<OpenDirectory>::default(), side_path(path, ".lock"));
+                Sharing::Named(Site { directory, lock, owns_directory: false, is_region_beside: false })
+            }
         };
         let patience = Patience { timeout: options.timeout, interrupt: None };
-        let door = Door::open(path, home, latch::settings(patience, options.huge_pages))?;
-        let first = door.is_first();
+        let open_lock = OpenLock::take(path, sharing, latch::settings(patience, options.huge_pages))?;
+        let first = open_lock.is_first();
         if first && !exists()? {
             // What is left of a file that was removed.
-            let _ = files.remove(&side_path(path, ".double"));
+            files.create_empty(&side_path(path, ".double"))?;
             PageFile::draft(&files, path, &Checkpoint::new(os::random(), false), &mut [])?;
             PageFile::publish(&files, path)?;
         }
         let (file, header) = PageFile::open(&files, path)?;
         let hooks = Hooks(options.clone());
-        let (region, cache) = door.enter(
-            Shape { max_clients: DEFAULT_MAX_CLIENTS as u64, sizes: [options.cache_size as u64, 0, 0] },
-            |layout, shape| (CachePlace::lay_out(layout, shape.sizes[0] as usize), RingNote::default()),
-            |region, place| {
-                let cache = Cache::attach(region, &place, file);
-                if first {
-                    region.with_spare_client(|client| pages(&cache, &hooks, client).recover(&header))?;
-                }
-                Ok((Arc::clone(region), cache))
-            },
-        )?;
+        let (region, cache) = open_lock.enter(options, |region, place| {
+            let cache = Cache::attach(region, &place, file);
+            if first {
+                region.with_spare_client(|client| pages(&cache, &hooks, client).recover(&header))?;
+            }
+            if os::may_drop_privileges() {
+                cache.file.hold_files_open()?;
+            }
+            Ok((Arc::clone(region), cache))
+        })?;
         Ok(Self { region, cache, hooks })
     }
 
     fn close(&self) -> Result<()> {
         let region = &self.region;
-        region.leave(|| region.with_spare_client(|client| flush(pages(&self.cache, &self.hooks, client))))
+        shm::leave::<Options>(region, || {
+            region.with_spare_client(|client| flush(pages(&self.cache, &self.hooks, client)))
+        })
     }
 }
 

@@ -2,19 +2,23 @@
 //!
 //! Each is rebuilt in private memory, from the file and the log, and stays torn until it is put
 //! back whole. So this can be cut short and begun again. All other frames are left alone.
+//!
+//! A frame whose page is damaged in the file stays torn, if the log has changes to it. Otherwise a
+//! later, better read would pass the file's page off as current.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::BLOCK;
 use super::cache::{Pages, Torn};
 use super::frame::State;
+use super::{BLOCK, PageId};
 use crate::latch::Mode;
 use crate::os::kill_point;
 use crate::{Error, Result};
 
 impl Pages<'_> {
+    /// Fails if the page `wanted` cannot be rebuilt. Another that cannot is left to whoever wants it.
     #[cold]
-    pub(super) fn mend(self) -> Result<()> {
+    pub(super) fn mend(self, wanted: Option<PageId>) -> Result<()> {
         let cache = self.cache;
         // It keeps the file still, and the checkpoint with its log in place.
         let _held = self.writer()?;
@@ -34,13 +38,19 @@ impl Pages<'_> {
             return Ok(());
         }
         frames.sort_by_key(|&(id, _)| id);
-        let mut pages: Vec<_> =
-            frames.iter().map(|&(id, _)| Torn { id, block: Box::new([0; BLOCK]), is_whole: false }).collect();
+        let mut pages: Vec<_> = frames
+            .iter()
+            .map(|&(id, _)| Torn { id, block: Box::new([0; BLOCK]), is_whole: false, lacks_changes: false })
+            .collect();
         let extent = &cache.state.extent;
+        let mut damage = None;
         for page in &mut pages {
             page.is_whole = match cache.file.read(page.id, &mut page.block, self.journal.end()) {
                 Ok(()) => true,
-                Err(Error::Damaged { .. }) => {
+                Err(error @ Error::Damaged { .. }) => {
+                    if Some(page.id) == wanted {
+                        damage = Some(error);
+                    }
                     // A page that was added since the last flush began as zeros.
                     let never_written = page.block.iter().all(|&byte| byte == 0);
                     page.block.fill(0);
@@ -50,12 +60,17 @@ impl Pages<'_> {
             };
         }
         self.journal.rebuild(self.client, cache.redo(), &mut pages)?;
-        for ((_, frame), page) in frames.iter().zip(&pages) {
+        let mut rebuilt = 0;
+        for ((_, frame), page) in frames.iter().zip(&pages).filter(|(_, page)| !page.lacks_changes) {
             kill_point!("reset.mending");
             frame.restore(page.is_whole.then_some(&page.block));
+            rebuilt += 1;
         }
-        cache.state.pages_mended.fetch_add(pages.len() as u64, Relaxed);
-        tracing::info!(path = %self.client.region.path().display(), pages = pages.len(), "rebuilt the pages of a dead writer");
-        Ok(())
+        if rebuilt > 0 {
+            cache.state.pages_mended.fetch_add(rebuilt, Relaxed);
+            tracing::info!(path = %self.client.region.path().display(), pages = rebuilt, "rebuilt the pages of a dead writer");
+        }
+        let is_still_torn = pages.iter().any(|page| Some(page.id) == wanted && page.lacks_changes);
+        damage.filter(|_| is_still_torn).map_or(Ok(()), Err)
     }
 }

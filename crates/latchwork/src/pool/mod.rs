@@ -39,7 +39,9 @@ mod write_back;
 
 use std::fmt;
 
-pub(crate) use cache::{Cache, CachePlace, Journal, PAGE, PARTITION, Pages, Torn, WRITE_BACK};
+pub(crate) use cache::{
+    Cache, CachePlace, CacheSize, DEFAULT_CACHE_SIZE, Journal, PAGE, PARTITION, Pages, Torn, WRITE_BACK,
+};
 pub(crate) use fetch::{Glance, Heat};
 pub(crate) use file::{Checkpoint, Note, PageFile};
 pub(crate) use frame::{Frame, Latched, State};

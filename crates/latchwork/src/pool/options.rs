@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cache::{Journal, MAX_CACHE_SIZE, MIN_CACHE_SIZE, Torn};
+use super::cache::{DEFAULT_CACHE_SIZE, Journal, MAX_CACHE_SIZE, MIN_CACHE_SIZE, Torn};
 use super::{Page, PageId, Pool};
 use crate::disk::Files;
 use crate::position::Lsn;
@@ -19,7 +19,7 @@ type Rebuild = dyn Fn(PageId, &mut Page, Option<Lsn>) -> Result<Option<Lsn>> + S
 #[derive(Clone)]
 #[must_use]
 pub struct Options {
-    pub(super) cache_size: usize,
+    pub(super) cache_size: Option<usize>,
     pub(super) huge_pages: bool,
     pub(super) timeout: Option<Duration>,
     /// Only tests have another disk than the real one.
@@ -30,14 +30,7 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self {
-            cache_size: 256 << 20,
-            huge_pages: true,
-            timeout: None,
-            disk: None,
-            sync_log: None,
-            rebuild: None,
-        }
+        Self { cache_size: None, huge_pages: true, timeout: None, disk: None, sync_log: None, rebuild: None }
     }
 }
 
@@ -47,10 +40,10 @@ impl Options {
         Self::default()
     }
 
-    /// The most shared memory that pages take: at least 256 KiB, by default 256 MiB. The first
-    /// process to open the file decides.
+    /// The most shared memory that pages take: at least 256 KiB, by default 256 MiB, or less where
+    /// `/dev/shm` or the control group is small. The first process to open the file decides.
     pub fn cache_size(mut self, bytes: usize) -> Self {
-        self.cache_size = bytes;
+        self.cache_size = Some(bytes);
         self
     }
 
@@ -97,10 +90,10 @@ impl Options {
     }
 }
 
-pub(crate) fn check_cache_size(path: &Path, bytes: usize) -> Result<()> {
-    if (MIN_CACHE_SIZE..=MAX_CACHE_SIZE).contains(&bytes) {
+pub(crate) fn check_cache_size(path: &Path, chosen: Option<usize>) -> Result<()> {
+    let Some(bytes) = chosen.filter(|bytes| !(MIN_CACHE_SIZE..=MAX_CACHE_SIZE).contains(bytes)) else {
         return Ok(());
-    }
+    };
     Err(Error::invalid(path, format!("the cache size is {bytes} bytes; use from 256 KiB to 1 TiB")))
 }
 
@@ -131,7 +124,11 @@ impl Journal for Hooks {
 
     fn rebuild(&self, _client: Client<'_>, _redo: Lsn, pages: &mut [Torn]) -> Result<()> {
         let Some(redo) = &self.0.rebuild else { return Ok(()) };
-        for page in pages.iter_mut().filter(|page| page.is_whole) {
+        for page in pages {
+            if !page.is_whole {
+                page.lacks_changes = true;
+                continue;
+            }
             let before = from_stored(super::lsn_of(&page.block));
             if let Some(position) = redo(page.id, super::page_of(&mut page.block), before)? {
                 super::set_lsn(&mut page.block, to_stored(position));
@@ -143,6 +140,8 @@ impl Journal for Hooks {
 
 impl fmt::Debug for Options {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Options").field("cache_size", &self.cache_size).finish_non_exhaustive()
+        f.debug_struct("Options")
+            .field("cache_size", &self.cache_size.unwrap_or(DEFAULT_CACHE_SIZE))
+            .finish_non_exhaustive()
     }
 }

@@ -88,6 +88,7 @@ impl Pages<'_> {
     /// Gives the space of unused `pages` back to the filesystem.
     pub fn punch(self, pages: Range<PageId>) -> Result<()> {
         let (start, end) = (offset_of(pages.start), offset_of(pages.end));
+        self.client.region.expect_lease()?;
         self.begin_era(true);
         kill_point!("pool.punching");
         let punched = self.cache.file.data().punch(start, end - start);

@@ -55,6 +55,7 @@ impl<'a> Pages<'a> {
 
     fn put_in_place(self, _held: &Guard<'_>, batch: &Batch) -> Result<()> {
         let state = &self.cache.state;
+        self.client.region.expect_lease()?;
         let written = self.cache.file.write_in_place(batch);
         // Pairs with the acquire in `check_writable`.
         state.extent.failed.store(written.is_err().into(), Release);
@@ -95,8 +96,7 @@ impl<'a> Pages<'a> {
         drop(steadied);
         if !copied.is_empty() {
             self.journal.sync_to(self.client, batch.latest_change())?;
-            // The double-write file is opened late, by a name that may now be another's.
-            self.client.region.check_home()?;
+            self.client.region.expect_files_in_place()?;
             cache.file.write_copy(&mut batch, state.sequence.load(Relaxed))?;
             // Release keeps it ahead of the writes, for whoever follows our death.
             state.batch_in_flight.store(1, Release);
@@ -178,7 +178,7 @@ impl<'a> Pages<'a> {
             return Err(Error::AlreadyHeld { path: self.client.region.path().into() });
         }
         match Latched::new(frame, latch.acquire(self.client, Mode::Shared, PAGE)?, false) {
-            None => self.mend().map(|()| None),
+            None => self.mend(frame.descriptor.page()).map(|()| None),
             latched => Ok(latched),
         }
     }
@@ -202,7 +202,9 @@ impl<'a> Pages<'a> {
             log_end: log_end.0.max(cache.file.header()?.log_end),
             note,
         };
+        self.client.region.expect_lease()?;
         cache.file.write_header(&header)?;
+        self.client.region.expect_files_in_place()?;
         kill_point!("checkpoint.header_written");
         flushed.store(count, Relaxed);
         // Pairs with the acquire in `Cache::redo`.
@@ -234,7 +236,7 @@ impl<'a> Pages<'a> {
             // Pages that no flush counted are gone, and must not return when a new one is mended.
             file.data().punch(end, size - end)?;
         }
-        // Relaxed: nobody else is attached until the door opens.
+        // Relaxed: nobody else is attached until the open lock ends.
         state.sequence.store(sequence, Relaxed);
         state.extent.redo.store(header.redo, Relaxed);
         state.extent.page_count.store(header.page_count, Relaxed);

@@ -11,6 +11,8 @@ use crate::{Error, Result};
 
 /// Entries are given space this many at a time.
 const BATCH: usize = 128;
+/// And, while there is room, this many ahead of need, in case the filesystem fills up.
+pub const HEADROOM: usize = 512;
 /// Beside an entry's owner: it is taken for one piece of the library's own work.
 const BRIEFLY: u32 = 1 << 31;
 
@@ -72,6 +74,7 @@ impl<T> Claims<T> {
                 let mut found = entry.load(Relaxed);
                 if found == 0 {
                     self.back(region, index)?;
+                    self.reserve(region, index + HEADROOM);
                     // Pairs with the load in `used`. Before the claim, so that a reaper's scan
                     // reaches whatever we own.
                     self.extent.used.fetch_max(index as u32 + 1, SeqCst);
@@ -101,6 +104,11 @@ impl<T> Claims<T> {
     /// The bytes that have yet to be given space.
     pub fn unbacked(&self) -> usize {
         self.entries.len().saturating_sub(self.backed()) * size_of::<T>()
+    }
+
+    /// Gives space to the first `count` entries now, if there is room.
+    pub fn reserve(&self, region: &Region, count: usize) -> bool {
+        self.back(region, count.min(self.entries.len()) - 1).is_ok()
     }
 
     fn back(&self, region: &Region, index: usize) -> Result<()> {

@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::{Region, shared_struct};
 use crate::error::Commas;
-use crate::os::files::file_id;
 use crate::os::sync::{self, AtomicU16, AtomicU32, AtomicU64};
 use crate::{Error, Result};
 
@@ -201,8 +200,7 @@ sync::thread_local! {
 impl Region {
     /// Whether two attachments are to one region. A copy of a file has the same nonce.
     pub fn is_same_as(&self, other: &Region) -> bool {
-        let id = |region: &Region| region.backing.file.metadata().ok().map(|metadata| file_id(&metadata));
-        self.nonce() == other.nonce() && id(self) == id(other)
+        self.nonce() == other.nonce() && self.file.id == other.file.id
     }
 
     /// This thread's client. The caller has checked that the region is not inherited.

@@ -5,6 +5,7 @@ use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use crate::os::election::Election;
 use crate::os::map::Mapping;
 use crate::os::sync::{AtomicU16, AtomicU32, AtomicU64};
 
@@ -20,6 +21,8 @@ unsafe impl Shareable for AtomicU16 {}
 unsafe impl Shareable for AtomicU32 {}
 // SAFETY: an atomic.
 unsafe impl Shareable for AtomicU64 {}
+// SAFETY: two atomics.
+unsafe impl Shareable for Election {}
 // SAFETY: made of shareable elements alone.
 unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
 // SAFETY: made of one shareable field.

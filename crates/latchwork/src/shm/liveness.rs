@@ -1,6 +1,6 @@
 //! Joining a region, leaving it, and noticing that another process has died.
 //!
-//! A process holds one byte of the lock file. If that byte is free the process is dead, and whoever
+//! A process holds one byte of the region's file. If that byte is free the process is dead, and whoever
 //! takes it clears up while holding it. If that one dies too, the next starts over.
 
 use std::sync::PoisonError;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::{Region, SlotId};
 use crate::error::Context;
 use crate::os::kill_point;
-use crate::os::sync::{self, MILLISECOND, SECOND, now};
+use crate::os::sync::{self, MILLISECOND, SECOND, now, shared_now};
 use crate::{Error, Result};
 
 /// How many suspects one patrol asks about. Each question costs O(processes) in the kernel.
@@ -34,7 +34,7 @@ impl<F: Fn()> Drop for OnDrop<F> {
 }
 
 impl Region {
-    /// Takes a byte of the lock file, and with it a place among the region's processes.
+    /// Takes a byte of the region's file, and with it a place among the region's processes.
     pub(super) fn enrol(&self) -> Result<()> {
         let (count, began) = (self.processes.len(), now());
         let start = self.common.process_cursor.fetch_add(1, Relaxed) as usize;
@@ -64,12 +64,12 @@ impl Region {
 
     fn take_place(&self, index: usize, entry: u64) -> Result<bool> {
         let _listed = self.list_as_reaping(index);
-        if !self.locks.try_take(index).during("lock", self.path())? {
+        if !self.file.try_take_process(index).during("lock", self.path())? {
             return Ok(false);
         }
         self.note_dead(index, self.processes[index].load(Relaxed));
         if !self.clear_up(index) {
-            self.locks.give_back(index);
+            self.file.release_process(index);
             return Ok(false);
         }
         // Pairs with the acquire in `pid`.
@@ -109,8 +109,9 @@ impl Region {
         };
         if let Some(index) = (owner as usize).checked_sub(1) {
             self.clear_up(index);
-            self.locks.give_back(index);
+            self.file.release_process(index);
         }
+        self.file.end_locks();
     }
 
     /// Clears up after the process `owner` if it is dead.
@@ -120,14 +121,15 @@ impl Region {
             return;
         }
         let entry = self.processes[index].load(Relaxed);
-        if self.locks.is_taken(index) {
+        // A process of which we cannot tell counts as alive.
+        if self.file.is_process_taken(index).unwrap_or(true) {
             return;
         }
         // Before we take the byte, or a newcomer would mistake us for its living owner.
         self.note_dead(index, entry);
         let Some(_listed) = self.list_as_reaping(index) else { return };
-        if matches!(self.locks.try_take(index), Ok(true)) {
-            let _taken = OnDrop(|| self.locks.give_back(index));
+        if matches!(self.file.try_take_process(index), Ok(true)) {
+            let _taken = OnDrop(|| self.file.release_process(index));
             self.clear_up(index);
         }
     }
@@ -202,11 +204,11 @@ impl Region {
 
     /// Looks for a death that could explain a long wait: `holder`'s first, if it is known.
     pub fn patrol(&self, holder: Option<SlotId>) {
-        let began = now();
+        let began = shared_now();
         let lease = &self.common.patrol_after;
-        // Relaxed: the lease only saves work. One far ahead was set under another time namespace.
+        // Relaxed: the lease only saves work.
         let after = lease.load(Relaxed);
-        if (began..began + SECOND).contains(&after)
+        if sync::is_within(began, after, SECOND)
             || lease.compare_exchange(after, began + 20 * MILLISECOND, Relaxed, Relaxed).is_err()
         {
             return;
@@ -224,8 +226,8 @@ impl Region {
             self.common.patrol_cursor.store(index as u32, Relaxed);
             self.reap(self.slots.owner(index));
         }
-        let ended = now();
-        lease.store(ended + MILLISECOND + (2 * (ended - began)).min(20 * MILLISECOND), Relaxed);
+        let ended = shared_now();
+        lease.store(ended + MILLISECOND + (2 * ended.saturating_sub(began)).min(20 * MILLISECOND), Relaxed);
     }
 
     pub(super) fn pid(&self, owner: u32) -> Option<u32> {
@@ -245,7 +247,7 @@ impl Region {
 
     /// Forgets every process and slot, in a region that outlived them all and perhaps a reboot.
     pub(super) fn forget_everyone(&self) {
-        // Relaxed: we hold the door, and nobody else is attached.
+        // Relaxed: we hold the open lock, and nobody else is attached.
         let taken = self.processes.iter().filter(|entry| entry.load(Relaxed) != 0);
         taken.for_each(|entry| entry.store(0, Relaxed));
         self.slots.reset(super::Slot::clear);

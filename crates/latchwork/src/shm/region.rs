@@ -1,51 +1,28 @@
 //! One process's attachment to a region.
 
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, Weak};
 
-use rustix::fs::{StatVfs, fstatvfs};
 use rustix::io::Errno;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::claims::{Claims, ClaimsPlace};
+use super::claims::{Claims, ClaimsPlace, HEADROOM};
 use super::client::{RESERVED_SLOTS, Slot};
-use super::locks::Locks;
-use super::{Client, Layout, Line, Part, Patience, Place, shared_struct};
-use crate::Result;
+use super::lock_file::LockFile;
+use super::region_file::{RegionFile, Unmapped};
+use super::{Client, Layout, Line, Part, Patience, Place, budget, lease, shared_struct};
 use crate::disk::format::SECTOR;
 use crate::error::Context;
+use crate::os;
 use crate::os::fork::Generation;
 use crate::os::map::{HUGE_PAGE, Mapping};
 use crate::os::sync::{AtomicU32, AtomicU64};
-use crate::os::{self, files};
+use crate::{Error, Result};
 
 pub const DEFAULT_MAX_CLIENTS: usize = 8192;
-/// Slot numbers are 16 bits.
-pub const MOST_CLIENTS: usize = 65_000;
 const MARKS_PER_CLIENT: usize = 4;
 const CLAIMING: &str = "claim shared memory";
-
-/// The sizes that the first opener chose, from which every process derives the same layout.
-#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Shape {
-    pub max_clients: u64,
-    pub sizes: [u64; 3],
-}
-
-/// Where in a region a log's ring and marks are, for salvage by any version of the library.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct RingNote {
-    pub epoch_at: u64,
-    pub durable_at: u64,
-    pub reserved_at: u64,
-    pub ring_at: u64,
-    pub ring_size: u64,
-}
 
 /// Frees the latches of a dead process's slots. False if it must be tried again later.
 pub type Undertaker = fn(&[Client<'_>]) -> bool;
@@ -83,13 +60,12 @@ pub(super) struct Basics {
     marks: ClaimsPlace<Line<AtomicU64>>,
 }
 
-/// The first sector describes the region; the path of its lock file follows.
-pub(super) const LABEL_SIZE: usize = SECTOR + 4096;
+/// The header, and room that is unused. Files of latches last, so nothing after it may move.
+const HEADER_ROOM: usize = SECTOR + 4096;
 
 impl Basics {
-    pub fn lay_out(layout: &mut Layout, shape: &Shape) -> Self {
-        let clients = shape.max_clients as usize;
-        layout.bytes(LABEL_SIZE, LABEL_SIZE, 1);
+    pub fn lay_out(layout: &mut Layout, clients: usize) -> Self {
+        layout.bytes(HEADER_ROOM, HEADER_ROOM, 1);
         Self {
             common: layout.one(),
             processes: layout.many(clients),
@@ -102,19 +78,18 @@ impl Basics {
 pub struct Region {
     /// Tells this attachment from all others in this process and its ancestors.
     pub(super) id: u64,
-    nonce: u64,
     pub(super) generation: Generation,
     pub(super) this: Weak<Region>,
     /// What the user opened, for messages.
     path: PathBuf,
-    pub(super) backing: Backing,
+    pub(super) file: RegionFile,
     mapping: Arc<Mapping>,
     /// The mapping's address.
     base: usize,
     eager: Vec<Range<usize>>,
-    pub(super) shape: Shape,
     pub(super) settings: Settings,
-    pub(super) locks: Locks,
+    /// The lock file that names the region, if one does.
+    pub(super) lock: Option<Arc<LockFile>>,
     /// One more than this process's index in `processes`; zero until it has one, and after leaving.
     pub(super) owner: std::sync::atomic::AtomicU32,
     pub(super) common: Part<Line<Common>>,
@@ -128,34 +103,26 @@ pub struct Region {
     pub(super) reaping: Mutex<Vec<usize>>,
 }
 
-/// The file behind a region.
-pub(super) struct Backing {
-    pub file: File,
-    /// `None` for memory that only this process can reach.
-    pub path: Option<PathBuf>,
-}
-
 impl Region {
     pub(super) fn map(
         path: &Path,
-        (backing, nonce): (Backing, u64),
-        (shape, basics, layout): (Shape, Basics, Layout),
+        file: Unmapped,
+        lock: Option<Arc<LockFile>>,
+        basics: Basics,
+        layout: Layout,
         settings: Settings,
-        locks: Locks,
     ) -> Result<Arc<Self>> {
-        let mapping = Arc::new(Mapping::new(&backing.file, layout.size).during("map the region", path)?);
-        os::fork::watch();
+        let (file, mapping) = file.map().during("map the region", path)?;
+        let mapping = Arc::new(mapping);
         Ok(Arc::new_cyclic(|this| Self {
             id: os::random() | 1,
-            nonce,
             generation: Generation::current(),
             this: this.clone(),
             path: path.into(),
-            backing,
+            file,
             eager: layout.eager,
-            shape,
             settings,
-            locks,
+            lock,
             owner: 0.into(),
             common: basics.common.within(&mapping),
             processes: basics.processes.within(&mapping),
@@ -180,7 +147,7 @@ impl Region {
 
     /// Tells this region from every other. It is the same in each attachment.
     pub fn nonce(&self) -> u64 {
-        self.nonce
+        self.file.header.nonce
     }
 
     pub fn path(&self) -> &Path {
@@ -189,11 +156,11 @@ impl Region {
 
     /// The file behind the region.
     pub fn location(&self) -> Option<&Path> {
-        self.backing.path.as_deref()
+        self.file.path.as_deref()
     }
 
     pub fn max_clients(&self) -> usize {
-        self.shape.max_clients as usize
+        self.file.header.shape.max_clients as usize
     }
 
     /// Whether this attachment belongs to an ancestor of this process, and must not be touched.
@@ -205,6 +172,29 @@ impl Region {
     /// Whether this process made the attachment, and has not left.
     pub fn is_attached(&self) -> bool {
         !self.is_inherited() && self.owner.load(Relaxed) != 0
+    }
+
+    /// Fails if the program has closed our descriptors.
+    pub fn expect_descriptors(&self) -> Result<()> {
+        self.file.get().map(drop).during("use it", &self.path)
+    }
+
+    /// Fails unless the files are still where they were opened, and still ours to write. Call it before
+    /// writing them, and again before telling anyone that a write is durable.
+    pub fn expect_files_in_place(&self) -> Result<()> {
+        let Some(lock) = &self.lock else { return Ok(()) };
+        if !lock.is_in_place()? {
+            return Err(Error::refused(
+                &self.path,
+                "was removed or replaced while open; close it and open it again",
+            ));
+        }
+        self.expect_lease()
+    }
+
+    /// The half of that which must come before a write to a file that is already open.
+    pub fn expect_lease(&self) -> Result<()> {
+        self.lock.as_ref().map_or(Ok(()), |lock| lease::confirm(lock, self.nonce(), &self.path))
     }
 
     pub fn resets(&self) -> u64 {
@@ -221,13 +211,29 @@ impl Region {
     pub fn claim<T: ?Sized>(&self, start: *const T, len: usize) -> Result<()> {
         // Each of the three parts may be rounded up to a huge page.
         let needed = len + self.slots.unbacked() + self.marks.unbacked() + 3 * HUGE_PAGE;
-        // A filesystem with no limit reports no blocks.
-        let is_short =
-            |room: StatVfs| room.f_blocks > 0 && room.f_bavail.saturating_mul(room.f_frsize) < needed as u64;
-        if fstatvfs(&self.backing.file).is_ok_and(is_short) {
+        if self.file.filesystem_space().is_some_and(|space| budget::free_bytes(&space) < needed as u64) {
             return Err(Errno::NOSPC).during(CLAIMING, self.location().unwrap_or(&self.path));
         }
         self.claim_for_clients(start, len)
+    }
+
+    /// Whether `len` more bytes would leave room for the region's neighbours.
+    pub fn has_memory_to_spare(&self, len: usize) -> bool {
+        // The kernel can evict a file on disk.
+        !self.file.is_in_memory().unwrap_or(true)
+            || budget::spare_memory(self.file.filesystem_space()) >= len as u64
+    }
+
+    /// Gives clients their space ahead of need: all of it, on a filesystem that could well fill up.
+    pub(super) fn reserve_for_clients(&self) {
+        const AMPLE: u64 = 1 << 30;
+        let is_tight = self.file.filesystem_space().is_some_and(|space| budget::free_bytes(&space) < AMPLE);
+        self.slots.reserve(self, HEADROOM);
+        self.marks.reserve(self, MARKS_PER_CLIENT * HEADROOM);
+        if is_tight {
+            self.marks.reserve(self, usize::MAX);
+            self.slots.reserve(self, usize::MAX);
+        }
     }
 
     pub(super) fn claim_for_clients<T: ?Sized>(&self, start: *const T, len: usize) -> Result<()> {
@@ -241,8 +247,7 @@ impl Region {
     }
 
     fn allocate(&self, range: Range<usize>) -> Result<()> {
-        files::allocate(&self.backing.file, range.start as u64, range.len() as u64)
-            .during(CLAIMING, self.location().unwrap_or(&self.path))
+        self.file.allocate(&self.mapping, range).during(CLAIMING, self.location().unwrap_or(&self.path))
     }
 
     /// Moves what is in use to huge pages, and has all later claims follow. Best effort, and slow

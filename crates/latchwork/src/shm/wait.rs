@@ -1,6 +1,5 @@
 //! Sleeping. Every sleep is timed, so that the sleeper can notice a death, a timeout or a Ctrl-C.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -8,19 +7,6 @@ use super::client::bump;
 use super::{Client, GROUPS, Group, Region, SlotId};
 use crate::os::sync::{self, AtomicU32, MILLISECOND, SECOND, now};
 use crate::{Error, Result};
-
-/// When a process gives a wait up.
-#[derive(Clone, Default)]
-pub struct Patience {
-    pub timeout: Option<Duration>,
-    pub interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
-}
-
-impl Patience {
-    pub fn is_interrupted(&self) -> bool {
-        self.interrupt.as_ref().is_some_and(|interrupt| interrupt())
-    }
-}
 
 /// One wait, of any number of sleeps. It costs nothing until the first.
 pub struct Wait<'r> {
@@ -104,6 +90,8 @@ impl<'r> Wait<'r> {
             return Err(Error::Interrupted);
         }
         if !self.idle {
+            // Without them no death could be noticed, and the wait might never end.
+            region.expect_descriptors()?;
             region.patrol(holder);
             if time - self.began > SECOND && !std::mem::replace(&mut self.reported, true) {
                 let holder = holder.and_then(|slot| region.pid_of(slot));

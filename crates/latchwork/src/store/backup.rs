@@ -5,13 +5,13 @@ use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use super::directory::{DATA, Directory};
+use super::directory::{DATA, Directory, LOCK};
 use super::{Db, Durability, Options};
 use crate::disk::Files;
 use crate::error::Context;
-use crate::log::Lsn;
 use crate::os::{self, files::parent};
-use crate::pool::{BLOCK, PageFile};
+use crate::pool::PageFile;
+use crate::shm::LOCK_FILE_SIZE;
 use crate::{Error, Result};
 
 /// How much is copied in one commit, counting what each entry takes in memory.
@@ -71,23 +71,11 @@ fn copy(source: &Db, draft: &Directory) -> Result<()> {
     trim(draft, pages)
 }
 
-/// Takes from the closed draft all but its `pages`: the space claimed ahead of them, and the log,
-/// which moves on to a segment that does not exist yet.
+/// Takes from the closed draft all but its `pages`, and adds the files that an open would make, so
+/// that it opens on a full disk too.
 fn trim(draft: &Directory, pages: u64) -> Result<()> {
-    let log = draft.log();
-    let mut control = log.read_control()?;
-    let end = Lsn(control.synced).align_up(control.segment_size as usize).0;
-    (control.start, control.synced) = (end, end);
-    log.write_control(&control)?;
-    let (file, mut header) = PageFile::open(&draft.files, &draft.join(DATA))?;
-    (header.redo, header.log_end) = (end, end);
-    // The header has the first block.
-    let (used, size) = ((1 + pages) * BLOCK as u64, file.data().size()?);
-    if size > used {
-        file.data().punch(used, size - used)?;
-    }
-    file.write_header(&header)?;
-    file.remove_double()?;
-    log.list()?.into_iter().try_for_each(|number| draft.files.remove(&log.segment_path(number)))?;
+    let log_end = draft.log().skip_to_next_segment()?;
+    PageFile::trim(&draft.files, &draft.join(DATA), pages, log_end)?;
+    draft.files.create_empty(&draft.join(LOCK))?.write_at(&[0; LOCK_FILE_SIZE], 0)?;
     draft.files.sync_dir(&draft.path)
 }

@@ -103,8 +103,8 @@ impl Engine {
         self.check_writable()?;
         let access = self.access()?;
         access.pages().check_writable()?;
-        self.apply_back_pressure(access)?;
-        self.state.turn.defer(access.client)?;
+        self.upkeep.apply_back_pressure(access)?;
+        self.turn.defer(access.client)?;
         Ok(access)
     }
 
@@ -154,12 +154,16 @@ impl Engine {
             }
         }
         drop(gate_held_open);
-        let mut large = access.close_gate()?;
+        let mut large = self.close_gate(access)?;
         if !large.is_unchanged(reads, snapshot)? {
             return Err(Error::Conflict);
         }
         self.with_catalog_entries(large.as_writer(), request, |writes| self.write_large(&mut large, writes))?;
         large.finish(durable, announce)
+    }
+
+    fn close_gate<'a>(&self, access: Access<'a>) -> Result<LargeCommit<'a>> {
+        access.close_gate().inspect(|_| self.supervisors.alert())
     }
 
     /// Calls `commit` with the request's writes, after an entry for each table that is new.
@@ -193,9 +197,9 @@ impl Engine {
     fn write_large(&self, large: &mut LargeCommit<'_>, writes: &[Write<'_>]) -> Result<()> {
         let records = Cell::new(0u32);
         large.write(writes, &|end| {
-            self.notice_growth(end);
+            self.upkeep.notice_growth(end);
             if end - self.tree.wal.durable() > WRITE_BEHIND && records.get().is_multiple_of(256) {
-                self.flusher.request(self, Self::run_flusher, Duration::ZERO);
+                self.flusher.worker.request(Duration::ZERO);
             }
             records.set(records.get().wrapping_add(1));
             if records.get().is_multiple_of(4096) && self.region.is_interrupted() {
@@ -210,16 +214,13 @@ impl Engine {
     fn strike(&self, tables: &[(&Table, bool)]) -> bool {
         // Pairs with the fence in `Bell::listen`: either we find the watcher, or it finds our pages.
         crate::os::sync::fence(std::sync::atomic::Ordering::SeqCst);
-        let bells = tables.iter().filter_map(|(table, _)| self.state.watches.find(table.id()));
+        let bells = tables.iter().filter_map(|(table, _)| self.watches.find(table.id()));
         bells.filter(|bell| bell.strike()).count() > 0
     }
 
     #[cold]
     fn wake_watchers(&self, tables: &[(&Table, bool)]) {
-        tables
-            .iter()
-            .filter_map(|(table, _)| self.state.watches.find(table.id()))
-            .for_each(|bell| bell.wake_all());
+        tables.iter().filter_map(|(table, _)| self.watches.find(table.id())).for_each(|bell| bell.wake_all());
     }
 
     /// Waits, holding nothing, until the commit that ends at `end` is as durable as was asked.
@@ -227,10 +228,10 @@ impl Engine {
     pub fn make_durable(&self, end: Lsn, durability: Durability) -> Result<()> {
         kill_point!("commit.installed");
         let client = self.region.client()?;
-        self.notice_growth(end);
+        self.upkeep.notice_growth(end);
         match durability {
             Durability::Durable => self.tree.wal.commit(client, end),
-            Durability::Relaxed => self.sync_later(client),
+            Durability::Relaxed => self.flusher.sync_later(client),
         }
     }
 
@@ -239,7 +240,7 @@ impl Engine {
     pub fn clear(&self, table: &Table, range: &Bounds, unlist: bool) -> Result<(u64, bool)> {
         const AT_ONCE: usize = 4096;
         let access = self.admit()?;
-        let mut large = access.close_gate()?;
+        let mut large = self.close_gate(access)?;
         let was_listed = self.is_listed(access, table.id(), table.name())?;
         if unlist {
             self.write_large(

@@ -4,8 +4,10 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::close::close;
 use super::commit::{Request, Transacting};
 use super::engine::Engine;
+use super::open::open;
 use super::{CheckReport, Options, Snapshot, Stats, Table, Transaction, backup, keys};
 use crate::log::Lsn;
 use crate::os::fork::PerProcess;
@@ -26,7 +28,7 @@ struct Attachment(Arc<Engine>);
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        if let Err(error) = self.0.close() {
+        if let Err(error) = close(&self.0) {
             tracing::warn!(%error, "closing the database failed");
         }
     }
@@ -40,13 +42,13 @@ impl Db {
     }
 
     pub(super) fn open_with(path: &Path, options: &Options) -> Result<Self> {
-        Ok(Self(Arc::new(PerProcess::new(Attachment(Engine::open(path, options)?)))))
+        Ok(Self(Arc::new(PerProcess::new(Attachment(open(path, options)?)))))
     }
 
     #[inline]
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
         let attach = |Attachment(inherited): &Attachment| {
-            let fresh = Attachment(Engine::open(inherited.path(), &inherited.options.clone().create(false))?);
+            let fresh = Attachment(open(inherited.path(), &inherited.options.clone().create(false))?);
             if fresh.0.tree.wal.identity() != inherited.tree.wal.identity() {
                 return Err(Error::refused(
                     inherited.path(),
@@ -133,7 +135,7 @@ impl Db {
         let (mut turn, mut conflicts, mut pause) = (None, 0, 2);
         loop {
             if conflicts >= CONFLICTS_BEFORE_TURN && turn.is_none() {
-                turn = engine.state.turn.take(engine.region.client()?, conflicts - CONFLICTS_BEFORE_TURN)?;
+                turn = engine.turn.take(engine.region.client()?, conflicts - CONFLICTS_BEFORE_TURN)?;
             }
             turn.iter_mut().for_each(|turn| turn.renew());
             let mut transaction = Transaction::new(self, true)?;
@@ -167,7 +169,7 @@ impl Db {
     /// of them to be dropped ends the attachment.
     pub fn close(self) -> Result<()> {
         match Arc::try_unwrap(self.0) {
-            Ok(last) => last.into_current().map_or(Ok(()), |attachment| attachment.0.close()),
+            Ok(last) => last.into_current().map_or(Ok(()), |attachment| close(&attachment.0)),
             Err(shared) => Self(shared).sync(),
         }
     }
@@ -196,7 +198,7 @@ impl Db {
     pub fn reclaim(&self) -> Result<()> {
         let engine = self.engine()?;
         engine.check_writable()?;
-        engine.reclaim()
+        engine.upkeep.reclaim()
     }
 }
 

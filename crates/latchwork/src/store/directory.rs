@@ -4,7 +4,7 @@
 //! one with a log but neither name has lost its data file.
 
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::disk::Files;
 use crate::disk::format::Header;
@@ -19,6 +19,11 @@ pub const DATA: &str = "data";
 const DRAFT: &str = "data.new";
 /// Made after the draft is renamed, but a power cut can keep this name and undo the renaming.
 const DOUBLE: &str = "data.double";
+
+/// Whether a file of this name, in a database's directory, is the database's.
+pub fn is_database_file(name: &str) -> bool {
+    [DATA, DRAFT, DOUBLE].contains(&name) || name.starts_with(LOCK) || log::Directory::is_log_file(name)
+}
 
 #[derive(Clone)]
 pub struct Directory {
@@ -93,7 +98,7 @@ impl Directory {
         )
     }
 
-    /// Makes an empty database. The door is held.
+    /// Makes an empty database. The open lock is held.
     pub fn create(&self, segment_size: u64) -> Result<()> {
         let (files, data, identity) = (&self.files, self.join(DATA), self.files.0.new_identity());
         files.sync_name(&self.path)?;
@@ -113,19 +118,23 @@ impl Directory {
         kill_point!("create.log_made");
         PageFile::publish(files, &data)
     }
-}
 
-/// Refuses a data file and a log that are not of one database at one moment.
-pub fn check_pair(data: &Path, log: &Path, header: &Checkpoint, survey: &Survey) -> Result<()> {
-    let fault = match () {
-        () if header.is_store == 0 => "is a pool's file, not a database's",
-        () if header.identity != survey.identity() => "belongs to another database than the log beside it",
-        () if Lsn(header.redo) < survey.start() => "is older than the log beside it",
-        () if Lsn(header.log_end.max(header.redo)) > survey.end() => "is newer than the log beside it",
-        () => return Ok(()),
-    };
-    Err(Error::refused(
-        data,
-        format!("{fault}, {}; put the files of one database, from one moment, together", log.display()),
-    ))
+    /// Refuses a data file and a log that are not of one database at one moment.
+    pub fn expect_one_moment(&self, header: &Checkpoint, survey: &Survey) -> Result<()> {
+        let fault = if header.is_store == 0 {
+            "is a pool's file, not a database's"
+        } else if header.identity != survey.identity() {
+            "belongs to another database than the log beside it"
+        } else if Lsn(header.redo) < survey.start() {
+            "is older than the log beside it"
+        } else if Lsn(header.log_end.max(header.redo)) > survey.end() {
+            "is newer than the log beside it"
+        } else {
+            return Ok(());
+        };
+        let log = self.log().control_path();
+        let reason =
+            format!("{fault}, {}; put the files of one database, from one moment, together", log.display());
+        Err(Error::refused(&self.join(DATA), reason))
+    }
 }

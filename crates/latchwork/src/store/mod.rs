@@ -2,22 +2,29 @@
 
 mod backup;
 mod catalog;
+mod close;
 mod commit;
 mod counter;
 mod db;
 mod directory;
 mod engine;
+mod flusher;
 mod inspect;
 mod iter;
 mod keys;
+mod layout;
+mod open;
 mod options;
-mod relaxed;
+pub mod process;
 mod snapshot;
+mod storage;
+mod supervisor;
 mod table;
 mod transaction;
 mod turn;
 mod upkeep;
 mod watch;
+mod watches;
 mod worker;
 mod write_set;
 

@@ -19,8 +19,7 @@ pub enum Durability {
     #[default]
     Durable,
     /// The kill of any or all processes. A power cut can take the last 200 ms of such commits, and
-    /// always leaves a prefix of the history. If the process that was to sync them is killed, they
-    /// stay unsynced until a later commit, sync, close or recovery.
+    /// always leaves a prefix of the history.
     Relaxed,
 }
 
@@ -29,12 +28,13 @@ pub enum Durability {
 #[must_use]
 pub struct Options {
     pub(super) durability: Durability,
-    pub(super) cache_size: usize,
+    pub(super) cache_size: Option<usize>,
     pub(super) max_clients: usize,
     pub(super) patience: Patience,
     pub(super) read_only: bool,
     pub(super) create: bool,
     pub(super) region_in_directory: bool,
+    pub(super) owner: Option<(u32, u32)>,
     pub(crate) tuning: Tuning,
 }
 
@@ -54,12 +54,13 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             durability: Durability::default(),
-            cache_size: 256 << 20,
+            cache_size: None,
             max_clients: DEFAULT_MAX_CLIENTS,
             patience: Patience::default(),
             read_only: false,
             create: true,
             region_in_directory: false,
+            owner: None,
             tuning: Tuning {
                 ring_size: 8 << 20,
                 segment_size: 16 << 20,
@@ -85,9 +86,9 @@ impl Options {
     }
 
     /// The most shared memory that pages take, for all processes together: at least 256 KiB, by
-    /// default 256 MiB. It is taken as it is needed. The first process to open the database decides.
+    /// default 256 MiB, or less where `/dev/shm` or the control group is small. It is taken as it is needed. The first process to open the database decides.
     pub fn cache_size(mut self, bytes: usize) -> Self {
-        self.cache_size = bytes;
+        self.cache_size = Some(bytes);
         self
     }
 
@@ -113,7 +114,8 @@ impl Options {
     }
 
     /// Refuses writes through this handle, and never makes a database. This also opens one on a
-    /// read-only mount, or without write permission, while nobody else has it open.
+    /// read-only mount, or on a full disk or without write permission, while nobody else has it open. Such a
+    /// handle holds no writer up: once one comes, its reads give [`Error::Refused`].
     pub fn read_only(mut self, read_only: bool) -> Self {
         self.read_only = read_only;
         self
@@ -133,6 +135,14 @@ impl Options {
         self
     }
 
+    /// Gives the directory and the database's files to this user and group, on opening. It is for a
+    /// process that opens as root and then becomes that user: without it, the handle can write a few
+    /// megabytes more, and a forked child cannot attach.
+    pub fn owner(mut self, uid: u32, gid: u32) -> Self {
+        self.owner = Some((uid, gid));
+        self
+    }
+
     /// Opens the database in the directory `path`.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Db> {
         let path = path.as_ref();
@@ -143,6 +153,12 @@ impl Options {
                 format!("`max_clients` is {}; use from 1 to 65,000", self.max_clients),
             ));
         }
+        if self.owner.is_some_and(|(uid, gid)| uid == u32::MAX || gid == u32::MAX) {
+            return Err(Error::invalid(
+                path,
+                "`owner` has the id 4,294,967,295, which is nobody's; give a real one",
+            ));
+        }
         Db::open_with(path, self)
     }
 }
@@ -151,7 +167,7 @@ impl fmt::Debug for Options {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Options")
             .field("durability", &self.durability)
-            .field("cache_size", &self.cache_size)
+            .field("cache_size", &self.cache_size.unwrap_or(pool::DEFAULT_CACHE_SIZE))
             .field("max_clients", &self.max_clients)
             .field("timeout", &self.patience.timeout)
             .field("read_only", &self.read_only)

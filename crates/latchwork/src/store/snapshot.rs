@@ -35,6 +35,7 @@ impl Drop for Open {
 impl Snapshot {
     pub(super) fn new(db: &Db) -> Result<Self> {
         let engine = db.engine()?;
+        engine.expect_current()?;
         if engine.tree.has_commit_in_doubt() {
             drop(engine.access()?.hold_gate_open()?);
         }
@@ -135,14 +136,6 @@ impl Snapshot {
     /// The entry with the highest key.
     pub fn last(&self, table: &Table) -> Result<Option<Entry>> {
         self.iter(table).next_back().transpose()
-    }
-}
-
-impl Engine {
-    /// Waits until a `Durable` commit that has been read is on disk.
-    #[inline]
-    pub fn wait_for_sync(&self, end: Lsn) -> Result<()> {
-        if end <= self.tree.wal.durable() { Ok(()) } else { self.tree.wal.flush(self.region.client()?, end) }
     }
 }
 

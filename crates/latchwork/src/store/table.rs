@@ -126,6 +126,7 @@ impl Table {
         let mut full = FullKey::new();
         self.full_key(key, &mut full)?;
         let engine = self.db().engine()?;
+        engine.expect_current()?;
         let access = engine.access()?;
         let Lookup { value, sync_needed } = access.get(&full, None, out)?;
         if whole && matches!(value, Value::Overflow(..)) {

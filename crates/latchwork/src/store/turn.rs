@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use crate::latch::{Guard, Mode, RawLatch};
 use crate::os::kill_point;
-use crate::os::sync::{self, AtomicU64, MILLISECOND, now};
+use crate::os::sync::{self, AtomicU64, MILLISECOND, shared_now};
 use crate::shm::{Client, Group, Line, Slot, Wait, shared_struct};
 use crate::{Error, Result};
 
@@ -25,6 +25,8 @@ shared_struct! {
     pub struct Turn {
         /// When the holder's budget ends, or zero. Relaxed: turns only make conflicts rarer.
         until: Line<AtomicU64>,
+        /// How long that budget was, which bounds a wait if the clock steps back.
+        budget: AtomicU64,
         latch: RawLatch,
     }
 }
@@ -44,7 +46,7 @@ impl Turn {
         }
         let is_moving = || match self.until.load(Relaxed) {
             0 => true,
-            until => now() < until + GRACE,
+            until => sync::is_within(shared_now(), until + GRACE, self.budget.load(Relaxed) + GRACE),
         };
         let held = match self.latch.acquire_while(client, Mode::Exclusive, TURN, &is_moving) {
             Err(Error::Timeout { .. }) => None,
@@ -69,10 +71,11 @@ impl Turn {
 
     #[cold]
     fn wait_until(&self, client: Client<'_>, until: u64) -> Result<()> {
-        let budget = Duration::from_nanos(until.saturating_sub(now()));
-        if budget.is_zero() || self.is_held_by_thread(client) {
+        let time = shared_now();
+        if !sync::is_within(time, until, self.budget.load(Relaxed)) || self.is_held_by_thread(client) {
             return Ok(());
         }
+        let budget = Duration::from_nanos(until - time);
         let timeout = client.region.timeout().map_or(budget, |timeout| timeout.min(budget));
         match self.latch.acquire_or_wait(Wait::new(client, TURN).within(Some(timeout))) {
             // The turn has ended, perhaps by a death.
@@ -88,7 +91,8 @@ impl HeldTurn<'_> {
     /// Begins an attempt.
     pub fn renew(&mut self) {
         self.budget = self.budget.saturating_mul(2).min(3600 * sync::SECOND);
-        self.turn.until.store(now() + self.budget, Relaxed);
+        self.turn.budget.store(self.budget, Relaxed);
+        self.turn.until.store(shared_now() + self.budget, Relaxed);
         kill_point!("turn.held");
     }
 }

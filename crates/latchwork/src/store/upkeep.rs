@@ -1,30 +1,40 @@
-//! Upkeep: tidying, checkpoints, and giving space back. There is no daemon.
+//! Upkeep: vacuum, checkpoints, and giving space back. There is no daemon.
 //!
 //! Rules:
-//! 1. The commit that finds work due hands it to its own process's thread, which is then the
-//!    janitor until the work is done or another takes over.
-//! 2. Progress never depends on that thread: when the log has run far ahead, commits do the work.
+//! 1. The commit that finds work due hands it to its own process's thread, which is then in charge
+//!    until the work is done or another takes over. If it stops coming round, the supervisor does.
+//! 2. Progress never depends on a thread: when the log has run far ahead, commits do the work.
 //! 3. The upkeep latch is held throughout, and nothing is held when it is taken.
+//!
+//! It touches its own words, calls the tree's maintenance, and asks the flusher for log space.
 
+use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::engine::Engine;
-use crate::Result;
+use super::flusher::Flusher;
+use super::storage::Storage;
+use super::worker::{Job, Worker};
 use crate::latch::{Guard, Mode, RawLatch};
 use crate::log::Lsn;
-use crate::os::sync::{self, AtomicU64, SECOND};
+use crate::os::sync::{self, AtomicU64, SECOND, coarse_shared_now};
 use crate::pool::BLOCK;
-use crate::shm::{Group, Line, Wait, shared_struct};
-use crate::tree::{Access, CheckpointOptions};
+use crate::shm::{Group, Line, Part, Wait, shared_struct};
+use crate::tree::{Access, CheckpointOptions, Tree};
+use crate::{Error, Result};
 
 pub const UPKEEP: Group = Group { index: 8, name: "checkpoint" };
 
 /// Commits wait for a checkpoint once the log is this many intervals long.
 const MOST_INTERVALS: u64 = 3;
-const FIRST_LOOK: Duration = Duration::from_millis(100);
-/// With nothing logged for this long, the janitor puts things away.
+const FIRST_ROUND: Duration = Duration::from_millis(100);
+/// With nothing logged for this long, things are put away.
 const QUIET: u64 = SECOND;
+/// A thread that is busy or asleep for longer than this is not relied on.
+const LONGEST_PROMISE: u64 = 2 * SECOND;
+/// A promise that has run out, with work left.
+const BROKEN_PROMISE: u64 = 1;
 
 shared_struct! {
     /// What commits read. Relaxed throughout: these only decide when work is done.
@@ -33,221 +43,294 @@ shared_struct! {
         next_look: AtomicU64,
         /// Not zero while commits must wait for a checkpoint.
         overdue: AtomicU64,
-        /// Until this time, the janitor can be trusted to come round.
-        tended_until: AtomicU64,
-        janitor: AtomicU64,
+        /// Until this time, the thread in charge can be trusted to come round. Zero once it is done.
+        promised_until: AtomicU64,
+        /// The attachment whose thread is in charge.
+        in_charge: AtomicU64,
     }
 }
 
 shared_struct! {
-    pub struct Upkeep {
+    pub struct UpkeepState {
         schedule: Line<Schedule>,
         latch: RawLatch,
-        /// The end of the log as the janitor last saw it, and since when.
+        /// The end of the log as the last round saw it, and since when. The latch orders them.
         seen_end: AtomicU64,
         seen_since: AtomicU64,
     }
 }
 
-impl Engine {
+/// What decides whether another round could do more than the last.
+#[derive(PartialEq)]
+pub struct Circumstances {
+    log_end: Lsn,
+    oldest_snapshot: Option<Lsn>,
+    has_abandoned_commit: bool,
+}
+
+pub struct Upkeep {
+    storage: Arc<Storage>,
+    flusher: Arc<Flusher>,
+    state: Part<UpkeepState>,
+    /// The least and the most log between checkpoints.
+    intervals: RangeInclusive<u64>,
+    has_threads: bool,
+    pub worker: Worker,
+}
+
+impl Upkeep {
+    pub fn new(
+        storage: &Arc<Storage>,
+        flusher: &Arc<Flusher>,
+        state: Part<UpkeepState>,
+        intervals: RangeInclusive<u64>,
+        has_threads: bool,
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|this: &Weak<Self>| Self {
+            storage: Arc::clone(storage),
+            flusher: Arc::clone(flusher),
+            state,
+            intervals,
+            has_threads,
+            worker: Worker::new("latchwork-upkeep", this.clone(), has_threads),
+        })
+    }
+
+    #[inline]
+    fn tree(&self) -> &Tree {
+        &self.storage.tree
+    }
+
     /// A checkpoint writes up to the whole pool twice, so it should come no oftener than the log
     /// has taken as much.
     fn interval(&self) -> u64 {
-        let bounds = &self.options.tuning.checkpoint_interval;
-        ((2 * self.tree.cache.frames_used() * BLOCK) as u64).clamp(*bounds.start(), *bounds.end())
+        ((2 * self.tree().cache.frames_used() * BLOCK) as u64)
+            .clamp(*self.intervals.start(), *self.intervals.end())
     }
 
     /// How much log a checkpoint would drop.
     fn backlog(&self) -> u64 {
-        self.tree.visible_end() - self.tree.cache.redo()
+        self.tree().visible_end() - self.tree().cache.redo()
+    }
+
+    /// Whether there is more log than an idle database keeps.
+    fn has_log_to_drop(&self) -> bool {
+        self.backlog() >= *self.intervals.start()
     }
 
     fn is_overdue(&self) -> bool {
-        self.backlog() >= self.interval() * if self.options.tuning.threads { MOST_INTERVALS } else { 1 }
+        self.backlog() >= self.interval() * if self.has_threads { MOST_INTERVALS } else { 1 }
     }
 
     /// Before a commit: holds it back while the log is too far ahead.
     #[inline]
     pub fn apply_back_pressure(&self, access: Access<'_>) -> Result<()> {
-        if self.state.upkeep.schedule.overdue.load(Relaxed) == 0 { Ok(()) } else { self.catch_up(access) }
+        if self.state.schedule.overdue.load(Relaxed) == 0 { Ok(()) } else { self.catch_up(access) }
     }
 
     #[cold]
     fn catch_up(&self, access: Access<'_>) -> Result<()> {
-        let upkeep = &self.state.upkeep;
         while self.is_overdue() {
-            if let Some(held) = upkeep.latch.acquire_or_wait(Wait::new(access.client, UPKEEP))?
+            if let Some(held) = self.state.latch.acquire_or_wait(Wait::new(access.client, UPKEEP))?
                 && self.is_overdue()
             {
-                self.tidy(&held, &|| true);
-                access.checkpoint(
-                    CheckpointOptions {
-                        spare_log_bytes: 2 * self.interval(),
-                        return_space: self.tree.has_space_to_return(),
-                    },
-                    &|| true,
-                )?;
+                self.vacuum(&held, &|| true);
+                self.checkpoint(&held, 2 * self.interval(), &|| true)?;
             }
         }
-        upkeep.schedule.overdue.store(0, Relaxed);
+        self.state.schedule.overdue.store(0, Relaxed);
         Ok(())
     }
 
     /// After a record that ends at `end`: calls for whatever is due.
     #[inline]
     pub fn notice_growth(&self, end: Lsn) {
-        let schedule = &self.state.upkeep.schedule;
-        if end.0 >= schedule.next_look.load(Relaxed) {
+        if end.0 >= self.state.schedule.next_look.load(Relaxed) {
             self.look_around(end);
         }
-        if self.tree.needs_vacuum() && sync::coarse_now() > schedule.tended_until.load(Relaxed) {
-            self.take_over(FIRST_LOOK);
+        if self.tree().needs_vacuum() && !self.is_promised() {
+            self.take_over(FIRST_ROUND);
         }
     }
 
     #[cold]
     fn look_around(&self, end: Lsn) {
-        let (schedule, wal) = (&self.state.upkeep.schedule, &self.tree.wal);
+        let (schedule, wal) = (&self.state.schedule, &self.tree().wal);
         let stride = (wal.ring_size() as u64 / 16).min(self.interval() / 4);
         if schedule.next_look.fetch_max(end.0 + stride, Relaxed) > end.0 {
             return;
         }
         if end - wal.durable() >= wal.ring_size() as u64 / 4 || wal.is_short_of_space() {
-            self.flusher.request(self, Self::run_flusher, Duration::ZERO);
+            self.flusher.worker.request(Duration::ZERO);
         }
         if self.is_overdue() {
             schedule.overdue.store(1, Relaxed);
-        } else if self.backlog() >= self.interval() && self.state.upkeep.latch.is_available() {
+        } else if self.backlog() >= self.interval() && self.state.latch.is_available() {
             self.take_over(Duration::ZERO);
-        } else if self.backlog() >= self.idle_backlog()
-            && sync::coarse_now() > schedule.tended_until.load(Relaxed)
-        {
-            self.take_over(FIRST_LOOK);
+        } else if self.has_log_to_drop() && !self.is_promised() {
+            self.take_over(FIRST_ROUND);
         }
-    }
-
-    /// An idle database keeps no more log than this.
-    fn idle_backlog(&self) -> u64 {
-        *self.options.tuning.checkpoint_interval.start()
     }
 
     #[cold]
     fn take_over(&self, delay: Duration) {
-        self.state.upkeep.schedule.janitor.store(self.region.id(), Relaxed);
-        self.promise(Some(delay));
-        self.janitor.request(self, Self::run_janitor, delay);
+        // First, so that nobody relies on a promise that the supervisor has not heard of.
+        self.storage.supervisors.alert();
+        self.state.schedule.in_charge.store(self.storage.region.id(), Relaxed);
+        self.promise_round_within(delay);
+        self.worker.request(delay);
     }
 
-    fn is_janitor(&self) -> bool {
-        self.state.upkeep.schedule.janitor.load(Relaxed) == self.region.id()
+    fn is_in_charge(&self) -> bool {
+        self.state.schedule.in_charge.load(Relaxed) == self.storage.region.id()
     }
 
-    /// Tells commits when the janitor comes next. One that is busy or asleep for long is not relied on.
-    fn promise(&self, next: Option<Duration>) {
-        let until = next.map_or(0, |delay| sync::coarse_now() + sync::nanos(delay).min(SECOND) + SECOND);
-        self.state.upkeep.schedule.tended_until.store(until, Relaxed);
+    #[inline]
+    fn is_promised(&self) -> bool {
+        sync::is_within(
+            coarse_shared_now(),
+            self.state.schedule.promised_until.load(Relaxed),
+            LONGEST_PROMISE,
+        )
     }
 
-    fn run_janitor(&self, runs: u32) -> Option<Duration> {
-        if !self.is_janitor() {
-            return None;
-        }
-        let began = Instant::now();
-        let finished = self.with_spare_access(|access| self.tend(access, false)).unwrap_or_else(|error| {
-            tracing::warn!(%error, "upkeep failed");
-            false
-        });
-        // What an old snapshot keeps cannot go yet. Come back ever more seldom, and at last give up
-        // until the next commit.
-        let next = (!finished && runs < 64)
-            .then(|| (FIRST_LOOK * (1 << (runs / 4).min(9))).max(4 * began.elapsed()));
-        if self.is_janitor() {
-            self.promise(next);
-        }
-        next
+    fn promise_round_within(&self, delay: Duration) {
+        let until = coarse_shared_now() + (sync::nanos(delay) + SECOND).min(LONGEST_PROMISE);
+        self.state.schedule.promised_until.store(until, Relaxed);
     }
 
-    /// One round of upkeep. True if nothing is left to do.
-    fn tend(&self, access: Access<'_>, leaving: bool) -> Result<bool> {
-        let (upkeep, tree) = (&self.state.upkeep, &self.tree);
-        let Some(held) = upkeep.latch.try_acquire(access.client, Mode::Exclusive)? else {
-            self.region.patrol(upkeep.latch.writer());
+    /// One round. True if nothing is left to do.
+    fn run_round(&self, access: Access<'_>, is_closing: bool) -> Result<bool> {
+        let (state, tree) = (&self.state, self.tree());
+        let Some(held) = state.latch.try_acquire(access.client, Mode::Exclusive)? else {
+            self.storage.region.patrol(state.latch.writer());
             return Ok(false);
         };
-        let go_on = || leaving || !self.janitor.is_stopping();
-        let (end, time) = (tree.wal.end().0, sync::coarse_now());
-        if upkeep.seen_end.load(Relaxed) != end {
-            upkeep.seen_since.store(time, Relaxed);
+        let go_on = || is_closing || !self.worker.should_return();
+        let time = coarse_shared_now();
+        if state.seen_end.load(Relaxed) != tree.wal.end().0 {
+            state.seen_since.store(time, Relaxed);
         }
-        let is_quiet = time.abs_diff(upkeep.seen_since.load(Relaxed)) >= QUIET;
-        self.tidy(&held, &|| go_on() && !self.is_overdue());
-        upkeep.seen_end.store(tree.wal.end().0, Relaxed);
+        let is_quiet = time.abs_diff(state.seen_since.load(Relaxed)) >= QUIET;
+        self.vacuum(&held, &|| go_on() && !self.is_overdue());
+        state.seen_end.store(tree.wal.end().0, Relaxed);
 
         let has_space = tree.has_space_to_return();
-        let has_work = has_space || self.backlog() >= self.idle_backlog();
-        if is_quiet && has_work || leaving && has_space {
-            access.checkpoint(CheckpointOptions { spare_log_bytes: 0, return_space: has_space }, &go_on)?;
+        if is_quiet && (has_space || self.has_log_to_drop()) || is_closing && has_space {
+            self.checkpoint(&held, 0, &go_on)?;
         } else if is_quiet {
             tree.wal.shed_spares(access.client)?;
-        } else if self.backlog() >= self.interval() && !leaving {
-            access.checkpoint(
-                CheckpointOptions { spare_log_bytes: 2 * self.interval(), return_space: has_space },
-                &go_on,
-            )?;
+        } else if self.backlog() >= self.interval() && !is_closing {
+            self.checkpoint(&held, 2 * self.interval(), &go_on)?;
         }
-        Ok(is_quiet && !tree.needs_vacuum() && !tree.has_space_to_return())
+        Ok(is_quiet && go_on() && !tree.needs_vacuum() && !tree.has_space_to_return())
     }
 
     /// A failure here, such as a full disk, must not keep a checkpoint from making room.
-    fn tidy(&self, held: &Guard<'_>, go_on: &dyn Fn() -> bool) {
-        let access = self.tree.access(held.client());
-        self.tree.oldest_snapshot(&self.region);
-        // A dead owner's large commit holds back the redo point, and all tidying.
-        let tidied = access.settle_abandoned_gate().and_then(|()| access.vacuum(go_on));
-        if let Err(error) = tidied {
-            tracing::warn!(%error, "tidying failed");
+    fn vacuum(&self, held: &Guard<'_>, go_on: &dyn Fn() -> bool) {
+        let access = self.tree().access(held.client());
+        self.tree().oldest_snapshot(&self.storage.region);
+        // A dead owner's large commit holds back the redo point, and all vacuuming.
+        if let Err(error) = access.settle_abandoned_gate().and_then(|()| access.vacuum(go_on)) {
+            tracing::warn!(%error, "vacuum failed");
         }
     }
 
-    /// On closing: others may stay attached and idle for ever, so finish what our commits left.
-    pub fn hand_over_upkeep(&self) {
-        if self.is_janitor() {
-            if self.tree.needs_vacuum() || self.tree.has_space_to_return() {
-                let _ = self.with_spare_access(|access| self.tend(access, true));
+    fn checkpoint(&self, held: &Guard<'_>, spare_log_bytes: u64, go_on: &dyn Fn() -> bool) -> Result<()> {
+        let options = CheckpointOptions { spare_log_bytes, return_space: self.tree().has_space_to_return() };
+        self.tree().access(held.client()).checkpoint(options, go_on)
+    }
+
+    /// For the supervisor: takes over work that nobody has promised, and returns when to look again.
+    /// `last` is how things stood when it last did.
+    pub fn supervise(&self, last: &mut Option<Circumstances>) -> Option<Duration> {
+        const DURING_LARGE_COMMIT: Duration = Duration::from_millis(100);
+        let (tree, region) = (self.tree(), &self.storage.region);
+        let has_abandoned_commit = tree.has_abandoned_large_commit(region);
+        let has_work = has_abandoned_commit
+            || self.state.schedule.promised_until.load(Relaxed) != 0
+            || tree.needs_vacuum()
+            || tree.has_space_to_return()
+            || self.has_log_to_drop();
+        if has_abandoned_commit || has_work && !self.is_promised() {
+            // Nothing announces the end of a snapshot, nor the death of its holder.
+            let oldest_snapshot = tree.oldest_snapshot(region).map(|oldest| oldest.position);
+            let now = Some(Circumstances { log_end: tree.wal.end(), oldest_snapshot, has_abandoned_commit });
+            if *last != now || !self.is_in_charge() {
+                *last = now;
+                self.take_over(if has_abandoned_commit { Duration::ZERO } else { FIRST_ROUND });
             }
-            self.promise(None);
         }
+        if tree.is_in_large_commit() {
+            Some(DURING_LARGE_COMMIT)
+        } else {
+            has_work.then_some(Duration::from_secs(1))
+        }
+    }
+
+    /// On closing: those who stay may only read, so finish what our commits left.
+    pub fn hand_over(&self) {
+        if !self.is_in_charge() {
+            return;
+        }
+        if self.tree().needs_vacuum() || self.tree().has_space_to_return() {
+            // If this fails, the work is left to the supervisor or the last to close.
+            let _ = self.storage.with_spare_access(|access| self.run_round(access, true));
+        }
+        let break_promise = |until| (until != 0).then_some(BROKEN_PROMISE);
+        let _ = self.state.schedule.promised_until.fetch_update(Relaxed, Relaxed, break_promise);
     }
 
     /// On the last close.
-    pub fn final_upkeep(&self, access: Access<'_>) -> Result<()> {
-        let held = self.state.upkeep.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
-        self.tree.wal.flush(access.client, self.tree.wal.end())?;
-        self.tidy(&held, &|| true);
-        let has_space = self.tree.has_space_to_return();
-        if self.backlog() > 0 || has_space {
-            access.checkpoint(CheckpointOptions { spare_log_bytes: 0, return_space: has_space }, &|| true)
-        } else {
-            Ok(())
-        }
+    pub fn finish(&self, access: Access<'_>) -> Result<()> {
+        let held = self.state.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
+        self.tree().wal.flush(access.client, self.tree().wal.end())?;
+        self.vacuum(&held, &|| true);
+        let has_work = self.backlog() > 0 || self.tree().has_space_to_return();
+        if has_work { self.checkpoint(&held, 0, &|| true) } else { Ok(()) }
     }
 
-    /// Tidies, takes a checkpoint and gives all free space back, now.
+    /// Vacuums, takes a checkpoint and gives all free space back, now.
     pub fn reclaim(&self) -> Result<()> {
-        let access = self.access()?;
-        let _held = self.state.upkeep.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
-        self.tree.wal.flush(access.client, self.tree.wal.end())?;
-        self.tree.oldest_snapshot(&self.region);
-        let go_on = || !self.region.is_interrupted();
+        let (access, region) = (self.storage.access()?, &self.storage.region);
+        let _held = self.state.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
+        self.tree().wal.flush(access.client, self.tree().wal.end())?;
+        self.tree().oldest_snapshot(region);
+        let go_on = || !region.is_interrupted();
         access.reclaim(&go_on)?;
-        if go_on() { Ok(()) } else { Err(crate::Error::Interrupted) }
+        if go_on() { Ok(()) } else { Err(Error::Interrupted) }
     }
 
     #[cfg(feature = "internal-testing")]
     pub fn checkpoint_now(&self) -> Result<()> {
-        let access = self.access()?;
-        let _held = self.state.upkeep.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
+        let access = self.storage.access()?;
+        let _held = self.state.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
         access
             .checkpoint(CheckpointOptions { spare_log_bytes: self.interval(), return_space: false }, &|| true)
+    }
+}
+
+impl Job for Upkeep {
+    fn run(&self, runs: u32) -> Option<Duration> {
+        const MOST_ROUNDS: u32 = 64;
+        if !self.is_in_charge() {
+            return None;
+        }
+        let began = Instant::now();
+        let is_done =
+            self.storage.with_spare_access(|access| self.run_round(access, false)).unwrap_or_else(|error| {
+                tracing::warn!(%error, "upkeep failed");
+                false
+            });
+        // What an old snapshot keeps cannot go yet. Come back ever more seldom, and at last leave it
+        // to the next commit, or to the supervisor when it sees the snapshot end.
+        let next = (!is_done && runs < MOST_ROUNDS)
+            .then(|| (FIRST_ROUND * (1 << (runs / 4).min(9))).max(4 * began.elapsed()));
+        match next {
+            _ if !self.is_in_charge() => {}
+            Some(delay) => self.promise_round_within(delay),
+            None => self.state.schedule.promised_until.store(0, Relaxed),
+        }
+        next
     }
 }

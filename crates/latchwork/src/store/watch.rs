@@ -1,69 +1,17 @@
 //! Waiting until a table changes, in any process.
-//!
-//! A commit strikes the table's bell once it has its position, and before its record is whole. So
-//! whoever listens too late reads the change, even through a snapshot. And no death loses a change;
-//! it can only delay the wake-up by one sleep.
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::Table;
 use super::engine::Engine;
-use crate::os::sync::AtomicU64;
-use crate::shm::{Bell, Group, Wait, shared_struct};
+use crate::shm::{Bell, Group, Wait};
 use crate::tree::Access;
 use crate::{Error, Result};
 
 /// Never counted: waiting for news holds nothing up.
 const WATCH: Group = Group { index: 15, name: "a change" };
-const BELLS: usize = 1024;
-/// A table that finds this many entries taken shares the last one's bell.
-const PROBES: usize = 8;
-
-shared_struct! {
-    struct Entry {
-        /// The table's prefix, or zero. It is set once. The exchange in `claim` pairs with the load
-        /// in `find`, which follows the fence in `Engine::strike`.
-        table: AtomicU64,
-        bell: Bell,
-    }
-}
-
-shared_struct! {
-    pub struct Watches {
-        entries: [Entry; BELLS],
-    }
-}
-
-impl Watches {
-    #[inline]
-    fn entry(&self, table: u64, probe: usize) -> &Entry {
-        &self.entries[(table as usize + probe) % BELLS]
-    }
-
-    /// The table's bell, if anyone has ever watched it.
-    #[inline]
-    pub fn find(&self, table: u64) -> Option<&Bell> {
-        for probe in 0..PROBES {
-            match self.entry(table, probe).table.load(SeqCst) {
-                0 => return None,
-                found if found == table => return Some(&self.entry(table, probe).bell),
-                _ => {}
-            }
-        }
-        Some(&self.entry(table, PROBES - 1).bell)
-    }
-
-    fn claim(&self, table: u64) -> &Bell {
-        let is_ours = |entry: &&Entry| {
-            entry.table.compare_exchange(0, table, SeqCst, SeqCst).unwrap_or_else(|found| found ^ table) == 0
-        };
-        let ours = (0..PROBES).map(|probe| self.entry(table, probe)).find(is_ours);
-        &ours.unwrap_or(self.entry(table, PROBES - 1)).bell
-    }
-}
 
 /// Listens for every commit that a read after this call would miss.
 fn listen(access: Access<'_>, bell: &Bell) -> Result<u32> {
@@ -86,7 +34,7 @@ pub struct Watcher {
 impl Watcher {
     pub(super) fn new(table: &Table) -> Result<Self> {
         let engine = Arc::clone(table.db().engine()?);
-        let token = listen(engine.access()?, engine.state.watches.claim(table.id()))?;
+        let token = listen(engine.access()?, engine.watches.claim(table.id()))?;
         Ok(Self { table: table.clone(), engine, token })
     }
 
@@ -105,7 +53,7 @@ impl Watcher {
             return Err(Error::Forked);
         }
         let access = self.engine.access()?;
-        let bell = self.engine.state.watches.claim(self.table.id());
+        let bell = self.engine.watches.claim(self.table.id());
         let mut wait = Wait::new(access.client, WATCH).idle().within(timeout);
         while !bell.has_rung_since(self.token) {
             match bell.sleep(self.token, &mut wait, None) {

@@ -3,16 +3,20 @@
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::engine::Engine;
 use crate::os::blocking;
-use crate::os::fork::{self, Generation};
+use crate::os::fork::Generation;
+use crate::os::thread::Thread;
 
-/// One run of a worker's job. It gets the count of runs since the last request, and returns when
-/// to run again.
-pub type Job = fn(&Engine, u32) -> Option<Duration>;
+/// What a worker does.
+pub trait Job: Send + Sync {
+    /// One run. It gets the count of runs since the last request, and returns when to run again.
+    fn run(&self, runs: u32) -> Option<Duration>;
+
+    /// Wakes a run that sleeps, so that it finds [`Worker::should_return`]. It may be called again.
+    fn interrupt(&self) {}
+}
 
 pub struct Worker {
     name: &'static str,
@@ -20,28 +24,33 @@ pub struct Worker {
     shared: Arc<Shared>,
 }
 
-#[derive(Default)]
 struct Shared {
+    job: Weak<dyn Job>,
     plan: Mutex<Plan>,
     changed: Condvar,
-    /// Relaxed: it is set under the mutex, and elsewhere only cuts long work short.
-    stopping: AtomicBool,
+    /// Whether the thread is to end. Relaxed: it is set under the mutex, and elsewhere only cuts a run short.
+    should_return: AtomicBool,
 }
 
 #[derive(Default)]
 struct Plan {
     due: Option<Instant>,
     runs: u32,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
+    /// False once the thread has left its loop, though it may not have ended.
+    is_running: bool,
+    is_stopped: bool,
 }
 
 impl Plan {
     /// True if that is sooner than was planned.
     fn run_within(&mut self, delay: Duration) -> bool {
         let due = Instant::now() + delay;
-        let sooner = self.due.is_none_or(|planned| due < planned);
-        self.due = if sooner { Some(due) } else { self.due };
-        sooner
+        let is_sooner = self.due.is_none_or(|planned| due < planned);
+        if is_sooner {
+            self.due = Some(due);
+        }
+        is_sooner
     }
 }
 
@@ -50,67 +59,111 @@ impl Shared {
         self.plan.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn run(&self, engine: &Weak<Engine>, job: Job) {
+    fn wait<'a>(&self, plan: MutexGuard<'a, Plan>, timeout: Duration) -> MutexGuard<'a, Plan> {
+        self.changed.wait_timeout(plan, timeout).unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    fn serve(&self) {
         let mut plan = self.plan();
-        while !self.stopping.load(Relaxed) {
+        while !self.should_return.load(Relaxed) {
             plan = match plan.due.map(|due| due.saturating_duration_since(Instant::now())) {
                 None => self.changed.wait(plan).unwrap_or_else(PoisonError::into_inner),
-                Some(Duration::ZERO) => {
-                    let runs = plan.runs;
-                    (plan.due, plan.runs) = (None, runs + 1);
-                    drop(plan);
-                    // A panic has been printed, and has left things as a death would. Later
-                    // requests count on this thread.
-                    let run = AssertUnwindSafe(|| engine.upgrade().and_then(|engine| job(&engine, runs)));
-                    let again = panic::catch_unwind(run).unwrap_or(None);
-                    let mut plan = self.plan();
-                    again.map(|delay| plan.run_within(delay));
-                    plan
-                }
-                Some(delay) => {
-                    self.changed.wait_timeout(plan, delay).unwrap_or_else(PoisonError::into_inner).0
-                }
+                Some(Duration::ZERO) => self.run_once(plan),
+                Some(delay) => self.wait(plan, delay),
             };
         }
+        plan.is_running = false;
+        self.changed.notify_all();
+    }
+
+    fn run_once<'a>(&'a self, mut plan: MutexGuard<'a, Plan>) -> MutexGuard<'a, Plan> {
+        let runs = plan.runs;
+        (plan.due, plan.runs) = (None, runs.saturating_add(1));
+        drop(plan);
+        // A panic has been printed, and has left things as a death would. Later requests count on
+        // this thread.
+        let run = AssertUnwindSafe(|| self.job.upgrade()?.run(runs));
+        let again = panic::catch_unwind(run).unwrap_or(None);
+        let mut plan = self.plan();
+        again.map(|delay| plan.run_within(delay));
+        plan
     }
 }
 
 impl Worker {
-    pub fn new(name: &'static str) -> Self {
-        Self { name, generation: Generation::current(), shared: Arc::default() }
+    /// Unless `is_enabled`, it never starts a thread.
+    pub fn new(name: &'static str, job: Weak<dyn Job>, is_enabled: bool) -> Self {
+        let plan = Mutex::new(Plan { is_stopped: !is_enabled, ..Plan::default() });
+        let shared = Shared { job, plan, changed: Condvar::new(), should_return: AtomicBool::new(false) };
+        Self { name, generation: Generation::current(), shared: Arc::new(shared) }
     }
 
-    /// Has `job` run within `delay`. False if there is no thread to run it.
-    pub fn request(&self, engine: &Engine, job: Job, delay: Duration) -> bool {
+    /// Has the job run within `delay`. False if there is no thread to run it.
+    pub fn request(&self, delay: Duration) -> bool {
         let mut plan = self.shared.plan();
-        if !engine.options.tuning.threads || self.is_stopping() {
-            return false;
-        }
         plan.runs = 0;
         if plan.run_within(delay) {
-            self.shared.changed.notify_one();
+            self.shared.changed.notify_all();
         }
-        if plan.thread.is_none() {
-            let (shared, engine) = (Arc::clone(&self.shared), engine.this.clone());
-            let builder = thread::Builder::new().name(self.name.into());
-            plan.thread = fork::with_signals_blocked(|| builder.spawn(move || shared.run(&engine, job))).ok();
-        }
-        plan.thread.is_some()
+        self.start(&mut plan)
     }
 
-    pub fn is_stopping(&self) -> bool {
-        self.shared.stopping.load(Relaxed)
+    fn start(&self, plan: &mut Plan) -> bool {
+        if plan.is_stopped || self.should_return() {
+            return false;
+        }
+        if !plan.is_running {
+            if let Some(ended) = plan.thread.take() {
+                ended.join();
+            }
+            let shared = Arc::clone(&self.shared);
+            plan.thread = Thread::spawn(self.name, move || shared.serve()).ok();
+            plan.is_running = plan.thread.is_some();
+        }
+        plan.is_running
     }
 
-    /// Waits for the run under way, and ends the thread.
-    pub fn stop(&self) {
-        blocking::announce();
+    /// Whether the run under way should end as soon as it can.
+    pub fn should_return(&self) -> bool {
+        self.shared.should_return.load(Relaxed)
+    }
+
+    /// Ends the thread, but keeps its plan for [`resume`](Self::resume). A run that outlasts `longest`
+    /// is left running.
+    pub fn pause(&self, longest: Duration) {
+        if let Some(thread) = self.end_thread(longest) {
+            thread.join_until_gone();
+        }
+    }
+
+    pub fn resume(&self) {
         let mut plan = self.shared.plan();
-        self.shared.stopping.store(true, Relaxed);
-        self.shared.changed.notify_one();
-        let thread = plan.thread.take();
-        drop(plan);
-        let _ = thread.map(JoinHandle::join);
+        self.shared.should_return.store(plan.is_stopped, Relaxed);
+        if plan.due.is_some() {
+            self.start(&mut plan);
+        }
+    }
+
+    /// Waits for the run under way, and ends the thread for good.
+    pub fn stop(&self) {
+        self.shared.plan().is_stopped = true;
+        if let Some(thread) = self.end_thread(Duration::MAX) {
+            thread.join();
+        }
+    }
+
+    fn end_thread(&self, longest: Duration) -> Option<Thread> {
+        /// An interruption is lost on a run that is only about to sleep.
+        const INTERRUPT_EVERY: Duration = Duration::from_millis(1);
+        blocking::announce();
+        let (mut plan, began) = (self.shared.plan(), Instant::now());
+        self.shared.should_return.store(true, Relaxed);
+        self.shared.changed.notify_all();
+        while plan.is_running && began.elapsed() < longest {
+            self.shared.job.upgrade().inspect(|job| job.interrupt());
+            plan = self.shared.wait(plan, INTERRUPT_EVERY);
+        }
+        if plan.is_running { None } else { plan.thread.take() }
     }
 }
 

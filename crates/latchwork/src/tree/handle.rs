@@ -85,6 +85,19 @@ impl Tree {
         self.gate().has_commit_in_doubt()
     }
 
+    pub fn is_in_large_commit(&self) -> bool {
+        !self.gate().is_open()
+    }
+
+    /// Whether a large commit has been left unfinished. If its owner is dead, that is cleared up after.
+    pub fn has_abandoned_large_commit(&self, region: &Region) -> bool {
+        let owner = || self.gate().latch.writer();
+        self.is_in_large_commit() && {
+            owner().inspect(|&owner| region.reap_owner_of(owner));
+            owner().is_none() && self.is_in_large_commit()
+        }
+    }
+
     pub fn take_snapshot(&self, region: &Region) -> Result<OpenSnapshot> {
         self.snapshots().open(region)
     }

@@ -103,10 +103,7 @@ fn in_private_namespace(kind: u64) {
     if succeeds("unshare", &["--mount", "true"], &[]) {
         Child::start(site.command(&["unshare", "--mount"], kind, fill_and_free)).finish();
     }
-    if site.counter(0).load(SeqCst) == 0 {
-        // Past the harness, which would hide it.
-        std::io::stderr().write_all(b"skipped: a full filesystem needs root, to mount one\n").unwrap();
-    }
+    crate::support::lacks("root, to mount a filesystem", site.counter(0).load(SeqCst) != 0);
 }
 
 #[test]

@@ -55,7 +55,7 @@ pub fn backup(disk: &SimulatedDisk, seed: u64) -> Verdict {
         let image = disk.cut(&moments[index].image);
         match image.list(COPY) {
             Err(_) if index < last => continue,
-            Ok(names) if names == ["data", "log.control"] => {}
+            Ok(names) if names == ["data", "data.double", "latchwork.lock", "log.control"] => {}
             other => return Err(format!("the backup holds {other:?}").into()),
         }
         let copy = model::options(&disk.sibling(image)).create(false).open(COPY)?;

@@ -1,28 +1,18 @@
 //! Children in namespaces of their own, whose mounts nothing else on the machine sees.
 
 use std::ffi::CString;
-use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering::SeqCst;
 
+pub use crate::support::lacks;
 use crate::support::{Child, Site};
 
 const OUTER_MOUNTS: u64 = 98;
 const OWN_MOUNTS: &[&str] = &["unshare", "--mount", "--propagation", "private"];
 const OWN_PIDS: &[&str] = &["unshare", "--pid", "--fork", "--kill-child"];
-
-/// Says that this test is skipped, past the harness's capture, unless `is_met`.
-#[allow(clippy::explicit_write, reason = "the harness captures `eprintln!`")]
-pub fn lacks(need: &str, is_met: bool) -> bool {
-    if !is_met {
-        let test = std::thread::current();
-        writeln!(std::io::stderr(), "SKIPPED {}: it needs {need}", test.name().unwrap_or("a test")).unwrap();
-    }
-    !is_met
-}
 
 pub fn lacks_root() -> bool {
     let unshare =

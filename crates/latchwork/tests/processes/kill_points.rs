@@ -71,6 +71,8 @@ const POINTS: &[(&str, Stage)] = &[
     ("open.recovered", Recovering),
     ("open.region_mapped", Joining),
     ("open.region_mapped", Recovering),
+    ("open.taking_lease", Creating),
+    ("open.taking_lease", Recovering),
     ("pool.binding", Working),
     ("pool.copied", Working),
     ("pool.punched", Working),
@@ -83,6 +85,7 @@ const POINTS: &[(&str, Stage)] = &[
     ("pool.written", Working),
     ("recovery.log_rewritten", Recovering),
     ("recovery.redoing", Recovering),
+    ("relaxed.arming", Working),
     ("relaxed.syncing", Working),
     ("reset.begun", Repairing("mtr.marked")),
     ("reset.holding_list", Repairing("log.leading")),
@@ -143,6 +146,7 @@ fn do_everything(site: &Site, writer: &Writer<'_>) {
         tx.put(&contested, "key", "ours")
     })
     .unwrap();
+    contested.with_durability(latchwork::Durability::Relaxed).put("timed", "").unwrap();
     db.reclaim().unwrap();
 }
 

@@ -112,7 +112,7 @@ fn a_small_dev_shm_means_a_smaller_cache() {
         container::cover(site, "/dev/shm", "64m");
         let stats = use_heavily(site, 80, 2500);
         assert!(stats.region.unwrap().starts_with("/dev/shm"));
-        assert!((24 << 20..64 << 20).contains(&stats.cache_size), "{}", stats.cache_size);
+        assert!((12 << 20..32 << 20).contains(&stats.cache_size), "{}", stats.cache_size);
     };
     with_own_mounts(&Site::new(), 0, work).finish();
 }
@@ -166,7 +166,13 @@ fn removing_the_region_while_in_use_never_makes_a_second() {
     let site = Site::new();
     let (db, table) = open(&site);
     fs::remove_file(db.stats().unwrap().region.unwrap()).unwrap();
-    site.spawn(0, |site, _| assert_refused(Db::open(site.path("db")), &["out of reach"])).finish();
+    let join = |site: &Site, _| {
+        let (db, table) = open(site);
+        assert_eq!(db.stats().unwrap().processes.len(), 2);
+        table.put("key", "the newcomer's").unwrap();
+    };
+    site.spawn(0, join).finish();
+    assert_eq!(text(&table, "key").unwrap(), "the newcomer's");
     table.put("key", "after").unwrap();
     drop(table);
     db.close().unwrap();
@@ -265,7 +271,7 @@ fn a_region_of_another_layout_is_refused_with_both_versions_named() {
     sector[32..64].fill(0);
     sector[32..38].copy_from_slice(b"99.1.0");
     sector[20..24].fill(0);
-    let checksum = testing::checksum(&sector);
+    let checksum = testing::checksum(&sector[..512]);
     sector[20..24].copy_from_slice(&checksum.to_le_bytes());
     fs::write(site.path("db/latchwork.lock"), sector).unwrap();
     let be_refused = |site: &Site, _| {

@@ -14,6 +14,7 @@
 mod child;
 mod site;
 
+use std::io::Write;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,20 @@ pub fn seeds(count: u64) -> impl Iterator<Item = u64> {
     let chosen = std::env::var("LATCHWORK_SEED").ok().map(|seed| seed.parse().expect("LATCHWORK_SEED"));
     let range: Range<u64> = chosen.map_or(0..count, |seed| seed..seed + 1);
     range.inspect(|seed| println!("LATCHWORK_SEED={seed}"))
+}
+
+/// Unless `is_met`, says that this test is skipped, past the harness's capture. In CI it fails instead.
+#[allow(clippy::explicit_write, reason = "the harness captures `eprintln!`")]
+pub fn lacks(need: &str, is_met: bool) -> bool {
+    if !is_met {
+        assert!(
+            std::env::var_os("CI").is_none_or(|ci| ci != "true"),
+            "CI must run this test, which needs {need}"
+        );
+        let test = std::thread::current();
+        writeln!(std::io::stderr(), "SKIPPED {}: it needs {need}", test.name().unwrap_or("a test")).unwrap();
+    }
+    !is_met
 }
 
 /// Waits until `done`, and fails the test if that never comes.

@@ -102,6 +102,7 @@ pub fn redo_on_torn_pages(torn: &mut [Torn], bytes: &[u8], end: Lsn) -> bool {
             pool::set_lsn(&mut page.block, end);
             page.is_whole = true;
         }
+        page.lacks_changes = !page.is_whole;
     }
     true
 }

@@ -1,0 +1,197 @@
+//! Regions whose processes have all died: finding one to salvage, and sweeping up the rest.
+//!
+//! Rules:
+//! 1. A region is passed over only when it is proved to be missing, unreadable by anyone, or not
+//!    ours. An error that proves nothing fails the open, since the region may hold acknowledged work.
+//! 2. Nothing proves that a database is gone: it may have been renamed, or moved to another disk. So
+//!    a sweep never discards what is worth saving. It cuts the region down to that.
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::fs::OFlags;
+
+use super::locate;
+use super::lock_file::LockFile;
+use super::region_file::{self, RegionFile, SalvageNote, by_name};
+use crate::error::Context;
+use crate::os::directory::OpenDirectory;
+use crate::os::files::parent;
+use crate::os::machine::{BootId, is_shortage};
+use crate::{Error, Result};
+
+/// Whether an abandoned region is as its processes left it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Integrity {
+    Intact,
+    /// It is a file on disk that has been through a reboot or a copy, so its pages are of any age.
+    Stale,
+    /// It is a file on disk, and the system does not tell whether there has been a reboot.
+    Unknown,
+}
+
+pub struct Abandoned {
+    file: RegionFile,
+    pub integrity: Integrity,
+}
+
+impl Abandoned {
+    pub fn path(&self) -> &Path {
+        self.file.path.as_deref().unwrap_or(Path::new(""))
+    }
+
+    pub fn note(&self) -> SalvageNote {
+        self.file.header.salvage_note
+    }
+
+    /// Fills `buffer` from `offset`. False if the region ends first.
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<bool> {
+        if i64::try_from(offset.saturating_add(buffer.len() as u64)).is_err() {
+            return Ok(false);
+        }
+        match self.file.get().and_then(|file| file.read_exact_at(buffer, offset)) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(false),
+            other => other.map(|()| true).during("read", self.path()),
+        }
+    }
+}
+
+/// Where the last users of some files may have left their region.
+pub struct Search<'a> {
+    pub directory: &'a OpenDirectory,
+    pub lock_path: &'a Path,
+    /// `None` if it is missing, and we may not make it.
+    pub lock: Option<&'a LockFile>,
+    /// What the user opened, for messages.
+    pub owner: &'a Path,
+}
+
+impl Search<'_> {
+    /// What `salvage` makes of the first abandoned region that it knows for its own.
+    pub fn find<T>(&self, salvage: impl Fn(&Abandoned) -> Result<Option<T>>) -> Result<Option<T>> {
+        let Some((lock, header)) = self.lock.zip(self.lock.map(LockFile::header).transpose()?.flatten())
+        else {
+            return self.find_unnamed(salvage);
+        };
+        let is_copy = header.lock_id != lock.id;
+        let is_same_boot = header.boot.is_same_as(BootId::current().during("read the boot id", self.owner)?);
+        let file = match locate::to_read(lock, &header) {
+            Ok(file) => file,
+            Err(error) if error.is_shortage() => return Err(error),
+            Err(error) if error.is_io(ErrorKind::NotFound) || matches!(error, Error::Damaged { .. }) => {
+                return Ok(None);
+            }
+            Err(_) if is_copy || is_same_boot == Some(false) => return Ok(None),
+            // It is of another version, which alone can salvage it.
+            Err(error @ Error::Refused { .. }) => return Err(error),
+            Err(cause) => {
+                let reason = format!(
+                    "was not closed, and its last commits may be in shared memory that is out of reach ({cause}); open it once as that file's owner or as root, or remove that file to give them up"
+                );
+                return Err(Error::refused(self.owner, reason));
+            }
+        };
+        let on_disk = match is_same_boot {
+            Some(true) if !is_copy => Integrity::Intact,
+            None if !is_copy => Integrity::Unknown,
+            _ => Integrity::Stale,
+        };
+        // After a reboot, anyone could have made a file of that name in RAM.
+        let needs_trust = header.is_beside == 0 && is_same_boot == Some(false);
+        self.offer(file, on_disk, needs_trust, &salvage)
+    }
+
+    /// Looks at every region that could be ours, since someone has removed the lock file.
+    fn find_unnamed<T>(&self, salvage: impl Fn(&Abandoned) -> Result<Option<T>>) -> Result<Option<T>> {
+        let in_ram = match region_file::all_in_ram() {
+            Err(error) if is_shortage(&error) => {
+                return Err(error).during("list", Path::new(region_file::RAM));
+            }
+            paths => paths.unwrap_or_default().into_iter().map(|path| (path, true)),
+        };
+        let beside = [0, 1].map(|parity| (region_file::path_beside(self.lock_path, parity), false));
+        for (path, needs_trust) in beside.into_iter().chain(in_ram) {
+            // A stranger's file is not even locked, since that could wait for ever.
+            if needs_trust && !path.symlink_metadata().is_ok_and(|found| self.trusts(found.uid())) {
+                continue;
+            }
+            let opened = self.directory.open_file(&path, by_name(OFlags::RDONLY)).during("open", &path);
+            let salvaged = match opened.and_then(|descriptor| RegionFile::share(descriptor, &path)) {
+                Ok(file) => self.offer(file, Integrity::Stale, needs_trust, &salvage)?,
+                Err(error) if error.is_shortage() => return Err(error),
+                Err(_) => None,
+            };
+            if salvaged.is_some() {
+                return Ok(salvaged);
+            }
+        }
+        Ok(None)
+    }
+
+    fn offer<T>(
+        &self,
+        file: RegionFile,
+        on_disk: Integrity,
+        needs_trust: bool,
+        salvage: &impl Fn(&Abandoned) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let integrity = || -> io::Result<Option<Integrity>> {
+            // One that is in use is the original's, and our files are a copy.
+            if file.has_other_processes()? || needs_trust && !self.trusts(file.get()?.metadata()?.uid()) {
+                return Ok(None);
+            }
+            Ok(Some(if file.is_in_memory()? { Integrity::Intact } else { on_disk }))
+        };
+        let integrity = integrity().during("examine its last shared memory", self.owner)?;
+        integrity.map_or(Ok(None), |integrity| salvage(&Abandoned { file, integrity }))
+    }
+
+    /// Whether the user `uid` could write our files anyway.
+    fn trusts(&self, uid: u32) -> bool {
+        [0, rustix::process::geteuid().as_raw()].contains(&uid)
+            || parent(self.lock_path).metadata().is_ok_and(|directory| directory.uid() == uid)
+    }
+}
+
+/// The byte ranges of an abandoned region that hold something worth saving.
+pub type WorthSaving = fn(&Abandoned) -> Result<Vec<Range<u64>>>;
+
+/// Gives back the memory of this user's regions in RAM that nobody uses. Without `worth_saving`, one
+/// that has a salvage note is left alone. So is any that gives an error: a later sweep tries again.
+pub fn sweep(worth_saving: Option<WorthSaving>) {
+    for path in region_file::all_in_ram().unwrap_or_default() {
+        let _ = sweep_one(&path, worth_saving);
+    }
+}
+
+/// [`sweep`] for the region at `path` alone.
+pub fn sweep_one(path: &Path, worth_saving: Option<WorthSaving>) -> Result<()> {
+    /// No maker takes this long to write a header.
+    const NEVER_FINISHED: Duration = Duration::from_secs(600);
+    let found = path.symlink_metadata().during("measure", path)?;
+    if !found.is_file() || found.uid() != rustix::process::geteuid().as_raw() {
+        return Ok(());
+    }
+    let remove = || std::fs::remove_file(path).during("remove", path);
+    let descriptor = OpenDirectory::default().open_file(path, by_name(OFlags::RDWR)).during("open", path)?;
+    // The lock is kept until the name is gone, so that no joiner takes it for a live region.
+    let region = match RegionFile::seize(descriptor, path) {
+        Ok(Some(file)) if file.header.size != 0 => Abandoned { file, integrity: Integrity::Intact },
+        Err(Error::Damaged { .. }) => {
+            let age = found.modified().ok().and_then(|modified| modified.elapsed().ok());
+            return if age > Some(NEVER_FINISHED) { remove() } else { Ok(()) };
+        }
+        other => return other.map(drop),
+    };
+    let kept = match worth_saving {
+        _ if region.note() == SalvageNote::default() => Vec::new(),
+        Some(worth_saving) => worth_saving(&region)?,
+        None => return Ok(()),
+    };
+    let is_worth_keeping = !kept.is_empty();
+    region.file.cut_down(kept).during("give back space", path)?;
+    if is_worth_keeping { Ok(()) } else { remove() }
+}

@@ -1,0 +1,459 @@
+//! Joining a region and leaving it: who is first in, and who is last out.
+//!
+//! Rules:
+//! 1. The first opener holds the open lock alone until the files are recovered and its region is
+//!    named. If it dies before, the next is first in its turn, and finds what the last users left.
+//! 2. A joiner shares the open lock until it shows as a user, so no leaver takes itself for the last.
+//! 3. The last to leave holds the open lock alone until the files are in order and the region is gone.
+//! 4. Whoever may only read takes no lock at all, and so can never hold a writer up.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::abandoned::{self, Abandoned, Search, WorthSaving};
+use super::layout::Layout;
+use super::lease::{self, Lease};
+use super::lock_file::{self, LockFile};
+use super::patience::Patience;
+use super::region::{Basics, Region, Settings};
+use super::region_file::{self, RegionFile, RegionHeader, SalvageNote, Shape, Unmapped};
+use super::{budget, locate};
+use crate::error::Context;
+use crate::os::directory::OpenDirectory;
+use crate::os::lock::Kind;
+use crate::os::machine::Filesystem;
+use crate::os::map::HUGE_PAGE;
+use crate::os::{self, files, kill_point};
+use crate::{Error, Result};
+
+/// Raised whenever anything in a region moves or changes its meaning.
+const LAYOUT_VERSION: u64 = 2;
+
+/// With whom a region is shared, and how they find it.
+pub enum Sharing {
+    /// With every process that opens the lock file, which names it.
+    Named(Site),
+    /// With every process that opens this file, which is the region and its own lock file, and lasts.
+    InFile(PathBuf),
+    /// With nobody. This process only reads the files of the site, and is refused while they have users.
+    Observer(Site),
+    /// With nobody, and nobody else uses the files.
+    Private,
+}
+
+/// Where the users of some files meet.
+#[derive(Clone)]
+pub struct Site {
+    pub directory: Arc<OpenDirectory>,
+    pub lock: PathBuf,
+    /// Whether the directory holds these files alone.
+    pub owns_directory: bool,
+    /// Whether a new region goes beside the lock file rather than in RAM.
+    pub is_region_beside: bool,
+}
+
+/// What a region holds, as its user describes it.
+pub trait Contents {
+    /// Where its parts lie.
+    type Placement;
+    /// For a sweep of abandoned regions, if this kind has a salvage note.
+    const WORTH_SAVING: Option<WorthSaving> = None;
+
+    fn max_clients(&self) -> usize;
+    /// The sizes for a new region. What the user left open should take no more than `budget` bytes.
+    fn sizes(&self, budget: u64) -> [u64; 3];
+    fn lay_out(&self, layout: &mut Layout, sizes: [u64; 3]) -> (Self::Placement, SalvageNote);
+}
+
+/// A process on its way in, holding the open lock.
+pub struct OpenLock {
+    /// What the user opened, for messages.
+    path: PathBuf,
+    sharing: Sharing,
+    settings: Settings,
+    lock: Option<Arc<LockFile>>,
+    is_first: bool,
+    /// The region that others are attached to or, for a region in a file, that the file holds.
+    found: Option<Unmapped>,
+    /// That of the region which the first opener makes.
+    nonce: u64,
+    /// The lease from before ours, until the open has succeeded.
+    lease_before: Option<Lease>,
+}
+
+impl OpenLock {
+    /// Waits for the open lock, and learns whether anyone is attached. Errors name `path`.
+    pub fn take(path: &Path, sharing: Sharing, settings: Settings) -> Result<Self> {
+        let patience = &settings.patience;
+        let (mut nonce, mut lease_before) = (os::random() | 2, None);
+        let (lock, is_first, found) = match &sharing {
+            Sharing::Named(site) => {
+                let lock = open_lock_file(&site.directory, &site.lock, path)?;
+                let found = find_users(&lock, patience, path)?;
+                if found.is_none() {
+                    if site.owns_directory {
+                        lock_file::expect_no_users_of(&site.directory, &site.lock)?;
+                    }
+                    // The lowest bit picks the name beside the lock file that is not taken.
+                    nonce = nonce & !1 | lock.header()?.map_or(0, |last| !last.nonce & 1);
+                    lease_before = Some(lease::take(&lock, nonce, path)?);
+                }
+                (Some(lock), found.is_none(), found)
+            }
+            Sharing::InFile(file) => {
+                let lock = open_lock_file(&Arc::<OpenDirectory>::default(), file, path)?;
+                let is_first = !lock_to_open(&lock, patience, path)?;
+                (Some(lock), is_first, RegionFile::open_in_place(file)?)
+            }
+            Sharing::Observer(site) => (expect_no_users(site, patience, path)?, true, None),
+            Sharing::Private => (None, true, None),
+        };
+        let lock = lock.map(Arc::new);
+        Ok(Self { path: path.into(), sharing, settings, lock, is_first, found, nonce, lease_before })
+    }
+
+    /// Whether nobody else is attached, so that the files must be recovered.
+    pub fn is_first(&self) -> bool {
+        self.is_first
+    }
+
+    /// The shape of the region that exists, if one does.
+    pub fn shape(&self) -> Option<Shape> {
+        self.found.as_ref().map(|region| region.file.header.shape)
+    }
+
+    /// What `salvage` makes of the region that the last users left, if they all died.
+    pub fn salvage<T>(&self, salvage: impl Fn(&Abandoned) -> Result<Option<T>>) -> Result<Option<T>> {
+        let (Sharing::Named(site) | Sharing::Observer(site)) = &self.sharing else { return Ok(None) };
+        let (lock, owner) = (self.lock.as_deref(), &self.path);
+        Search { directory: &site.directory, lock_path: &site.lock, lock, owner }.find(salvage)
+    }
+
+    /// Joins the region, or makes one. `attach` reaches its contents and, in the first opener,
+    /// recovers the files. The open lock ends here.
+    pub fn enter<C: Contents, T>(
+        mut self,
+        contents: &C,
+        attach: impl FnOnce(&Arc<Region>, C::Placement) -> Result<T>,
+    ) -> Result<T> {
+        let is_lasting = matches!(self.sharing, Sharing::InFile(_));
+        let (file, plan) = match self.found.take() {
+            Some(found) => {
+                let plan = Plan::new(contents, found.file.header.shape, is_lasting);
+                if found.file.header.size != plan.layout.size as u64 {
+                    return Err(Error::refused(&self.path, "is in use as something else; check the path"));
+                }
+                (found, plan)
+            }
+            None => self.create(contents)?,
+        };
+        let naming = self.lock.clone().filter(|_| matches!(self.sharing, Sharing::Named(_)));
+        let region = Region::map(&self.path, file, naming, plan.basics, plan.layout, self.settings.clone())?;
+        let entered = self.join(&region).and_then(|()| attach(&region, plan.placement));
+        let published = if entered.is_ok() { self.publish(&region) } else { Ok(()) };
+        if entered.is_err() || published.is_err() {
+            // Before the open lock ends, so that nobody takes us for a live user.
+            region.withdraw();
+            if self.is_first {
+                remove_region(&region);
+            }
+            self.restore_lease();
+            self.lock.as_deref().inspect(|lock| lock.hide_user());
+        }
+        published.and(entered)
+    }
+
+    fn create<C: Contents>(&self, contents: &C) -> Result<(Unmapped, Plan<C>)> {
+        const MAKING: &str = "make the region";
+        let plan_within = |memory: u64| {
+            let plan = Plan::within(contents, memory, matches!(self.sharing, Sharing::InFile(_)));
+            (plan.header(self.nonce), plan)
+        };
+        match &self.sharing {
+            Sharing::Named(site) => {
+                abandoned::sweep(C::WORTH_SAVING);
+                if !site.is_region_beside
+                    && std::env::var_os("LATCHWORK_REGION").is_none_or(|place| place != "directory")
+                {
+                    let (header, plan) =
+                        plan_within(budget::spare_memory(rustix::fs::statvfs(region_file::RAM).ok()));
+                    match RegionFile::create_in_ram(header, &plan.layout, files::parent(&site.lock))
+                        .during(MAKING, &region_file::path_in_ram(self.nonce))
+                    {
+                        Ok(region) => return Ok((region, plan)),
+                        Err(error) if error.is_shortage() => return Err(error),
+                        Err(error) => {
+                            tracing::warn!(path = %self.path.display(), %error, "the region lies in the directory");
+                        }
+                    }
+                }
+                let ((header, plan), path) =
+                    (plan_within(u64::MAX), region_file::path_beside(&site.lock, self.nonce));
+                Ok((
+                    RegionFile::create_beside(header, &plan.layout, &site.directory, &path)
+                        .during(MAKING, &path)?,
+                    plan,
+                ))
+            }
+            Sharing::InFile(path) => {
+                let (header, plan) = plan_within(u64::MAX);
+                Ok((RegionFile::create_in_place(header, &plan.layout, path).during(MAKING, path)?, plan))
+            }
+            Sharing::Observer(_) | Sharing::Private => {
+                let (header, plan) = plan_within(budget::spare_memory(None));
+                Ok((RegionFile::create_private(header).during(MAKING, &self.path)?, plan))
+            }
+        }
+    }
+
+    /// Takes this process's place in the region.
+    fn join(&self, region: &Region) -> Result<()> {
+        if self.is_first {
+            region.forget_everyone();
+        }
+        region.enrol()?;
+        if let (Sharing::Named(site), Some(lock)) = (&self.sharing, &self.lock) {
+            lock.show_user(site.owns_directory)?;
+            if self.is_first {
+                region.reserve_for_clients();
+                lease::confirm(lock, self.nonce, &self.path)?;
+            }
+        }
+        kill_point!("open.region_mapped");
+        Ok(())
+    }
+
+    /// Names a new region in the lock file, removes what the last users left, and lets others in.
+    fn publish(&mut self, region: &Region) -> Result<()> {
+        let Some(lock) = self.lock.as_deref().filter(|_| !matches!(self.sharing, Sharing::Observer(_)))
+        else {
+            return Ok(());
+        };
+        if self.is_first && matches!(self.sharing, Sharing::Named(_)) {
+            kill_point!("open.recovered");
+            lease::confirm(lock, self.nonce, &self.path)?;
+            // The region that a copied lock file names is the original's.
+            let last =
+                lock.header()?.filter(|last| last.lock_id == lock.id).map(|last| lock.region_path(&last));
+            lock.name_region(&region.file, LAYOUT_VERSION)?;
+            self.lease_before = None;
+            let beside = [0, 1].map(|parity| region_file::path_beside(&lock.path, parity));
+            for path in beside.into_iter().chain(last).filter(|path| region.location() != Some(path)) {
+                // Another user's is left to that user's sweep.
+                let _ = lock.directory.remove_file(&path);
+            }
+        }
+        lock.release_open_lock()
+    }
+
+    fn restore_lease(&mut self) {
+        if let (Some(lock), Some(before)) = (&self.lock, self.lease_before.take()) {
+            lease::restore(lock, self.nonce, &before);
+        }
+    }
+}
+
+impl Drop for OpenLock {
+    fn drop(&mut self) {
+        self.restore_lease();
+    }
+}
+
+/// Where everything lies in a region of one shape.
+struct Plan<C: Contents> {
+    shape: Shape,
+    layout: Layout,
+    basics: Basics,
+    placement: C::Placement,
+    salvage_note: SalvageNote,
+}
+
+impl<C: Contents> Plan<C> {
+    fn new(contents: &C, shape: Shape, is_lasting: bool) -> Self {
+        let mut layout = Layout::default();
+        let basics = Basics::lay_out(&mut layout, shape.max_clients as usize);
+        let (placement, salvage_note) = contents.lay_out(&mut layout, shape.sizes);
+        if layout.size > 4 * HUGE_PAGE && !is_lasting {
+            layout.size = layout.size.next_multiple_of(HUGE_PAGE);
+        }
+        Self { shape, layout, basics, placement, salvage_note }
+    }
+
+    /// The plan of a new region that should take at most `memory`, and must respect `ulimit -f`.
+    fn within(contents: &C, memory: u64, is_lasting: bool) -> Self {
+        const ROUNDING: u64 = 2 * HUGE_PAGE as u64;
+        let (max_clients, mut basics) = (contents.max_clients(), Layout::default());
+        Basics::lay_out(&mut basics, max_clients);
+        let whole = files::size_limit().map_or(memory, |limit| memory.min(limit.saturating_sub(ROUNDING)));
+        let sizes = contents.sizes(whole.saturating_sub(basics.size as u64));
+        Self::new(contents, Shape { max_clients: max_clients as u64, sizes }, is_lasting)
+    }
+
+    fn header(&self, nonce: u64) -> RegionHeader {
+        let Self { shape, salvage_note, .. } = *self;
+        RegionHeader { nonce, size: self.layout.size as u64, reserved: 0, shape, salvage_note }
+    }
+}
+
+/// Refuses `path` if `directory` is, or would be made, on a network filesystem.
+pub fn expect_local(path: &Path, directory: &Path) -> Result<()> {
+    for nearest in directory.ancestors().map(|path| if path == Path::new("") { Path::new(".") } else { path })
+    {
+        match Filesystem::of_path(nearest) {
+            Ok(Filesystem::Network(name)) => {
+                let reason = format!(
+                    "is on a network filesystem ({name}), where processes cannot share memory; move it to a local disk"
+                );
+                return Err(Error::refused(path, reason));
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {}
+            other => return other.map(drop).during("examine its filesystem", nearest),
+        }
+    }
+    Ok(())
+}
+
+fn open_lock_file(directory: &Arc<OpenDirectory>, lock: &Path, owner: &Path) -> Result<LockFile> {
+    expect_local(owner, files::parent(lock))?;
+    LockFile::open(directory, lock).during("open", lock)
+}
+
+/// Takes the open lock, and says whether the lock file shows users. If not, the lock is held alone.
+fn lock_to_open(lock: &LockFile, patience: &Patience, owner: &Path) -> Result<bool> {
+    lock.take_open_lock(Kind::Shared, patience, owner)?;
+    if lock.has_other_users()? {
+        return Ok(true);
+    }
+    // Those whom we queue behind may attach, and we then join them one at a time.
+    lock.release_open_lock()?;
+    lock.take_open_lock(Kind::Exclusive, patience, owner)?;
+    lock.has_other_users()
+}
+
+/// Takes the open lock, and opens the region of those who are attached, if anyone is.
+fn find_users(lock: &LockFile, patience: &Patience, owner: &Path) -> Result<Option<Unmapped>> {
+    /// A dying process lets go of its files one by one.
+    const DYING: Duration = Duration::from_millis(100);
+    loop {
+        if !lock_to_open(lock, patience, owner)? && !has_unshown_users(lock)? {
+            return Ok(None);
+        }
+        let error = match open_live_region(lock, owner) {
+            Ok(region) => return Ok(Some(region)),
+            Err(error) => error,
+        };
+        // They may all have died after we looked, and their region have been swept away.
+        let are_gone = || Ok(!lock.has_other_users()? && !has_unshown_users(lock)?);
+        Patience::within(DYING).poll(owner, "", are_gone).map_err(|_| error)?;
+        lock.release_open_lock()?;
+    }
+}
+
+/// Whether the region has users though the lock file shows none: on overlayfs, a process's lock there
+/// ends when its program closes our descriptor.
+fn has_unshown_users(lock: &LockFile) -> Result<bool> {
+    let Some(header) = lock.header()?.filter(|header| header.lock_id == lock.id) else { return Ok(false) };
+    match locate::to_read(lock, &header) {
+        Ok(region) => region.has_other_processes().during("lock", &lock.path),
+        Err(error) if error.is_shortage() => Err(error),
+        // If it holds anything, the salvage meets the same error, and reports it.
+        Err(_) => Ok(false),
+    }
+}
+
+fn open_live_region(lock: &LockFile, owner: &Path) -> Result<Unmapped> {
+    kill_point!("open.joining");
+    let header = lock.header()?.ok_or_else(|| {
+        let reason = "was overwritten while in use; close every process that has it open, then open it again";
+        Error::refused(&lock.path, reason)
+    })?;
+    if header.layout_version != LAYOUT_VERSION {
+        let reason = format!(
+            "is in use by latchwork {} (region layout {}), and this is latchwork {} (layout {LAYOUT_VERSION}); close those processes first, or use one version",
+            String::from_utf8_lossy(&header.library_version).trim_end_matches('\0'),
+            header.layout_version,
+            env!("CARGO_PKG_VERSION"),
+        );
+        return Err(Error::refused(owner, reason));
+    }
+    locate::to_join(lock, &header).map_err(|cause| {
+        let remedy = match &cause {
+            _ if cause.is_shortage() => return cause,
+            _ if cause.is_io(ErrorKind::PermissionDenied) => {
+                "it has the permissions that the directory had when it was opened, so close all its users and open it again"
+            }
+            _ => {
+                "share /dev/shm with its users, and keep systemd's RemoveIPC from emptying it, or close them all and set LATCHWORK_REGION=directory for each"
+            }
+        };
+        Error::refused(owner, format!("is in use, but its shared memory is out of reach ({cause}); {remedy}"))
+    })
+}
+
+/// Fails if the files of `site` have users. Returns the lock file, if there is one, opened to read.
+fn expect_no_users(site: &Site, patience: &Patience, owner: &Path) -> Result<Option<LockFile>> {
+    expect_local(owner, files::parent(&site.lock))?;
+    let lock = LockFile::open_to_read(&site.directory, &site.lock).during("open", &site.lock)?;
+    if let Some(lock) = &lock {
+        lock.wait_out_open_lock(patience, owner)?;
+        if lock.has_other_users()? || has_unshown_users(lock)? {
+            let reason = "is in use, and joining its users needs write access to it; open it with that access, or read a backup";
+            return Err(Error::refused(owner, reason));
+        }
+        lease::expect_no_other_view(lock, owner)?;
+    }
+    lock_file::expect_no_users_of(&site.directory, &site.lock)?;
+    Ok(lock)
+}
+
+/// Leaves `region`. If nobody else is attached, `finish` puts the files in order first, and the region
+/// is removed. If that fails, the region stays for the next opener to salvage.
+pub fn leave<C: Contents>(region: &Region, finish: impl FnOnce() -> Result<()>) -> Result<()> {
+    if !region.is_attached() {
+        return Ok(());
+    }
+    let result = match &region.lock {
+        Some(lock) => finish_if_last(region, lock, finish),
+        None => finish().map(|()| Left::InOrder),
+    };
+    region.withdraw();
+    region.lock.as_deref().inspect(|lock| lock.hide_user());
+    if let (Ok(Left::FilesGone), Some(path)) = (&result, region.location()) {
+        // They may only have been renamed, so what is worth saving stays for their next opener.
+        let _ = abandoned::sweep_one(path, C::WORTH_SAVING);
+    }
+    result.map(drop)
+}
+
+enum Left {
+    InOrder,
+    FilesGone,
+}
+
+fn finish_if_last(region: &Region, lock: &LockFile, finish: impl FnOnce() -> Result<()>) -> Result<Left> {
+    lock.take_open_lock(Kind::Exclusive, &region.settings.patience, region.path())?;
+    if lock.has_other_users()? || region.file.has_other_processes().during("lock", region.path())? {
+        return Ok(Left::InOrder);
+    }
+    match region.expect_files_in_place() {
+        Ok(()) => {}
+        // Whatever has taken their place must not be finished.
+        Err(Error::Refused { .. }) => return Ok(Left::FilesGone),
+        Err(error) => return Err(error),
+    }
+    region.reap_all();
+    kill_point!("close.last");
+    finish()?;
+    kill_point!("close.finished");
+    remove_region(region);
+    lease::clear(lock).map(|()| Left::InOrder)
+}
+
+fn remove_region(region: &Region) {
+    if let (Some(lock), Some(path)) = (&region.lock, region.location()) {
+        // Another user's is left to that user's sweep.
+        let _ = lock.directory.remove_file(path);
+    }
+}

@@ -1,0 +1,57 @@
+//! What a database's region holds, and how large it is made.
+
+use super::flusher::Unsynced;
+use super::options::Options;
+use super::turn::Turn;
+use super::upkeep::UpkeepState;
+use super::watches::Watches;
+use crate::log::{self, WalPlace};
+use crate::os::election::Election;
+use crate::pool::{CachePlace, CacheSize};
+use crate::shm::{Contents, Layout, Line, Place, SalvageNote, WorthSaving};
+use crate::tree;
+
+/// Where memory is short, the log's ring takes one part in this many, down to the least.
+const RING_SHARE: u64 = 8;
+const LEAST_RING_SIZE: u64 = 1 << 20;
+
+pub struct Placement {
+    pub upkeep: Place<UpkeepState>,
+    pub unsynced: Place<Line<Unsynced>>,
+    pub supervisors: Place<Line<Election>>,
+    pub turn: Place<Turn>,
+    pub watches: Place<Watches>,
+    pub tree: Place<tree::State>,
+    pub wal: WalPlace,
+    pub cache: CachePlace,
+}
+
+impl Contents for Options {
+    type Placement = Placement;
+    const WORTH_SAVING: Option<WorthSaving> = Some(log::worth_saving);
+
+    fn max_clients(&self) -> usize {
+        self.max_clients
+    }
+
+    fn sizes(&self, budget: u64) -> [u64; 3] {
+        let fitting_ring = 1 << (budget / RING_SHARE).max(LEAST_RING_SIZE).ilog2();
+        let ring_size = (self.tuning.ring_size as u64).min(fitting_ring);
+        let fixed = ring_size + (size_of::<tree::State>() + size_of::<Watches>()) as u64;
+        let [cache_bytes, is_default] =
+            CacheSize::new(self.cache_size, budget.saturating_sub(fixed)).to_words();
+        [ring_size, cache_bytes, is_default]
+    }
+
+    fn lay_out(
+        &self,
+        layout: &mut Layout,
+        [ring_size, cache_size @ ..]: [u64; 3],
+    ) -> (Placement, SalvageNote) {
+        let (upkeep, unsynced, supervisors) = (layout.one(), layout.one(), layout.one());
+        let (turn, watches, tree) = (layout.one(), layout.one(), layout.one());
+        let (wal, note) = WalPlace::lay_out(layout, ring_size as usize);
+        let cache = CachePlace::lay_out(layout, CacheSize::from_words(cache_size));
+        (Placement { upkeep, unsynced, supervisors, turn, watches, tree, wal, cache }, note)
+    }
+}

@@ -1,0 +1,224 @@
+//! Opening a database, from a path to an [`Engine`]. The steps follow each other down this file.
+
+use std::io::ErrorKind;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::directory::{self, DATA, Directory, LOCK};
+use super::engine::Engine;
+use super::flusher::Flusher;
+use super::layout::Placement;
+use super::options::Options;
+use super::process;
+use super::storage::Storage;
+use super::supervisor::Supervisor;
+use super::upkeep::Upkeep;
+use crate::disk::{Files, Overlay, RealDisk, Sentinel, Unchanged};
+use crate::error::Context;
+use crate::log::{Survey, SyncMethod, Wal};
+use crate::os::directory::OpenDirectory;
+use crate::pool::{Cache, Checkpoint, PageFile};
+use crate::shm::{self, OpenLock, Region, Sharing, Site};
+use crate::tree::Tree;
+use crate::{Error, Result, latch, os};
+
+const SYNC_METHOD: SyncMethod = SyncMethod::Direct;
+
+pub fn open(path: &Path, options: &Options) -> Result<Arc<Engine>> {
+    if let Some(disk) = &options.tuning.disk {
+        let directory = Directory { files: Files(Arc::clone(disk)), path: path.into() };
+        find_or_make_directory(&directory, options)?;
+        return attach(&directory, Sharing::Private, options, None);
+    }
+    // Through read-only descriptors, so that nothing foreign is touched.
+    let looking = Files(Arc::new(RealDisk::read_only(Arc::<OpenDirectory>::default())));
+    find_or_make_directory(&Directory { files: looking, path: path.into() }, options)?;
+
+    let path = path.canonicalize().during("open", path)?;
+    let site = Site {
+        directory: Arc::new(OpenDirectory::open(&path).during("open", &path)?),
+        lock: path.join(LOCK),
+        owns_directory: true,
+        is_region_beside: options.region_in_directory,
+    };
+    if let Some((uid, gid)) = options.owner.filter(|_| !options.read_only) {
+        give_away(&site.directory, &path, uid, gid)?;
+    }
+    let directory = Directory { files: Files::real_in(&site.directory), path };
+    match attach(&directory, Sharing::Named(site.clone()), options, None) {
+        Ok(engine) => {
+            hold_files_open_if_privileged(&engine);
+            Ok(engine)
+        }
+        Err(error) if options.read_only && is_for_lack_of_writing(&error) => {
+            observe(&directory, &site, options)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Makes sure that the directory exists, and holds a database or nothing.
+fn find_or_make_directory(directory: &Directory, options: &Options) -> Result<()> {
+    if directory.path.as_os_str().is_empty() {
+        return Err(Error::invalid(
+            Path::new("\"\""),
+            "the path is empty; name a directory for the database",
+        ));
+    }
+    // Another process may be making the database as we look, so a refusal takes two looks.
+    if directory.holds_database().or_else(|_| directory.holds_database())? {
+        return Ok(());
+    }
+    expect_may_create(directory, options)?;
+    if options.tuning.disk.is_none() {
+        shm::expect_local(&directory.path, &directory.path)?;
+    }
+    directory.files.create_dir(&directory.path)
+}
+
+fn expect_may_create(directory: &Directory, options: &Options) -> Result<()> {
+    if options.create && !options.read_only {
+        Ok(())
+    } else {
+        Err(Error::NotFound { path: directory.path.clone() })
+    }
+}
+
+/// Gives the directory and the database's files to another user. New files follow the directory.
+fn give_away(directory: &OpenDirectory, path: &Path, uid: u32, gid: u32) -> Result<()> {
+    const ACTION: &str = "give it to the `owner`";
+    directory.give_away(path, uid, gid).during(ACTION, path)?;
+    let names = directory.list(path).during("list", path)?;
+    for name in names.iter().filter(|name| name.to_str().is_some_and(directory::is_database_file)) {
+        match directory.give_away(&path.join(name), uid, gid) {
+            // A segment of the log has been recycled since.
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            other => other.during(ACTION, &path.join(name))?,
+        }
+    }
+    Ok(())
+}
+
+/// Joins the database's users or, as the first, makes or recovers it.
+fn attach(
+    directory: &Directory,
+    sharing: Sharing,
+    options: &Options,
+    sentinel: Option<Arc<Sentinel>>,
+) -> Result<Arc<Engine>> {
+    let is_shared = matches!(sharing, Sharing::Named(_));
+    let open_lock =
+        OpenLock::take(&directory.path, sharing, latch::settings(options.patience.clone(), true))?;
+    if open_lock.is_first() && !directory.holds_database()? {
+        expect_may_create(directory, options)?;
+        directory.create(options.tuning.segment_size)?;
+    }
+    let (file, header) = PageFile::open(&directory.files, &directory.join(DATA))?;
+    let survey = open_lock.is_first().then(|| find_end_of_log(directory, &open_lock, &header)).transpose()?;
+    let engine = open_lock.enter(options, |region, placement| {
+        let tree = attach_tree(directory, region, &placement, (file, &header), survey)?;
+        Ok(assemble(region, &placement, tree, options, sentinel))
+    })?;
+    if is_shared && !options.read_only {
+        process::register(&engine);
+        // Without a thread, this process does its own duties, and no other's.
+        engine.supervisor.worker.request(Duration::ZERO);
+    }
+    Ok(engine)
+}
+
+/// Reads the log to its end, with what dead users left in their ring. Nothing is changed yet.
+fn find_end_of_log(directory: &Directory, open_lock: &OpenLock, header: &Checkpoint) -> Result<Survey> {
+    let survey = Survey::take(directory.log(), SYNC_METHOD, Some(open_lock))?;
+    directory.expect_one_moment(header, &survey)?;
+    Ok(survey)
+}
+
+/// With a `survey`, which the first opener has, this makes the log durable and redoes it.
+fn attach_tree(
+    directory: &Directory,
+    region: &Arc<Region>,
+    placement: &Placement,
+    (file, header): (PageFile, &Checkpoint),
+    survey: Option<Survey>,
+) -> Result<Tree> {
+    let is_first = survey.is_some();
+    let wal = match survey {
+        Some(survey) => survey.recover(region, &placement.wal)?,
+        None => Wal::attach(region, &placement.wal, directory.log(), SYNC_METHOD),
+    };
+    if wal.identity() != header.identity {
+        let reason = "was replaced while the database was open; close every process that has it open";
+        return Err(Error::refused(&directory.join(DATA), reason));
+    }
+    let tree = Tree::attach(region, &placement.tree, wal, Cache::attach(region, &placement.cache, file));
+    if is_first {
+        region.with_spare_client(|client| tree.access(client).recover(header))?;
+    }
+    Ok(tree)
+}
+
+/// Hands each job its part of the region. No thread starts yet.
+fn assemble(
+    region: &Arc<Region>,
+    placement: &Placement,
+    tree: Tree,
+    options: &Options,
+    sentinel: Option<Arc<Sentinel>>,
+) -> Arc<Engine> {
+    let (mapping, tuning) = (region.mapping(), &options.tuning);
+    let supervisors = placement.supervisors.within(mapping);
+    let storage = Arc::new(Storage { region: Arc::clone(region), tree, supervisors });
+    let flusher = Flusher::new(&storage, placement.unsynced.within(mapping), tuning.threads);
+    let intervals = tuning.checkpoint_interval.clone();
+    let upkeep = Upkeep::new(&storage, &flusher, placement.upkeep.within(mapping), intervals, tuning.threads);
+    Arc::new(Engine {
+        supervisor: Supervisor::new(&storage, &flusher, &upkeep, tuning.threads),
+        storage,
+        options: options.clone(),
+        turn: placement.turn.within(mapping),
+        watches: placement.watches.within(mapping),
+        flusher,
+        upkeep,
+        sentinel,
+    })
+}
+
+/// Root may drop its privileges next, and could then no longer open what a small write needs.
+fn hold_files_open_if_privileged(engine: &Engine) {
+    if os::may_drop_privileges() {
+        // If either fails, the write that needs the file will say so.
+        let _ = engine.tree.cache.file().hold_files_open();
+        if !engine.options.read_only {
+            let _ = engine.with_spare_access(|access| engine.tree.wal.hold_files_open(access.client));
+        }
+    }
+}
+
+fn is_for_lack_of_writing(error: &Error) -> bool {
+    use ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+    [ReadOnlyFilesystem, PermissionDenied, StorageFull, QuotaExceeded]
+        .into_iter()
+        .any(|kind| error.is_io(kind))
+}
+
+/// Opens files that cannot be written: recovery's changes go to memory, and no lock is taken. Every
+/// writer begins with a new epoch in the log's control file, so that is the sentinel.
+fn observe(directory: &Directory, site: &Site, options: &Options) -> Result<Arc<Engine>> {
+    const TRIES: usize = 3;
+    let control = directory.log().control_path();
+    for _ in 0..TRIES {
+        let below = RealDisk::read_only(Arc::clone(&site.directory));
+        // Before we look for users, so that any who come later change it.
+        let sentinel = Arc::new(Sentinel::new(&below, &control).during("open", &control)?);
+        let files = Files(Arc::new(Overlay::new(Unchanged { below, sentinel: Arc::clone(&sentinel) })));
+        let overlaid = Directory { files, path: directory.path.clone() };
+        let attached =
+            attach(&overlaid, Sharing::Observer(site.clone()), options, Some(Arc::clone(&sentinel)));
+        if !sentinel.has_changed().during("read", &control)? {
+            return attached;
+        }
+    }
+    Err(Error::refused(&directory.path, Sentinel::CHANGED))
+}

@@ -1,0 +1,28 @@
+//! What every job of the store stands on: the region, the tree in it, and the supervisor's alarm.
+
+use std::sync::Arc;
+
+use crate::Result;
+use crate::os::election::Election;
+use crate::shm::{Line, Part, Region};
+use crate::tree::{Access, Tree};
+
+pub struct Storage {
+    pub region: Arc<Region>,
+    pub tree: Tree,
+    /// Whoever begins work that must be finished even if it dies alerts the elected supervisor.
+    pub supervisors: Part<Line<Election>>,
+}
+
+impl Storage {
+    /// This thread's access. The caller has checked that the region is not inherited.
+    #[inline]
+    pub fn access(&self) -> Result<Access<'_>> {
+        Ok(self.tree.access(self.region.client()?))
+    }
+
+    /// Runs the library's own `work`, which does not count against `max_clients`.
+    pub fn with_spare_access<T>(&self, work: impl FnOnce(Access<'_>) -> Result<T>) -> Result<T> {
+        self.region.with_spare_client(|client| work(self.tree.access(client)))
+    }
+}
