@@ -174,7 +174,7 @@ def test_relaxed_commits_that_only_the_region_holds_are_salvaged(start, old, reg
 @regions
 @pytest.mark.parametrize(
     ("point", "passes", "counts"),
-    [("large.leaf_written", 1, False), ("large.leaf_written", 150, False), ("large.ended", 0, True)],
+    [("large.step", 1, False), ("large.step", 150, False), ("large.ended", 0, True)],
 )
 def test_a_kill_in_a_large_commit_leaves_all_of_it_or_none(start, old, region, point, passes, counts):
     # With so small a cache, pages of the unfinished commit reach the data file.
