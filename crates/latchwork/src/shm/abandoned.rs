@@ -6,17 +6,20 @@
 //! 2. Nothing proves that a database is gone: it may have been renamed, or moved to another disk. So
 //!    a sweep never discards what is worth saving. It cuts the region down to that.
 
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::fs::OFlags;
 
-use super::locate;
 use super::lock_file::LockFile;
-use super::region_file::{self, RegionFile, SalvageNote, by_name};
+use super::region_file::{self, LOCK_PATH, RegionFile, SalvageNote, by_name};
+use super::{lease, locate};
 use crate::error::Context;
 use crate::os::directory::OpenDirectory;
 use crate::os::files::parent;
@@ -146,7 +149,26 @@ impl Search<'_> {
             Ok(Some(if file.is_in_memory()? { Integrity::Intact } else { on_disk }))
         };
         let integrity = integrity().during("examine its last shared memory", self.owner)?;
-        integrity.map_or(Ok(None), |integrity| salvage(&Abandoned { file, integrity }))
+        match integrity.map(|integrity| Abandoned { file, integrity }) {
+            Some(region) if !self.is_copy_of_files_of(&region)? => salvage(&region),
+            _ => Ok(None),
+        }
+    }
+
+    /// Whether `region` is still named by a lock file other than ours, where it was made. If that has
+    /// gone, our files may be the very ones, moved.
+    fn is_copy_of_files_of(&self, region: &Abandoned) -> Result<bool> {
+        let mut path = [0; LOCK_PATH.end - LOCK_PATH.start];
+        region.read_at(&mut path, LOCK_PATH.start as u64)?;
+        let path = Path::new(OsStr::from_bytes(path.split(|&byte| byte == 0).next().unwrap_or_default()));
+        let original = match LockFile::open_to_read(&Arc::default(), path) {
+            Ok(Some(original)) => original,
+            Err(error) if is_shortage(&error) => return Err(error).during("open", path),
+            _ => return Ok(false),
+        };
+        let is_named = original.header()?.is_some_and(|header| header.nonce == region.file.header.nonce);
+        // Two views of one file have two ids. Our lease, which is new, tells such a view from a copy.
+        Ok(is_named && !self.lock.map_or(Ok(false), |ours| lease::are_equal(ours, &original))?)
     }
 
     /// Whether the user `uid` could write our files anyway.

@@ -157,6 +157,14 @@ pub fn restore(lock: &LockFile, nonce: u64, previous: &Lease) {
     let _ = confirm(lock, nonce, &lock.path).and_then(|()| lock.write(previous, offsets(lock).0));
 }
 
+/// Whether two lock files hold the same leases.
+pub fn are_equal(one: &LockFile, other: &LockFile) -> Result<bool> {
+    let nonces = |lock| {
+        Ok::<_, Error>([Lease::read(lock, DIRECT_AT)?.nonce, Lease::read(lock, SHARED_FOLDER_AT)?.nonce])
+    };
+    Ok(nonces(one)? == nonces(other)?)
+}
+
 /// Ends the lease of the last process to close.
 pub fn clear(lock: &LockFile) -> Result<()> {
     lock.write(&Lease::new_zeroed(), offsets(lock).0)

@@ -179,7 +179,7 @@ impl OpenLock {
                 {
                     let (header, plan) =
                         plan_within(budget::spare_memory(rustix::fs::statvfs(region_file::RAM).ok()));
-                    match RegionFile::create_in_ram(header, &plan.layout, files::parent(&site.lock))
+                    match RegionFile::create_in_ram(header, &plan.layout, &site.lock)
                         .during(MAKING, &region_file::path_in_ram(self.nonce))
                     {
                         Ok(region) => return Ok((region, plan)),

@@ -10,9 +10,8 @@ use rustix::io::Errno;
 use super::claims::{Claims, ClaimsPlace, HEADROOM};
 use super::client::{RESERVED_SLOTS, Slot};
 use super::lock_file::LockFile;
-use super::region_file::{RegionFile, Unmapped};
+use super::region_file::{LOCK_PATH, RegionFile, Unmapped};
 use super::{Client, Layout, Line, Part, Patience, Place, budget, lease, shared_struct};
-use crate::disk::format::SECTOR;
 use crate::error::Context;
 use crate::os;
 use crate::os::fork::Generation;
@@ -60,12 +59,9 @@ pub(super) struct Basics {
     marks: ClaimsPlace<Line<AtomicU64>>,
 }
 
-/// The header, and room that is unused. Files of latches last, so nothing after it may move.
-const HEADER_ROOM: usize = SECTOR + 4096;
-
 impl Basics {
     pub fn lay_out(layout: &mut Layout, clients: usize) -> Self {
-        layout.bytes(HEADER_ROOM, HEADER_ROOM, 1);
+        layout.bytes(LOCK_PATH.end, LOCK_PATH.end, 1);
         Self {
             common: layout.one(),
             processes: layout.many(clients),

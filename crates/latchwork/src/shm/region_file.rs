@@ -10,6 +10,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
@@ -33,6 +34,9 @@ pub const MOST_CLIENTS: usize = 65_000;
 pub const RAM: &str = "/dev/shm";
 pub const FIRST_PROCESS: u64 = 64;
 pub const PROCESS_BYTES: Range<u64> = FIRST_PROCESS..FIRST_PROCESS + MOST_CLIENTS as u64;
+
+/// After the header of a region in RAM: the path that its lock file had, ended by a zero.
+pub const LOCK_PATH: Range<usize> = SECTOR..SECTOR + 4096;
 
 const PREFIX: &str = "latchwork-";
 const IN_USE: u64 = 0;
@@ -165,14 +169,16 @@ impl RegionFile {
         Ok(Unmapped { file: self, to_map })
     }
 
-    /// Makes a region in RAM, open to those who can reach `directory` and write it.
-    pub fn create_in_ram(header: RegionHeader, layout: &Layout, directory: &Path) -> io::Result<Unmapped> {
+    /// Makes a region in RAM, open to those who can reach the directory of `lock` and write it.
+    pub fn create_in_ram(header: RegionHeader, layout: &Layout, lock: &Path) -> io::Result<Unmapped> {
         let path = path_in_ram(header.nonce);
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
         let descriptor = Descriptor::open(CWD, &path, flags, Mode::RUSR | Mode::WUSR)?;
         let made =
             Self::set_up(descriptor, &OpenDirectory::default(), &path, header, layout).and_then(|region| {
-                match acl::open_to_writers_of(directory, region.file.descriptor.get()?)? {
+                let file = region.file.descriptor.get()?;
+                files::write_at(file, lock.as_os_str().as_bytes(), LOCK_PATH.start as u64)?;
+                match acl::open_to_writers_of(files::parent(lock), file)? {
                     true => Ok(region),
                     false => Err(io::Error::other("no permissions there can match those of the directory")),
                 }
@@ -305,7 +311,7 @@ impl RegionFile {
         let (file, size) = (self.get()?, self.header.size);
         files::write_at(file, &RegionHeader { size: 0, ..self.header }.encode(), 0)?;
         kept.sort_by_key(|range| range.start);
-        let mut from = SECTOR as u64;
+        let mut from = LOCK_PATH.end as u64;
         for range in kept.into_iter().chain(std::iter::once(size..size)) {
             files::punch(file, from, range.start.saturating_sub(from))?;
             from = from.max(range.end);
