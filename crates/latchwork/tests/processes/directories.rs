@@ -7,11 +7,11 @@ use std::time::Duration;
 use latchwork::testing::TestOptions;
 use latchwork::{Db, Durability, Error, Options};
 
-use crate::container::{self, lacks, lacks_root, with_own_mounts};
+use crate::container::{self, lacks_root, with_own_mounts};
 use crate::crew::{self, Commits, Crew, Sizes, audit, site_with};
 use crate::history::PERIOD;
 use crate::steps::{assert_refused, assert_sound, follow, idle_until_killed, open, open_with, reach, text};
-use crate::support::Site;
+use crate::support::{Site, lacks};
 use crate::{files, fuse};
 
 #[test]

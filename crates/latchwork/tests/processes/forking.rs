@@ -1,29 +1,11 @@
 //! Handles across `fork`. Each test runs in a child, where no other test's threads hold locks.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use latchwork::testing::{self, Fate};
 use latchwork::{Durability, Error, Options};
 
 use crate::steps::{assert_sound, open, open_with, reach, text, wait_for};
+use crate::support::fork::{fork, join};
 use crate::support::{HANG, Site};
-
-/// Runs `work` in a forked process, which then exits normally.
-fn fork(work: impl FnOnce()) -> libc::pid_t {
-    // SAFETY: the only other threads are the idle harness and the library's, which is under test.
-    match unsafe { libc::fork() } {
-        0 => std::process::exit(catch_unwind(AssertUnwindSafe(work)).is_err().into()),
-        pid @ 1.. => pid,
-        _ => panic!("{}", std::io::Error::last_os_error()),
-    }
-}
-
-fn join(pid: libc::pid_t) {
-    let mut status = 0;
-    // SAFETY: the pointer is to a live integer.
-    assert_eq!(unsafe { libc::waitpid(pid, &raw mut status, 0) }, pid);
-    assert_eq!(status, 0, "a forked process failed");
-}
 
 #[test]
 fn a_handle_works_in_the_parent_and_in_forked_workers() {

@@ -3,13 +3,12 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+use support::{container, files, steps};
+
 // What the tests stand on.
-mod container;
 mod crew;
-mod files;
 mod fuse;
 mod history;
-mod steps;
 
 mod aftermath;
 mod directories;

@@ -12,7 +12,11 @@
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
 mod child;
+pub mod container;
+pub mod files;
+pub mod fork;
 mod site;
+pub mod steps;
 
 use std::io::Write;
 use std::ops::Range;

@@ -7,8 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering::SeqCst;
 
-pub use crate::support::lacks;
-use crate::support::{Child, Site};
+use super::{Child, Site, lacks};
 
 const OUTER_MOUNTS: u64 = 98;
 const OWN_MOUNTS: &[&str] = &["unshare", "--mount", "--propagation", "private"];

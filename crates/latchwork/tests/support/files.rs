@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::support::Site;
+use super::Site;
 
 /// Where the lock file has the number in its region's name.
 const NONCE: usize = 64;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use latchwork::{Db, Error, Options, Result, Table};
 
-use crate::support::{Child, Site, wait_until};
+use super::{Child, Site, wait_until};
 
 const STEP: u64 = 99;
 
@@ -43,7 +43,7 @@ pub fn wait_until_stopped(child: &mut Child) {
 }
 
 pub fn idle_until_killed() -> ! {
-    std::thread::sleep(2 * crate::support::HANG);
+    std::thread::sleep(2 * super::HANG);
     panic!("nobody killed this process");
 }
 
