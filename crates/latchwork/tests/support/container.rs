@@ -30,6 +30,15 @@ pub fn with_own_mounts(site: &Site, number: u64, work: fn(&Site, u64)) -> Child 
     Child::start(site.command(OWN_MOUNTS, number, work))
 }
 
+/// Starts a child that may call [`mount`], and has an empty `/dev/shm` that no other test sweeps. All
+/// the processes that it starts end with it.
+pub fn with_own_machine(site: &Site, number: u64, work: fn(&Site, u64)) -> Child {
+    const OWN_RAM: &[&str] = &["sh", "-c", r#"mount -t tmpfs -o size=4g tmpfs /dev/shm && exec "$@""#, "sh"];
+    site.counter(OUTER_MOUNTS).store(mount_namespace(), SeqCst);
+    let wrapper = [OWN_MOUNTS, &OWN_PIDS[1..], &["--mount-proc"], OWN_RAM].concat();
+    Child::start(site.command(&wrapper, number, work))
+}
+
 /// Starts a child whose process id is 1.
 pub fn with_own_pids(site: &Site, number: u64, work: fn(&Site, u64)) -> Child {
     Child::start(site.command(OWN_PIDS, number, work))
@@ -48,8 +57,8 @@ pub fn mount(site: &Site, source: &Path, target: &Path, kind: &str, flags: libc:
 }
 
 /// Covers `target` with an empty filesystem of `size`, such as "64m".
-pub fn cover(site: &Site, target: &str, size: &str) {
-    mount(site, Path::new("tmpfs"), Path::new(target), "tmpfs", 0, &format!("size={size}"));
+pub fn cover(site: &Site, target: impl AsRef<Path>, size: &str) {
+    mount(site, Path::new("tmpfs"), target.as_ref(), "tmpfs", 0, &format!("size={size}"));
 }
 
 pub fn make_read_only(site: &Site, directory: &Path) {

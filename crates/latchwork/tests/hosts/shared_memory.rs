@@ -1,0 +1,401 @@
+//! Shared memory is not ours alone: others remove it and fill it, and limits count it. So with disks.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+use std::sync::Barrier;
+
+use latchwork::{Db, Durability, Options, Table};
+
+use crate::data::{
+    LAYERS, OLD, REGIONS, assert_has, assert_holds, assert_says, close, key, make, open, put, put_many,
+    put_megabytes, relaxed, small, try_open, value,
+};
+use crate::host::{
+    ALICE, BOB, MIB, apart, become_user, case, disk_use, files_in_ram, fill, free_bytes, lacks_tool,
+    make_directory, on_own_machine, run, unshare,
+};
+use crate::peer::Peer;
+use crate::support::container::{self, lacks_root};
+use crate::support::steps::assert_sound;
+use crate::support::{Site, lacks};
+
+/// What systemd does when a user logs out.
+fn empty_dev_shm() {
+    files_in_ram().into_iter().for_each(|file| fs::remove_file(file).unwrap());
+}
+
+#[test]
+fn newcomers_join_a_removed_region_long_after_its_maker_has_left() {
+    on_own_machine(|site, _| {
+        for region in REGIONS {
+            case(site, region, |path| {
+                make_directory(path, ALICE, ALICE, 0o700);
+                become_user(ALICE, &[]);
+                let attach = |number: u64| {
+                    Peer::start(|turns| {
+                        let (db, table) = open(path, &region.options().durability(Durability::Relaxed));
+                        assert_has(&table, "user", number);
+                        put(&table, "user", number).unwrap();
+                        match number {
+                            0 => fs::remove_file(db.stats().unwrap().region.unwrap()).unwrap(),
+                            _ => assert_eq!(db.stats().unwrap().processes.len(), 2),
+                        }
+                        apart(|| put(&table, "forked", number).unwrap());
+                        turns.pause();
+                        close((db, table)).unwrap();
+                    })
+                };
+                let mut last = attach(0);
+                for number in 1..5 {
+                    let leave = if number % 2 == 0 { Peer::kill } else { Peer::finish };
+                    leave(std::mem::replace(&mut last, attach(number)));
+                }
+                last.finish();
+                assert_holds(path, &[("user", 5), ("forked", 5)]);
+                assert_eq!(files_in_ram().len(), 0);
+            });
+        }
+    });
+}
+
+#[test]
+fn every_layer_lets_a_newcomer_in_after_a_logout() {
+    on_own_machine(|site, _| {
+        for layer in LAYERS {
+            case(site, layer, |path| {
+                let tally = layer.open(path).unwrap();
+                tally.add().unwrap();
+                empty_dev_shm();
+                apart(|| layer.open(path).unwrap().add().unwrap());
+                assert_eq!(tally.count().unwrap(), 2);
+                tally.close().unwrap();
+                assert_eq!(layer.count_at(path), 2);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_newcomer_who_cannot_reach_a_removed_region_is_told_the_remedy() {
+    on_own_machine(|site, _| {
+        let path = site.path("db");
+        make_directory(&path, 0, 0, 0o777);
+        let user = Peer::start(|turns| {
+            become_user(ALICE, &[]);
+            let (_db, table) = open(&path, &small());
+            turns.pause();
+            put_many(&table, "after", 3);
+        });
+        empty_dev_shm();
+        apart(|| {
+            become_user(BOB, &[]);
+            assert_says(&small().open(&path).unwrap_err(), "RemoveIPC");
+        });
+        assert_eq!(files_in_ram().len(), 0);
+        user.finish();
+        assert_holds(&path, &[("after", 3)]);
+    });
+}
+
+#[test]
+fn durable_commits_survive_a_logout_and_then_a_kill() {
+    on_own_machine(|site, _| {
+        let user = Peer::start(|turns| {
+            let (_db, table) = open(&site.path("db"), &small());
+            empty_dev_shm();
+            put_many(&table, "durable", 20);
+            turns.pause();
+        });
+        user.kill();
+        assert_holds(&site.path("db"), &[("durable", 20)]);
+    });
+}
+
+/// Holds 5,000 snapshots, and has 1,000 threads read at once.
+fn serve_a_crowd(db: &Db, table: &Table) {
+    const THREADS: usize = 1000;
+    let key = key(OLD.0, 0);
+    let snapshots: Vec<_> = (0..5000).map(|_| db.snapshot().unwrap()).collect();
+    let barrier = Barrier::new(THREADS);
+    let read = || {
+        let found = table.get(&key);
+        barrier.wait();
+        found
+    };
+    let outcomes = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..THREADS).map(|_| scope.spawn(read)).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Result<Vec<_>, _>>()
+    });
+    assert!(outcomes.unwrap().iter().all(|found| *found == Some(value(&key))));
+    assert!(snapshots.iter().all(|snapshot| snapshot.contains_key(table, &key).unwrap()));
+}
+
+fn use_with_no_memory_left(path: &Path, use_up: impl FnOnce()) {
+    let (db, table) = open(path, &relaxed());
+    put_many(&table, OLD.0, OLD.1);
+    use_up();
+    assert_eq!(free_bytes("/dev/shm"), 0);
+    serve_a_crowd(&db, &table);
+    apart(|| put_megabytes(&open(path, &relaxed()).1, 10));
+    assert_sound(&db);
+    close((db, table)).unwrap();
+}
+
+#[test]
+fn a_small_dev_shm_that_fills_up_refuses_no_snapshot_thread_or_newcomer() {
+    on_own_machine(|site, _| {
+        container::cover(site, "/dev/shm", "64m");
+        use_with_no_memory_left(&site.path("db"), || drop(fill(Path::new("/dev/shm"))));
+    });
+}
+
+/// Keeps the site's `files` in memory, where many megabytes are quick to write.
+fn quick_directory(site: &Site) -> std::path::PathBuf {
+    fs::create_dir(site.path("files")).unwrap();
+    container::cover(site, site.path("files"), "1g");
+    site.path("files")
+}
+
+#[test]
+fn one_database_leaves_half_of_a_containers_dev_shm_free() {
+    on_own_machine(|site, _| {
+        container::cover(site, "/dev/shm", "64m");
+        let (db, table) = open(&quick_directory(site).join("db"), &relaxed());
+        put_megabytes(&table, 70);
+        assert!(db.stats().unwrap().cache_used > 8 * MIB);
+        assert!(free_bytes("/dev/shm") >= 30 * MIB, "{} bytes are free", free_bytes("/dev/shm"));
+    });
+}
+
+#[test]
+fn a_default_cache_stops_growing_when_a_neighbour_moves_in() {
+    on_own_machine(|site, _| {
+        container::cover(site, "/dev/shm", "64m");
+        let (_db, table) = open(&quick_directory(site).join("db"), &relaxed());
+        fs::write("/dev/shm/neighbour", vec![1; 24 << 20]).unwrap();
+        put_megabytes(&table, 40);
+        assert!(free_bytes("/dev/shm") >= 16 * MIB, "{} bytes are free", free_bytes("/dev/shm"));
+    });
+}
+
+/// Shows this forked process control groups that are only files: its `membership`, and each of `files`
+/// under `/sys/fs/cgroup`. The machine's own are covered, and stay as they are.
+fn pretend_cgroups(site: &Site, membership: &str, files: &[(&str, &str)]) {
+    unshare(libc::CLONE_NEWNS);
+    container::cover(site, "/sys/fs/cgroup", "1m");
+    let root = Path::new("/sys/fs/cgroup");
+    for (name, text) in files.iter().chain(&[("membership", membership)]) {
+        fs::create_dir_all(root.join(name).parent().unwrap()).unwrap();
+        fs::write(root.join(name), format!("{text}\n")).unwrap();
+    }
+    container::mount(site, &root.join("membership"), Path::new("/proc/self/cgroup"), "", libc::MS_BIND, "");
+}
+
+type Cgroups = (&'static str, &'static [(&'static str, &'static str)]);
+
+const LIMIT: &str = "100663296";
+const NO_LIMIT_IN_VERSION_1: &str = "9223372036854771712";
+
+#[test]
+fn the_default_cache_respects_a_cgroups_limit_of_either_version() {
+    const LIMITED: [Cgroups; 7] = [
+        ("0::/", &[("memory.max", LIMIT)]),
+        ("0::/a.slice/b.service", &[("a.slice/b.service/memory.max", LIMIT), ("a.slice/memory.max", "max")]),
+        ("0::/a.slice/b.service", &[("a.slice/b.service/memory.max", "max"), ("a.slice/memory.max", LIMIT)]),
+        ("0::/a:b", &[("a:b/memory.max", "max"), ("a:b/memory.high", LIMIT)]),
+        ("5:cpu:/\n4:memory:/job\n0::/", &[("memory/job/memory.limit_in_bytes", LIMIT)]),
+        // A container sees its own group at the root of the mount.
+        ("4:memory:/docker/0123", &[("memory/memory.limit_in_bytes", LIMIT)]),
+        (
+            "4:cpu,memory:/a/b",
+            &[
+                ("memory/a/b/memory.limit_in_bytes", NO_LIMIT_IN_VERSION_1),
+                ("memory/a/memory.limit_in_bytes", LIMIT),
+            ],
+        ),
+    ];
+    on_own_machine(|site, _| {
+        for (membership, files) in LIMITED {
+            case(site, (membership, files), |path| {
+                pretend_cgroups(site, membership, files);
+                let stats = Db::open(path).unwrap().stats().unwrap();
+                assert!((8 * MIB..=32 * MIB).contains(&stats.cache_size), "{}", stats.cache_size);
+                let chosen = Options::new().cache_size(80 << 20).open(path).unwrap();
+                assert_eq!(chosen.stats().unwrap().cache_size, 80 * MIB);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_cgroup_with_no_limit_that_can_be_read_leaves_the_default_cache_alone() {
+    const UNLIMITED: [Cgroups; 5] = [
+        ("0::/", &[("memory.max", "max")]),
+        ("0::/a", &[("b/memory.max", LIMIT)]),
+        ("0::/", &[("memory.max", "")]),
+        ("4:memory:/", &[("memory/memory.limit_in_bytes", NO_LIMIT_IN_VERSION_1)]),
+        ("nonsense", &[]),
+    ];
+    on_own_machine(|site, _| {
+        for (membership, files) in UNLIMITED {
+            case(site, (membership, files), |path| {
+                pretend_cgroups(site, membership, files);
+                assert_eq!(Db::open(path).unwrap().stats().unwrap().cache_size, 256 * MIB);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_region_stays_within_a_third_of_a_cgroups_limit_however_much_is_written() {
+    on_own_machine(|site, _| {
+        let path = quick_directory(site).join("db");
+        apart(|| {
+            pretend_cgroups(site, "0::/", &[("memory.max", LIMIT)]);
+            let (db, table) = open(&path, &relaxed());
+            put_megabytes(&table, 50);
+            let used = disk_use(&db.stats().unwrap().region.unwrap());
+            assert!((16 * MIB..=34 * MIB).contains(&used), "{used}");
+        });
+    });
+}
+
+#[test]
+fn a_default_cache_stops_growing_when_others_in_its_cgroup_take_shared_memory() {
+    on_own_machine(|site, _| {
+        let path = quick_directory(site).join("db");
+        apart(|| {
+            pretend_cgroups(site, "0::/", &[("memory.max", LIMIT)]);
+            let (db, table) = open(&path, &relaxed());
+            fs::write("/sys/fs/cgroup/memory.stat", "anon 4096\nshmem 50000000\nshmem_thp 0\n").unwrap();
+            put_megabytes(&table, 20);
+            assert!(db.stats().unwrap().cache_used <= 6 * MIB, "{}", db.stats().unwrap().cache_used);
+        });
+    });
+}
+
+fn with_loop_devices(work: fn(&Site, u64)) {
+    if !lacks_root()
+        && !lacks_tool("mkfs.ext2")
+        && !lacks("loop devices", File::open("/dev/loop-control").is_ok())
+    {
+        on_own_machine(work);
+    }
+}
+
+/// Mounts a small filesystem: ext4, or ext2, which has no `fallocate`. Its loop device is freed when
+/// the mount ends.
+fn mount_disk(site: &Site, kind: &str, megabytes: u64) -> std::path::PathBuf {
+    let (image, root) = (quick_directory(site).join("image"), site.path("disk"));
+    File::create(&image).unwrap().set_len(megabytes * MIB).unwrap();
+    fs::create_dir(&root).unwrap();
+    run(Command::new(format!("mkfs.{kind}")).args(["-q", "-m", "0", "-b", "4096"]).arg(&image));
+    run(Command::new("mount").args(["-t", kind, "-o", "loop"]).args([&image, &root]));
+    let probe = tempfile::tempfile_in(&root).unwrap();
+    let allocated = rustix::fs::fallocate(&probe, rustix::fs::FallocateFlags::empty(), 0, 1);
+    assert_eq!(allocated.is_ok(), kind == "ext4");
+    root
+}
+
+const FULL: &str = "No space left";
+
+#[test]
+fn opening_on_a_nearly_full_disk_without_fallocate_works_or_says_that_it_is_full() {
+    with_loop_devices(|site, _| {
+        let root = mount_disk(site, "ext2", 48);
+        make(&root.join("db"), &Options::new());
+        for free in [0, 64 << 10, MIB, 6 * MIB, 10 * MIB, 14 * MIB, 24 * MIB] {
+            let filler = File::options().write(true).open(fill(&root)).unwrap();
+            filler.set_len(filler.metadata().unwrap().len() - free).unwrap();
+            apart(|| {
+                let options = relaxed().region_in_directory(true);
+                let outcome = try_open(&root.join("db"), &options).and_then(|(db, table)| {
+                    assert_has(&table, OLD.0, OLD.1);
+                    (0..3000).map(|_| db.snapshot()).collect::<Result<Vec<_>, _>>()
+                });
+                assert!(free < 24 * MIB || outcome.is_ok());
+                outcome.err().inspect(|error| assert_says(error, FULL));
+
+                let latches = latchwork::latch::Array::<[u64; 512]>::open(root.join("latches"), 500);
+                match latches {
+                    Ok(latches) => latches.iter().for_each(|latch| latch.write().unwrap().fill(1)),
+                    Err(error) => assert_says(&error, FULL),
+                }
+                let _ = fs::remove_file(root.join("latches"));
+            });
+        }
+        assert_holds(&root.join("db"), &[OLD]);
+    });
+}
+
+/// Makes a backup in `root`, fills that disk, and reads the backup.
+fn read_a_backup_on_a_full_disk(site: &Site, root: &Path, read_only: bool) {
+    let (source, backup) = (site.path("source"), root.join(format!("backup-{read_only}")));
+    make(&source, &Options::new());
+    Db::open(source).unwrap().backup(&backup).unwrap();
+    let filler = fill(root);
+    for _ in 0..2 {
+        let (db, table) = open(&backup, &Options::new().read_only(read_only));
+        assert_has(&table, OLD.0, OLD.1);
+        assert_sound(&db);
+        close((db, table)).unwrap();
+    }
+    fs::remove_file(filler).unwrap();
+    put_many(&open(&backup, &Options::new()).1, "new", 3);
+    assert_holds(&backup, &[OLD, ("new", 3)]);
+}
+
+fn small_disk(site: &Site) -> std::path::PathBuf {
+    fs::create_dir(site.path("disk")).unwrap();
+    container::cover(site, site.path("disk"), "16m");
+    site.path("disk")
+}
+
+#[test]
+fn a_backup_that_was_never_opened_is_read_on_a_full_disk() {
+    on_own_machine(|site, _| {
+        let root = small_disk(site);
+        [true, false].into_iter().for_each(|read_only| read_a_backup_on_a_full_disk(site, &root, read_only));
+    });
+}
+
+#[test]
+fn a_backup_that_was_never_opened_is_read_on_a_full_disk_without_fallocate() {
+    with_loop_devices(|site, _| {
+        let root = mount_disk(site, "ext2", 24);
+        [true, false].into_iter().for_each(|read_only| read_a_backup_on_a_full_disk(site, &root, read_only));
+    });
+}
+
+#[test]
+fn a_backup_is_read_when_both_its_disk_and_dev_shm_are_full() {
+    on_own_machine(|site, _| {
+        let root = small_disk(site);
+        container::cover(site, "/dev/shm", "16m");
+        make(&site.path("source"), &small());
+        small().open(site.path("source")).unwrap().backup(root.join("backup")).unwrap();
+        fill(&root);
+        fill(Path::new("/dev/shm"));
+        assert_has(&open(&root.join("backup"), &Options::new().read_only(true)).1, OLD.0, OLD.1);
+    });
+}
+
+#[test]
+fn a_backup_of_version_1_is_read_on_a_full_disk() {
+    on_own_machine(|site, _| {
+        let (root, archive) = (small_disk(site), include_bytes!("../fixtures/v1/backup.tar.gz"));
+        let path = root.join("backup");
+        tar::Archive::new(flate2::read::GzDecoder::new(&archive[..])).unpack(&path).unwrap();
+        let count = |db: Db| db.table("kept").unwrap().iter().map(Result::unwrap).count();
+        let filler = fill(&root);
+        for read_only in [true, false, true] {
+            match Options::new().read_only(read_only).open(&path) {
+                Err(error) if !read_only => assert_says(&error, FULL),
+                opened => assert_eq!(count(opened.unwrap()), 90),
+            }
+        }
+        fs::remove_file(filler).unwrap();
+        assert_eq!(count(Db::open(&path).unwrap()), 90);
+    });
+}
