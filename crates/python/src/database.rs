@@ -7,7 +7,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::codec::Format;
 use crate::failure::Failure;
-use crate::handle::{Handle, Settings};
+use crate::handle::{Handle, Settings, parse_owner};
 use crate::imports::imports;
 use crate::path::AnyPath;
 use crate::scope::Scope;
@@ -24,7 +24,10 @@ use crate::{callback, gil, reports};
 /// timeout: the most seconds that one wait for another process may last. None is no limit.
 /// read_only: refuse writes, and never make a database.
 /// create: make the database if it is missing, rather than raise NotFoundError.
-/// cache_size: the bytes of shared memory for pages, by default 256 MiB.
+/// owner: (uid, gid) to give the directory and its files to, for a process that opens as root and
+///     then becomes that user.
+/// cache_size: the bytes of shared memory for pages, by default 256 MiB, or less where /dev/shm or
+///     the control group is small.
 /// max_clients: how many threads, in all processes, may use it at once, by default 8,192.
 /// region_in_directory: keep the shared memory in the directory, not in /dev/shm.
 ///
@@ -32,7 +35,7 @@ use crate::{callback, gil, reports};
 #[pyfunction]
 #[pyo3(signature = (
     path, *, keys="bytes", values="bytes", durability="durable", timeout=None, read_only=false,
-    create=true, cache_size=None, max_clients=None, region_in_directory=false,
+    create=true, owner=None, cache_size=None, max_clients=None, region_in_directory=false,
 ))]
 #[allow(clippy::too_many_arguments, reason = "they are keyword arguments")]
 pub fn open<'py>(
@@ -44,12 +47,15 @@ pub fn open<'py>(
     timeout: Option<f64>,
     read_only: bool,
     create: bool,
+    owner: Option<&Bound<'py, PyAny>>,
     cache_size: Option<i64>,
     max_clients: Option<i64>,
     region_in_directory: bool,
 ) -> PyResult<Bound<'py, Database>> {
     let (format, durability) = (Format::parse(py, keys, values)?, durability.into());
-    let settings = Settings { durability, timeout, read_only, cache_size, max_clients, region_in_directory };
+    let owner = owner.map(parse_owner).transpose()?;
+    let settings =
+        Settings { durability, timeout, read_only, cache_size, max_clients, region_in_directory, owner };
     let main = Table::open(py, Arc::new(Handle::open(py, &path.0, settings, create)?), "main", format)?;
     Bound::new(py, Scope::over(main.clone()).add_subclass(Database { main }))
 }

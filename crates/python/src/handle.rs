@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use latchwork::{Db, Durability, Options};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::PyInt;
 
 use crate::failure::invalid;
 use crate::gil;
@@ -24,6 +26,7 @@ pub struct Settings {
     pub cache_size: Option<i64>,
     pub max_clients: Option<i64>,
     pub region_in_directory: bool,
+    pub owner: Option<(u32, u32)>,
 }
 
 impl Settings {
@@ -56,8 +59,22 @@ impl Settings {
         if let Some(clients) = self.max_clients {
             options = options.max_clients(count("max_clients", clients)?);
         }
+        if let Some((uid, gid)) = self.owner {
+            options = options.owner(uid, gid);
+        }
         Ok(options)
     }
+}
+
+pub fn parse_owner(owner: &Bound<'_, PyAny>) -> PyResult<(u32, u32)> {
+    let (uid, gid) = owner.extract::<(Bound<'_, PyInt>, Bound<'_, PyInt>)>().map_err(|_| {
+        PyTypeError::new_err("`owner` must be a tuple of two ints, (uid, gid); `pwd.getpwnam` finds a user's")
+    })?;
+    let id = |name, number: Bound<'_, PyInt>| {
+        let reason = || format!("the {name} of `owner` is out of range; use from 0 to 4,294,967,294");
+        number.extract().ok().filter(|&id| id != u32::MAX).ok_or_else(|| invalid(owner.py(), reason()))
+    };
+    Ok((id("uid", uid)?, id("gid", gid)?))
 }
 
 /// `None` for no limit.

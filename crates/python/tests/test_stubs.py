@@ -26,7 +26,7 @@ def use(table: latchwork.Table[bytes, bytes], data: bytes | bytearray | memoryvi
     table.discard(data)
     return table.setdefault(data, data)
 
-with latchwork.open(b"a.db") as db:
+with latchwork.open(b"a.db", owner=(os.geteuid(), os.getegid())) as db:
     assert use(db, bytearray(b"a")) == db.transact(lambda tx: use(tx, memoryview(b"a"))) == b"a"
     db.backup(b"b.db")
     for entry in os.scandir(b"."):
