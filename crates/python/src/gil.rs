@@ -30,7 +30,7 @@ enum Place {
     Outside,
     Call,
     /// In a call that has nobody to raise an exception to.
-    Disposal,
+    Uninterrupted,
 }
 
 #[derive(Clone, Copy)]
@@ -114,10 +114,15 @@ pub fn call_as<T>(
 }
 
 /// Drops something of the library's, which closes the database if nothing else keeps it open.
-pub fn dispose<T>(_py: Python<'_>, value: T) {
+pub fn dispose<T>(py: Python<'_>, value: T) {
+    uninterrupted(py, || drop(value));
+}
+
+/// Runs `work` like [`call`], but where no exception can be raised, so no signal handler runs in it.
+pub fn uninterrupted(_py: Python<'_>, work: impl FnOnce()) {
     STATE.with(|state| {
-        let _visit = Visit::new(state, Place::Disposal, GreenletId::MAIN);
-        drop(value);
+        let _visit = Visit::new(state, Place::Uninterrupted, GreenletId::MAIN);
+        work();
     });
 }
 
@@ -135,7 +140,7 @@ pub fn caller() -> GreenletId {
 /// Lets other threads run for the rest of the call under way, if there is one.
 pub fn release() {
     let mut state = STATE.get();
-    if matches!(state.place, Place::Call | Place::Disposal) && state.released.is_null() {
+    if matches!(state.place, Place::Call | Place::Uninterrupted) && state.released.is_null() {
         // SAFETY: a call begins with the lock, we have not released it, and rule 1 holds from here.
         state.released = unsafe { PyEval_SaveThread() };
         STATE.set(state);
@@ -198,6 +203,6 @@ fn run_handlers(py: Python<'_>) -> PyResult<()> {
     outcome
 }
 
-fn is_main_thread() -> bool {
+pub fn is_main_thread() -> bool {
     rustix::thread::gettid() == rustix::process::getpid()
 }

@@ -1,6 +1,6 @@
 //! The native part of the Python package. Doc comments on Python's objects are their docstrings.
 //!
-//! Every call into the library goes through [`gil::call`], and everything that keeps a database
+//! Every call into the library that may block goes through [`gil`], and everything that keeps a database
 //! attached lives in a [`resource::Resource`]. Every call of Python code goes through [`callback`].
 #![deny(unsafe_code)]
 
@@ -8,6 +8,7 @@ mod callback;
 mod codec;
 mod database;
 mod failure;
+mod fork;
 mod gil;
 mod greenlets;
 mod handle;
@@ -40,6 +41,17 @@ fn _latchwork(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<transaction::Transaction>()?;
     module.add_class::<watcher::Watcher>()?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    // Last, since the package's Python modules import the names above.
-    imports::load(module.py())
+    // Only now, since the package's Python modules import the names above.
+    imports::load(module.py())?;
+    fork::install(module.py())?;
+    let sync = wrap_pyfunction!(sync_before_exit, module.py())?;
+    module.py().import("latchwork._workers")?.call_method1("install", (sync,)).map(drop)
+}
+
+#[pyfunction]
+fn sync_before_exit(py: Python<'_>) -> PyResult<()> {
+    gil::call(py, || {
+        latchwork::sync_before_exit();
+        Ok(())
+    })
 }

@@ -56,9 +56,15 @@ def in_processes(count, function):
     return [found[index] for index in range(count)]
 
 
-def start_program(source, path):
+def is_in_files(path, needle):
+    """Whether a commit has left shared memory. The log is written only in order to be synced."""
+    return any(needle in file.read_bytes() for file in path.iterdir())
+
+
+def start_program(source, path, before_import=""):
     """Runs `source` in a new interpreter, where `path` names the database."""
-    prelude = "import os, signal, sys, threading, time, latchwork\npath = sys.argv[1]\n"
+    prelude = "import os, signal, sys, threading, time\npath = sys.argv[1]\n"
+    prelude += f"{textwrap.dedent(before_import)}\nimport latchwork\n"
     command = [sys.executable, "-u", "-c", prelude + textwrap.dedent(source), path]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
