@@ -536,20 +536,22 @@ fn a_page_that_cannot_be_read_for_a_while_is_rebuilt_once_it_can() {
 }
 
 /// Opens copies of the files in `image` with bad reads. Each has `entries`, at the latest once it heals.
+/// Returns the errors of the opens that failed.
 fn recover(
     image: &Path,
     entries: (&str, u64),
     is_target: fn(&str) -> bool,
     faults: &[Fault],
     is_lasting: bool,
-) {
+) -> Vec<String> {
+    let errors = std::cell::RefCell::new(Vec::new());
     spoil_each_read(faults, is_lasting, |fault, reads| {
         let (disk, copy) = (BadReads::default(), tempfile::tempdir_in(image.parent().unwrap()).unwrap());
         files::copy(image, copy.path());
         disk.spoil(fault, is_target, reads);
         let opened = try_open(copy.path(), &on(&disk));
         let was_spoiled = disk.heal();
-        if let Ok((_db, table)) = opened {
+        if let Ok((_db, table)) = opened.inspect_err(|error| errors.borrow_mut().push(error.to_string())) {
             for key in (0..entries.1).map(|number| key(entries.0, number)) {
                 assert!(table.get(&key).map_or(true, |found| found == Some(value(&key))), "{key} is lost");
             }
@@ -559,30 +561,34 @@ fn recover(
         crate::support::steps::assert_sound(&db);
         was_spoiled
     });
+    errors.into_inner()
 }
 
 /// Leaves files whose `Durable` commits are only in the log.
-fn kill_after_durable_commits(path: &Path) -> (&'static str, u64) {
+fn kill_after_durable_commits(path: &Path, count: u64) -> (&'static str, u64) {
     expect_killed(fork(|| {
         let (_db, table) = open(path, &on(&BadReads::default()));
-        put_many(&table, "durable", 60);
+        put_many(&table, "durable", count);
         die();
     }));
-    ("durable", 60)
+    ("durable", count)
 }
 
 #[test]
 fn one_bad_read_in_recovery_does_not_cut_the_log_short() {
     in_own_process(|site, _| {
-        let entries = kill_after_durable_commits(&site.path("image"));
-        recover(&site.path("image"), entries, |_| true, &FAULTS, false);
+        // Behind a lone commit, no later record shows that the log went on.
+        for count in [1, 60] {
+            let image = site.path(&count.to_string());
+            recover(&image, kill_after_durable_commits(&image, count), |_| true, &FAULTS, false);
+        }
     });
 }
 
 #[test]
 fn a_log_that_cannot_be_read_for_a_while_is_whole_once_it_can() {
     in_own_process(|site, _| {
-        let entries = kill_after_durable_commits(&site.path("image"));
+        let entries = kill_after_durable_commits(&site.path("image"), 60);
         recover(&site.path("image"), entries, is_segment, &[Fault::Error], true);
     });
 }
@@ -590,7 +596,7 @@ fn a_log_that_cannot_be_read_for_a_while_is_whole_once_it_can() {
 #[test]
 fn a_log_that_reads_wrongly_for_a_while_is_whole_once_it_reads_well() {
     in_own_process(|site, _| {
-        let entries = kill_after_durable_commits(&site.path("image"));
+        let entries = kill_after_durable_commits(&site.path("image"), 60);
         recover(&site.path("image"), entries, is_segment, &[Fault::FlippedBits, Fault::Zeros], true);
     });
 }
@@ -619,7 +625,8 @@ fn tear_a_page(path: &Path) -> (&'static str, u64) {
 fn one_bad_read_of_the_double_write_file_leaves_no_page_torn() {
     in_own_process(|site, _| {
         let entries = tear_a_page(&site.path("image"));
-        recover(&site.path("image"), entries, is_double_write, &FAULTS, false);
+        let errors = recover(&site.path("image"), entries, is_double_write, &FAULTS, false);
+        assert!(errors.iter().all(|error| error.contains("Input/output error")), "{errors:?}");
     });
 }
 
