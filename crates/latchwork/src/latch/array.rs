@@ -15,8 +15,8 @@ use crate::disk::format::checksum;
 use crate::error::Context;
 use crate::os::fork::PerProcess;
 use crate::shm::{
-    Bytes, Contents, DEFAULT_MAX_CLIENTS, GROUPS, Layout, OpenLock, Patience, Place, Region, SalvageNote,
-    Shape, Sharing,
+    Bytes, Contents, DEFAULT_MAX_CLIENTS, Layout, Offset, OpenLock, Region, RegionShape, SalvageNote,
+    Sharing, WAIT_GROUPS, WaitLimits,
 };
 use crate::{Error, Result};
 
@@ -32,7 +32,7 @@ pub(super) struct Attachment {
 /// A file of latches, as every handle to it knows it.
 pub(super) struct Source {
     path: PathBuf,
-    shape: Shape,
+    shape: RegionShape,
     stride: usize,
     attachment: PerProcess<Attachment>,
 }
@@ -60,12 +60,12 @@ impl Source {
 }
 
 struct Cells {
-    shape: Shape,
+    shape: RegionShape,
     len: usize,
 }
 
 impl Contents for Cells {
-    type Placement = Place<Bytes>;
+    type Offsets = Offset<Bytes>;
 
     fn max_clients(&self) -> usize {
         self.shape.max_clients as usize
@@ -75,15 +75,15 @@ impl Contents for Cells {
         self.shape.sizes
     }
 
-    fn lay_out(&self, layout: &mut Layout, _sizes: [u64; 3]) -> (Place<Bytes>, SalvageNote) {
+    fn lay_out(&self, layout: &mut Layout, _sizes: [u64; 3]) -> (Offset<Bytes>, SalvageNote) {
         (layout.bytes(self.len, self.len, 4096), SalvageNote::default())
     }
 }
 
-fn attach(path: &Path, shape: Shape, stride: usize) -> Result<Attachment> {
+fn attach(path: &Path, shape: RegionShape, stride: usize) -> Result<Attachment> {
     let open_lock =
-        OpenLock::take(path, Sharing::InFile(path.into()), super::settings(Patience::default(), false))?;
-    if let Some(Shape { sizes: [size, count, _], .. }) =
+        OpenLock::take(path, Sharing::InFile(path.into()), super::settings(WaitLimits::default(), false))?;
+    if let Some(RegionShape { sizes: [size, count, _], .. }) =
         open_lock.shape().filter(|found| found.sizes != shape.sizes)
     {
         let reason = format!(
@@ -124,9 +124,9 @@ impl<T: Plain> Array<T> {
         const { assert!(align_of::<T>() <= 4096, "a latch's data may be aligned to at most 4,096 bytes") };
         let path = path.as_ref();
         let path = std::path::absolute(path).during("open", path)?;
-        if groups.len() > GROUPS {
-            let detail = format!("{} groups of latches; the limit is {GROUPS}", groups.len());
-            return Err(Error::limit(&path, GROUPS, detail));
+        if groups.len() > WAIT_GROUPS {
+            let detail = format!("{} groups of latches; the limit is {WAIT_GROUPS}", groups.len());
+            return Err(Error::limit(&path, WAIT_GROUPS, detail));
         }
         let stride = size_of::<Cell<T>>();
         let count = groups.iter().fold(0, |count: usize, &(_, len)| count.saturating_add(len));
@@ -136,7 +136,7 @@ impl<T: Plain> Array<T> {
         let named =
             groups.iter().flat_map(|(name, len)| [name.as_bytes(), &[0], &len.to_le_bytes()].concat());
         let signature = u64::from(checksum(&named.collect::<Vec<_>>())) | (align_of::<T>() as u64) << 32;
-        let shape = Shape {
+        let shape = RegionShape {
             max_clients: DEFAULT_MAX_CLIENTS as u64,
             sizes: [size_of::<T>() as u64, count as u64, signature],
         };

@@ -16,7 +16,7 @@ use super::list::{Lists, Waiting, Want};
 use super::raw::{self, Entry, Mode, QUEUED, RESERVED, RawLatch, WAKING, admits, is_free};
 use crate::os::kill_point;
 use crate::os::sync::{self, MILLISECOND, PATIENT_ROUND};
-use crate::shm::{Client, Group, Slot, SlotId, Wait};
+use crate::shm::{Client, Slot, SlotId, Wait, WaitGroup};
 use crate::{Error, Result};
 
 impl Entry<'_> {
@@ -154,7 +154,7 @@ impl RawLatch {
         &'r self,
         client: Client<'r>,
         mode: Mode,
-        group: Group,
+        group: WaitGroup,
         wanted: &dyn Fn() -> bool,
     ) -> Result<Option<Guard<'r>>> {
         let hold = self.hold(client)?;
@@ -165,7 +165,7 @@ impl RawLatch {
     /// Who keeps `client` out, where that is known: the writer that holds the latch or, for a
     /// reader, whoever is first in the queue.
     pub(super) fn obstacle(&self, client: Client<'_>, mode: Mode) -> Option<SlotId> {
-        self.writer().or_else(|| {
+        self.exclusive_holder().or_else(|| {
             // Relaxed: a hint.
             let first = SlotId(self.queue.load(Relaxed));
             (mode == Mode::Shared && first.0 != 0 && first != client.id).then_some(first)

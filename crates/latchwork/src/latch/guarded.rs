@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::array::{Attachment, Source};
 use super::{Guard, Mode, RawLatch, Ticket};
 use crate::os::sync::AtomicU64;
-use crate::shm::{Client, Group, Region, Wait};
+use crate::shm::{Client, Region, Wait, WaitGroup};
 use crate::{Error, Result};
 
 /// Data that means the same in every process: no pointers, no padding, and valid for any bytes.
@@ -68,7 +68,7 @@ impl<T: Plain> Latch<T> {
 
     #[inline(always)]
     fn wait<'r>(&self, client: Client<'r>, timeout: Option<Duration>) -> Wait<'r> {
-        Wait::new(client, Group { index: self.group, name: "the latch" }).within(timeout)
+        Wait::new(client, WaitGroup { index: self.group, name: "the latch" }).within(timeout)
     }
 
     #[inline(always)]
@@ -103,7 +103,7 @@ impl<T: Plain> Latch<T> {
         let mut guard = cell.latch.try_acquire(client, mode)?;
         if guard.is_none() {
             // A caller that only ever tries must still get past a dead holder.
-            client.region.patrol(cell.latch.obstacle(client, mode));
+            client.region.check_liveness(cell.latch.obstacle(client, mode));
             guard = cell.latch.try_acquire(client, mode)?;
         }
         Ok(guard.map(|guard| Held::new(cell, guard)))

@@ -80,7 +80,7 @@ impl RawLatch {
         loop {
             match self.try_lists(client) {
                 Ok(lists) => return lists,
-                Err(holder) => client.region.patrol(Some(holder)),
+                Err(holder) => client.region.check_liveness(Some(holder)),
             }
         }
     }
@@ -89,7 +89,7 @@ impl RawLatch {
     pub(super) fn lists_unless_stuck<'r>(&'r self, client: Client<'r>) -> Option<Lists<'r>> {
         const TRIES: usize = 10;
         (0..TRIES).find_map(|_| {
-            self.try_lists(client).inspect_err(|&holder| client.region.patrol(Some(holder))).ok()
+            self.try_lists(client).inspect_err(|&holder| client.region.check_liveness(Some(holder))).ok()
         })
     }
 

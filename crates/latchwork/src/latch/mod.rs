@@ -37,7 +37,7 @@ pub use guarded::{Latch, Plain, ReadGuard, WriteGuard};
 pub(crate) use held::{Guard, Ticket};
 pub(crate) use raw::{Mode, RawLatch};
 
-use crate::shm::{Patience, Region, Settings};
+use crate::shm::{Region, Settings, WaitLimits};
 
 /// How much clients have slept on one group of latches, summed over all processes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,6 +59,6 @@ impl GroupStats {
 }
 
 /// The settings of a region that holds latches.
-pub(crate) fn settings(patience: Patience, huge_pages: bool) -> Settings {
-    Settings { patience, huge_pages, undertaker: reset::reset }
+pub(crate) fn settings(wait_limits: WaitLimits, huge_pages: bool) -> Settings {
+    Settings { wait_limits, huge_pages, undertaker: reset::reset }
 }

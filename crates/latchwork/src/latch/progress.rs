@@ -76,7 +76,7 @@ impl Entry<'_> {
         fence(SeqCst);
         let mut slept = Ok(());
         while slot.is_queued() && slept.is_ok() && !is_over() {
-            let ticked = wait.sleep(&slot.wake, Slot::QUEUED, latch.writer());
+            let ticked = wait.sleep(&slot.wake, Slot::QUEUED, latch.exclusive_holder());
             slept = ticked.and_then(|ticked| if ticked { self.check_other_handles() } else { Ok(()) });
         }
         let woken = !slot.is_queued() || !latch.lists(self.client).leave();

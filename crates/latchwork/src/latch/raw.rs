@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::Guard;
 use crate::os::sync::{AtomicU16, AtomicU32};
-use crate::shm::{Client, Group, HOLDS, Region, Slot, SlotId, Wait, shared_struct};
+use crate::shm::{Client, HOLDS, Region, Slot, SlotId, Wait, WaitGroup, shared_struct};
 use crate::{Error, Result};
 
 // The state word.
@@ -176,7 +176,7 @@ impl RawLatch {
     }
 
     #[inline]
-    pub fn acquire<'r>(&'r self, client: Client<'r>, mode: Mode, group: Group) -> Result<Guard<'r>> {
+    pub fn acquire<'r>(&'r self, client: Client<'r>, mode: Mode, group: WaitGroup) -> Result<Guard<'r>> {
         self.acquire_with(client, mode, || Wait::new(client, group))
     }
 
@@ -203,7 +203,7 @@ impl RawLatch {
     }
 
     /// The slot that holds the latch exclusively.
-    pub fn writer(&self) -> Option<SlotId> {
+    pub fn exclusive_holder(&self) -> Option<SlotId> {
         // Pairs with the release in `RawLatch::release`.
         writer(self.state.load(Acquire))
     }

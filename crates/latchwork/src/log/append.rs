@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 
 use super::Lsn;
 use super::record::{self, HEADER, Header, Kind};
-use super::wal::{FILLING, IDLE, LANE, LANES, Lane, SYNC, Wal};
+use super::wal::{FILLING, IDLE, LANE, LANES, Lane, SYNC, SharedLog};
 use crate::Result;
 use crate::disk::ALIGN;
 use crate::disk::format::checksum;
@@ -32,7 +32,7 @@ pub enum Appended {
     Declined,
 }
 
-impl Wal {
+impl SharedLog {
     /// Appends a record, waiting for room as long as it takes.
     #[inline]
     pub(super) fn append(&self, client: Client<'_>, kind: Kind, payload: &[u8]) -> Result<Range<Lsn>> {
@@ -78,9 +78,9 @@ impl Wal {
         let header = if accepted {
             self.ring.write(start + HEADER, payload);
             kill_point!("log.copying");
-            Header::new(self.seal, start, kind, payload.len(), sum, durable)
+            Header::new(self.salt, start, kind, payload.len(), sum, durable)
         } else {
-            Header::padding(self.seal, &range)
+            Header::padding(self.salt, &range)
         };
         self.ring.write(start, header.as_bytes());
         kill_point!("log.copied");
@@ -129,7 +129,7 @@ impl Wal {
             // Pairs with the acquire in `wait_for_lanes`. Nobody is woken: the release is soon enough.
             lane.progress.store(start | FILLING, Release);
             let end = Some(start + size as u64).filter(|&end| end <= limit.0)?;
-            // Pairs with the load in `Wal::end`.
+            // Pairs with the load in `SharedLog::end`.
             if self.state.reserved.compare_exchange(start, end, SeqCst, Relaxed).is_ok() {
                 return Some((Lsn(start), durable));
             }
@@ -142,7 +142,7 @@ impl Wal {
     #[inline]
     fn limit(&self, durable: Lsn) -> Lsn {
         // Pairs with the store in `prepare`.
-        let prepared = Lsn(self.state.marks.prepared.load(Acquire));
+        let prepared = Lsn(self.state.positions.prepared.load(Acquire));
         if self.is_in_doubt(durable) { Lsn(0) } else { prepared.min(self.ring_limit(durable)) }
     }
 
@@ -155,7 +155,7 @@ impl Wal {
     #[inline]
     fn is_in_doubt(&self, durable: Lsn) -> bool {
         // Pairs with the store in `lead`.
-        self.state.marks.failed.load(Acquire).max(self.failed_here.load(Relaxed)) > durable.0
+        self.state.positions.failed.load(Acquire).max(self.failed_here.load(Relaxed)) > durable.0
     }
 
     /// Whether the log is unsynced because this process, in particular, could not write it.
@@ -217,12 +217,12 @@ impl Wal {
         // One that died before it reserved left the start of another's record, which does no harm.
         let mut starts = lanes.each_ref().map(|lane| Lsn(lane.progress.load(Relaxed) & !FILLING));
         starts.sort_unstable();
-        for hole in record::holes(&bytes, start, self.seal) {
+        for hole in record::holes(&bytes, start, self.salt) {
             let mut from = hole.start;
             for to in starts.into_iter().filter(|start| hole.contains(start)).chain([hole.end]) {
                 if to - from >= HEADER as u64 {
                     kill_point!("reset.padding");
-                    self.ring.write(from, Header::padding(self.seal, &(from..to)).as_bytes());
+                    self.ring.write(from, Header::padding(self.salt, &(from..to)).as_bytes());
                     from = to;
                 }
             }

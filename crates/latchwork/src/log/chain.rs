@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use super::Lsn;
 use super::record::Kind;
 use super::scan::{Record, Scan};
-use super::wal::{LANE, Wal};
+use super::wal::{LANE, SharedLog};
 use crate::Result;
 use crate::disk::format::read;
 use crate::latch::Mode;
@@ -34,7 +34,7 @@ pub fn first_of(record: &Record<'_>) -> Option<Lsn> {
     })
 }
 
-impl Wal {
+impl SharedLog {
     /// Appends a long record, and returns its last fragment's positions.
     pub(super) fn append_chain(&self, client: Client<'_>, bytes: &[u8]) -> Result<Range<Lsn>> {
         let _held = self.state.chain_latch.acquire(client, Mode::Exclusive, LANE)?;

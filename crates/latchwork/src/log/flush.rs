@@ -4,7 +4,7 @@
 //! 1. `durable` only grows, and only the holder of the write latch stores it.
 //! 2. A group is always written from `durable` on. So what a failed or dead leader left in doubt
 //!    is written again before it is synced again; a sync alone is never retried.
-//! 3. A follower holds nothing. It sleeps on its group's bell, and the leader rings that for all,
+//! 3. A follower holds nothing. It sleeps on its group's event count, and the leader rings that for all,
 //!    and the next group's for one, who leads.
 //! 4. Appenders never wait in a lane, so the leader may wait for lanes under the write latch.
 //! 5. A leader that fails for a reason of its own process fails alone: a follower leads in its place.
@@ -16,17 +16,17 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
 use super::Lsn;
-use super::wal::{IDLE, LANE, SYNC, Wal};
+use super::wal::{IDLE, LANE, SYNC, SharedLog};
 use crate::disk::Buffer;
 use crate::latch::{Guard, Mode};
 use crate::os::kill_point;
-use crate::shm::{Bell, Client, Wait};
+use crate::shm::{Client, EventCount, Wait};
 use crate::{Error, Result};
 
 /// Groups up to this size are copied together and written with one call.
 const SCRATCH: usize = 32 << 10;
 
-impl Wal {
+impl SharedLog {
     /// Waits until the caller's own record, which ends at `end`, is durable. Any failure, of its
     /// group or of the wait, leaves the outcome unknown.
     #[inline]
@@ -44,7 +44,7 @@ impl Wal {
     }
 
     fn join_group(&self, client: Client<'_>, end: Lsn, rewrite: bool) -> Result<()> {
-        let (leadership, marks) = (&self.state.leadership, &self.state.marks);
+        let (leadership, positions) = (&self.state.leadership, &self.state.positions);
         let end = end.min(self.end());
         let mut wait = Wait::new(client, SYNC);
         // The group that we last slept for.
@@ -55,8 +55,8 @@ impl Wal {
             if self.durable() >= end {
                 break Ok(());
             }
-            if !rewrite && marks.failed.load(Acquire) >= end.0 {
-                let cause = io::Error::from_raw_os_error(marks.failure.load(Relaxed) as i32);
+            if !rewrite && positions.failed.load(Acquire) >= end.0 {
+                let cause = io::Error::from_raw_os_error(positions.failure.load(Relaxed) as i32);
                 break Err(Error::io(client.region.path(), "write and sync the log", cause));
             }
             match leadership.write_latch.try_acquire(client, Mode::Exclusive) {
@@ -64,37 +64,37 @@ impl Wal {
                 Ok(Some(held)) => {
                     // Somebody may have found the latch taken, and now sleeps for a leader.
                     drop(held);
-                    self.bell(leadership.round.load(SeqCst).div_ceil(2)).ring_one();
+                    self.event_count(leadership.round.load(SeqCst).div_ceil(2)).notify_one();
                     break Ok(());
                 }
                 Ok(None) => {}
                 Err(error) => break Err(error),
             }
             let too_late = round % 2 == 1 && leadership.target.load(SeqCst) < end.0;
-            let bell = self.bell(*group.insert(round / 2 + u64::from(too_late)));
-            let token = bell.listen();
-            let leader = leadership.write_latch.writer();
+            let event_count = self.event_count(*group.insert(round / 2 + u64::from(too_late)));
+            let token = event_count.prepare_wait();
+            let leader = leadership.write_latch.exclusive_holder();
             if leader.is_some()
                 && leadership.round.load(SeqCst) == round
-                && let Err(error) = bell.sleep(token, &mut wait, leader)
+                && let Err(error) = event_count.sleep(token, &mut wait, leader)
             {
                 break Err(error);
             }
         };
         // If our group has not begun, we may be the one who was woken to lead it.
         if let Some(group) = group.filter(|group| leadership.round.load(SeqCst) <= 2 * group) {
-            self.bell(group).ring_one();
+            self.event_count(group).notify_one();
         }
         result
     }
 
-    fn bell(&self, group: u64) -> &Bell {
-        &self.state.leadership.bells[group as usize % 2]
+    fn event_count(&self, group: u64) -> &EventCount {
+        &self.state.leadership.event_counts[group as usize % 2]
     }
 
     /// Writes and syncs all that is reserved, then wakes the group.
     fn lead(&self, held: Guard<'_>) -> Result<()> {
-        let (leadership, marks, client) = (&self.state.leadership, &self.state.marks, held.client());
+        let (leadership, positions, client) = (&self.state.leadership, &self.state.positions, held.client());
         // Already odd if the last leader died. All stores here pair with the loads in `join_group`.
         let round = leadership.round.load(Relaxed) | 1;
         // Before the target is chosen: whoever still saw an even round is covered by it.
@@ -113,14 +113,14 @@ impl Wal {
         });
         if result.is_ok() {
             kill_point!("log.synced");
-            marks.durable.store(target.0, Release);
+            positions.durable.store(target.0, Release);
         }
         leadership.round.store(round + 1, SeqCst);
         drop(held);
         kill_point!("log.waking");
-        self.bell(round / 2 + 1).ring_one();
-        self.bell(round / 2).ring_all();
-        leadership.news.ring_all();
+        self.event_count(round / 2 + 1).notify_one();
+        self.event_count(round / 2).notify_all();
+        leadership.durable_moved.notify_all();
         result
     }
 
@@ -155,9 +155,9 @@ impl Wal {
                 || error.is_shortage();
         match number {
             Some(number) if !is_of_process => {
-                self.state.marks.failure.store(number as u64, Relaxed);
+                self.state.positions.failure.store(number as u64, Relaxed);
                 // Pairs with the acquires in `join_group` and `is_in_doubt`.
-                self.state.marks.failed.store(target.0, Release);
+                self.state.positions.failed.store(target.0, Release);
             }
             _ => self.failed_here.store(target.0, Relaxed),
         }
@@ -186,20 +186,20 @@ impl Wal {
     }
 
     /// Waits until the durable end is past `position`. False if `timeout` ends first.
-    pub(super) fn wait_for_news(
+    pub(super) fn wait_until_durable_past(
         &self,
         client: Client<'_>,
         position: Lsn,
         timeout: Option<Duration>,
     ) -> Result<bool> {
-        let news = &self.state.leadership.news;
+        let durable_moved = &self.state.leadership.durable_moved;
         let mut wait = Wait::new(client, SYNC).idle().within(timeout);
         loop {
-            let token = news.listen();
+            let token = durable_moved.prepare_wait();
             if self.durable() > position {
                 return Ok(true);
             }
-            match news.sleep(token, &mut wait, None) {
+            match durable_moved.sleep(token, &mut wait, None) {
                 Err(Error::Timeout { .. }) => return Ok(false),
                 other => other?,
             };

@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use super::record::Kind;
 use super::scan::Scan;
-use super::{Directory, Lsn, Options, Reader, Survey, SyncMethod, Wal, WalPlace};
+use super::{Directory, LogOffsets, Lsn, Options, Reader, ScannedLog, SharedLog, SyncMethod};
 use crate::disk::Files;
 use crate::error::Context;
 use crate::os::directory::OpenDirectory;
 use crate::os::fork::PerProcess;
 use crate::shm::{
-    self, Client, Contents, DEFAULT_MAX_CLIENTS, Layout, OpenLock, Patience, Region, SalvageNote, Sharing,
-    Site, WorthSaving,
+    self, Client, Contents, DEFAULT_MAX_CLIENTS, Layout, LockLocation, OpenLock, Region, SalvageNote,
+    Sharing, WaitLimits, WorthSaving,
 };
 use crate::{Error, Result, latch, os};
 
@@ -29,12 +29,12 @@ pub struct Log(Arc<PerProcess<Attachment>>);
 
 pub(super) struct Attachment {
     pub region: Arc<Region>,
-    pub wal: Wal,
+    pub log: SharedLog,
     options: Options,
 }
 
 impl Contents for Options {
-    type Placement = (WalPlace, SyncMethod);
+    type Offsets = (LogOffsets, SyncMethod);
     const WORTH_SAVING: Option<WorthSaving> = Some(super::worth_saving);
 
     fn max_clients(&self) -> usize {
@@ -45,12 +45,8 @@ impl Contents for Options {
         [self.ring_size, self.sync_method as u64, 0]
     }
 
-    fn lay_out(
-        &self,
-        layout: &mut Layout,
-        [ring_size, method, _]: [u64; 3],
-    ) -> (Self::Placement, SalvageNote) {
-        let (place, note) = WalPlace::lay_out(layout, ring_size as usize);
+    fn lay_out(&self, layout: &mut Layout, [ring_size, method, _]: [u64; 3]) -> (Self::Offsets, SalvageNote) {
+        let (place, note) = LogOffsets::lay_out(layout, ring_size as usize);
         ((place, METHODS[method as usize % METHODS.len()]), note)
     }
 }
@@ -82,41 +78,46 @@ impl Attachment {
                 let (files, lock) = (Files::real_in(&directory), path.join("log.lock"));
                 (
                     files,
-                    Sharing::Named(Site { directory, lock, owns_directory: true, is_region_beside: false }),
+                    Sharing::Named(LockLocation {
+                        directory,
+                        lock,
+                        owns_directory: true,
+                        is_region_beside: false,
+                    }),
                 )
             }
         };
-        let patience = Patience { timeout: options.timeout, interrupt: None };
-        let open_lock = OpenLock::take(&path, sharing, latch::settings(patience, true))?;
+        let wait_limits = WaitLimits { timeout: options.timeout, interrupt: None };
+        let open_lock = OpenLock::take(&path, sharing, latch::settings(wait_limits, true))?;
         let directory = Directory { files: files.clone(), path: path.clone() };
-        let survey = open_lock.is_first().then(|| {
+        let scanned = open_lock.is_first().then(|| {
             if !has(&files.list(&path)?, Directory::CONTROL) && directory.list()?.is_empty() {
                 files.sync_name(&path)?;
                 directory.create(os::random(), options.segment_size)?;
             }
-            Survey::take(directory.clone(), options.sync_method, Some(&open_lock))
+            ScannedLog::take(directory.clone(), options.sync_method, Some(&open_lock))
         });
-        let survey = survey.transpose()?;
+        let scanned = scanned.transpose()?;
         open_lock.enter(options, |region, (place, method)| {
-            let wal = match survey {
-                Some(survey) => survey.recover(region, &place)?,
-                None => Wal::attach(region, &place, directory, method),
+            let log = match scanned {
+                Some(scanned) => scanned.recover(region, &place)?,
+                None => SharedLog::attach(region, &place, directory, method),
             };
             if options.disk.is_none() && os::may_drop_privileges() {
                 // If this fails, the append that needs the files will say so.
-                let _ = region.with_spare_client(|client| wal.hold_files_open(client));
+                let _ = region.with_spare_client(|client| log.hold_files_open(client));
             }
-            Ok(Self { region: Arc::clone(region), wal, options: options.clone() })
+            Ok(Self { region: Arc::clone(region), log, options: options.clone() })
         })
     }
 
     fn close(&self) -> Result<()> {
-        let (region, wal) = (&self.region, &self.wal);
+        let (region, log) = (&self.region, &self.log);
         if !region.is_attached() {
             return Ok(());
         }
-        let synced = region.with_spare_client(|client| wal.flush(client, wal.end()));
-        synced.and(shm::leave::<Options>(region, || region.with_spare_client(|client| wal.close(client))))
+        let synced = region.with_spare_client(|client| log.flush(client, log.end()));
+        synced.and(shm::leave::<Options>(region, || region.with_spare_client(|client| log.close(client))))
     }
 }
 
@@ -144,9 +145,9 @@ impl Log {
     }
 
     #[inline]
-    pub(super) fn enter(&self) -> Result<(&Wal, Client<'_>)> {
+    pub(super) fn enter(&self) -> Result<(&SharedLog, Client<'_>)> {
         let attachment = self.attachment()?;
-        Ok((&attachment.wal, attachment.region.client()?))
+        Ok((&attachment.log, attachment.region.client()?))
     }
 
     /// Appends a record of up to [`MAX_RECORD_SIZE`] bytes, and returns its position.
@@ -155,10 +156,10 @@ impl Log {
     /// it, once it is synced: by any later sync, when the ring fills, or when a process closes.
     #[inline]
     pub fn append(&self, record: &[u8]) -> Result<Lsn> {
-        let (wal, client) = self.enter()?;
+        let (log, client) = self.enter()?;
         let appended = match record.len() {
-            len if len <= wal.max_payload() => wal.append(client, Kind::Whole, record),
-            ..=MAX_RECORD_SIZE => wal.append_chain(client, record),
+            len if len <= log.max_payload() => log.append(client, Kind::Whole, record),
+            ..=MAX_RECORD_SIZE => log.append_chain(client, record),
             len => Err(Error::too_large(client.region.path(), "record", len, MAX_RECORD_SIZE)),
         };
         appended.map(|range| range.start)
@@ -169,29 +170,29 @@ impl Log {
     /// Callers that wait at the same time share one sync. If that fails, each gets
     /// [`Error::OutcomeUnknown`], and the next append or [`sync`](Self::sync) writes them again.
     pub fn sync_to(&self, position: Lsn) -> Result<()> {
-        let (wal, client) = self.enter()?;
-        wal.commit(client, position + 1)
+        let (log, client) = self.enter()?;
+        log.commit(client, position + 1)
     }
 
     /// Waits until every record appended so far is on disk.
     pub fn sync(&self) -> Result<()> {
-        let (wal, client) = self.enter()?;
-        wal.flush(client, wal.end())
+        let (log, client) = self.enter()?;
+        log.flush(client, log.end())
     }
 
     /// The first position that can be read.
     pub fn start(&self) -> Result<Lsn> {
-        Ok(self.attachment()?.wal.start())
+        Ok(self.attachment()?.log.start())
     }
 
     /// The position after the last record appended.
     pub fn end(&self) -> Result<Lsn> {
-        Ok(self.attachment()?.wal.end())
+        Ok(self.attachment()?.log.end())
     }
 
     /// The position after the last record that is on disk.
     pub fn durable_end(&self) -> Result<Lsn> {
-        Ok(self.attachment()?.wal.durable())
+        Ok(self.attachment()?.log.durable())
     }
 
     /// Reads the durable records from `position` on. The position is one that this log gave.
@@ -203,42 +204,42 @@ impl Log {
     /// Drops the records before `position`, for good, and recycles their files. The position is one
     /// that this log gave; if it is already dropped, nothing happens.
     pub fn drop_before(&self, position: Lsn) -> Result<()> {
-        let (wal, client) = self.enter()?;
-        let start = wal.start();
+        let (log, client) = self.enter()?;
+        let start = log.start();
         if position <= start {
             return Ok(());
         }
         self.check_position(position)?;
         let dropped = (|| {
-            let end = wal.end();
-            wal.flush(client, if position == end { end } else { position + 1 })?;
+            let end = log.end();
+            log.flush(client, if position == end { end } else { position + 1 })?;
             if position != end {
                 // A start within a record would leave the rest of the log unreadable.
-                Scan::from(position).next(wal, wal.durable()).map_err(|error| match error {
+                Scan::from(position).next(log, log.durable()).map_err(|error| match error {
                     Error::Damaged { .. } => self.no_record_at(position),
                     other => other,
                 })?;
             }
             // About as much as was used since the last drop will be used before the next.
-            wal.drop_before(
+            log.drop_before(
                 client,
                 position,
-                wal.needed_from(client, position)?,
+                log.needed_from(client, position)?,
                 (2 * (position - start)).min(1 << 30),
             )
         })();
         // Another process may have dropped what we were reading.
-        dropped.or_else(|error| if wal.start() >= position { Ok(()) } else { Err(error) })
+        dropped.or_else(|error| if log.start() >= position { Ok(()) } else { Err(error) })
     }
 
     pub(super) fn check_position(&self, position: Lsn) -> Result<()> {
-        let Attachment { region, wal, .. } = self.attachment()?;
-        if position < wal.start() {
+        let Attachment { region, log, .. } = self.attachment()?;
+        if position < log.start() {
             let reason =
-                format!("position {position} has been dropped; the log now starts at {}", wal.start());
+                format!("position {position} has been dropped; the log now starts at {}", log.start());
             return Err(Error::invalid(region.path(), reason));
         }
-        if position > wal.end() || !position.0.is_multiple_of(8) {
+        if position > log.end() || !position.0.is_multiple_of(8) {
             return Err(self.no_record_at(position));
         }
         Ok(())

@@ -36,9 +36,9 @@ pub(crate) use append::Appended;
 pub use handle::{Log, MAX_RECORD_SIZE};
 pub use options::{Options, SyncMethod};
 pub use reader::Reader;
-pub(crate) use recover::Survey;
+pub(crate) use recover::ScannedLog;
 pub(crate) use salvage::worth_saving;
 pub(crate) use segments::Directory;
-pub(crate) use wal::{LANE, SPACE, SYNC, Wal, WalPlace};
+pub(crate) use wal::{LANE, LogOffsets, SPACE, SYNC, SharedLog};
 
 pub use crate::position::Lsn;

@@ -32,27 +32,27 @@ impl Reader {
 
     /// Sleeps until the durable end is past this reader.
     pub fn wait(&self) -> Result<()> {
-        let (wal, client) = self.log.enter()?;
-        wal.wait_for_news(client, self.next_position(), None).map(drop)
+        let (log, client) = self.log.enter()?;
+        log.wait_until_durable_past(client, self.next_position(), None).map(drop)
     }
 
     /// [`wait`](Self::wait), for at most `timeout`. False if that ended first.
     pub fn wait_for(&self, timeout: Duration) -> Result<bool> {
-        let (wal, client) = self.log.enter()?;
-        wal.wait_for_news(client, self.next_position(), Some(timeout))
+        let (log, client) = self.log.enter()?;
+        log.wait_until_durable_past(client, self.next_position(), Some(timeout))
     }
 
     fn read(&mut self) -> Result<Option<(Lsn, Vec<u8>)>> {
         if self.generation.is_inherited() {
             *self = Self::new(self.log.clone(), self.next_position());
         }
-        let wal = &self.log.attachment()?.wal;
-        while let Some(record) = self.scan.next(wal, wal.durable())? {
+        let log = &self.log.attachment()?.log;
+        while let Some(record) = self.scan.next(log, log.durable())? {
             match (record.kind, chain::first_of(&record)) {
                 (Kind::Whole, _) => return Ok(Some((record.start, record.payload.to_vec()))),
                 (Kind::LastFragment, Some(first)) => {
                     let (start, end) = (record.start, record.end);
-                    let bytes = wal.read_chain(first, end).inspect_err(|_| self.scan.position = start)?;
+                    let bytes = log.read_chain(first, end).inspect_err(|_| self.scan.position = start)?;
                     return Ok(Some((start, bytes)));
                 }
                 _ => {}

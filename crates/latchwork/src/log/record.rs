@@ -41,7 +41,7 @@ pub struct Header {
 
 /// What ties a record to one log, between two recoveries.
 #[derive(Clone, Copy)]
-pub struct Seal {
+pub struct Salt {
     pub identity: u64,
     pub epoch: u32,
 }
@@ -54,17 +54,17 @@ pub fn footprint(len: usize) -> usize {
 
 impl Header {
     #[inline]
-    pub fn new(seal: Seal, at: Lsn, kind: Kind, len: usize, payload_sum: u32, synced: Lsn) -> Self {
+    pub fn new(salt: Salt, at: Lsn, kind: Kind, len: usize, payload_sum: u32, synced: Lsn) -> Self {
         let size = len as u32 | (kind as u32) << LEN_BITS;
         let lag = u32::try_from(at.0.saturating_sub(synced.0)).unwrap_or(u32::MAX);
-        let mut header = Self { size, epoch: seal.epoch, lag, checksum: 0 };
-        header.checksum = header.sum(seal.identity, at, payload_sum);
+        let mut header = Self { size, epoch: salt.epoch, lag, checksum: 0 };
+        header.checksum = header.sum(salt.identity, at, payload_sum);
         header
     }
 
     /// The header that makes padding of `hole`, and proves nothing about what was synced.
-    pub fn padding(seal: Seal, hole: &Range<Lsn>) -> Self {
-        Self::new(seal, hole.start, Kind::Padding, (hole.end - hole.start) as usize - HEADER, 0, Lsn(0))
+    pub fn padding(salt: Salt, hole: &Range<Lsn>) -> Self {
+        Self::new(salt, hole.start, Kind::Padding, (hole.end - hole.start) as usize - HEADER, 0, Lsn(0))
     }
 
     #[inline]
@@ -108,12 +108,12 @@ impl Header {
 ///
 /// An appender may die before it has written anything at all, so a hole ends where the next record
 /// is found. One that a header could not span is given in pieces.
-pub fn holes(bytes: &[u8], start: Lsn, seal: Seal) -> Vec<Range<Lsn>> {
+pub fn holes(bytes: &[u8], start: Lsn, salt: Salt) -> Vec<Range<Lsn>> {
     const LONGEST: usize = 1 << (LEN_BITS - 1);
     let record_at = |offset: usize| {
         let (header, _) = Header::read_from_prefix(&bytes[offset..]).ok()?;
-        (header.epoch == seal.epoch)
-            .then(|| Header::parse(&bytes[offset..], seal.identity, start + offset))?
+        (header.epoch == salt.epoch)
+            .then(|| Header::parse(&bytes[offset..], salt.identity, start + offset))?
     };
     let (mut holes, mut offset) = (Vec::new(), 0);
     while offset + HEADER <= bytes.len() {

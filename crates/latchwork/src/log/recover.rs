@@ -9,10 +9,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::record::{ALIGNMENT, Kind, Seal};
+use super::record::{ALIGNMENT, Kind, Salt};
 use super::scan::Window;
 use super::segments::{Control, Directory, Segments};
-use super::wal::{Wal, WalPlace};
+use super::wal::{LogOffsets, SharedLog};
 use super::{Lsn, SyncMethod, salvage};
 use crate::disk::{ALIGN, Buffer};
 use crate::os::{self, kill_point};
@@ -22,7 +22,7 @@ use crate::{Error, Result};
 const NO_LIMIT: Lsn = Lsn(1 << 63);
 
 /// A log that has been read, and not yet changed.
-pub struct Survey {
+pub struct ScannedLog {
     control: Control,
     segments: Segments,
     method: SyncMethod,
@@ -35,22 +35,22 @@ pub struct Survey {
     salvaged: Vec<u8>,
 }
 
-impl Survey {
+impl ScannedLog {
     /// Finds the end of the log in `directory`. With `open_lock`, that includes what its last
     /// users left in their ring.
     pub fn take(directory: Directory, method: SyncMethod, open_lock: Option<&OpenLock>) -> Result<Self> {
         let control = directory.read_control()?;
         let segments = Segments::new(directory, control.identity, control.segment_size, method);
         let (synced, window) = (Lsn(control.synced), Window::default());
-        let mut survey =
+        let mut scanned =
             Self { control, segments, method, window, proved: synced, intact: synced, salvaged: Vec::new() };
         if control.closed == 0 {
-            survey.segments.expect_room(synced..Lsn(control.prepared))?;
-            survey.find_end()?;
-            open_lock.map(|open_lock| survey.salvage(open_lock)).transpose()?;
+            scanned.segments.expect_room(synced..Lsn(control.prepared))?;
+            scanned.find_end()?;
+            open_lock.map(|open_lock| scanned.salvage(open_lock)).transpose()?;
         }
-        survey.expect_no_later_epoch()?;
-        Ok(survey)
+        scanned.expect_no_later_epoch()?;
+        Ok(scanned)
     }
 
     pub fn identity(&self) -> u64 {
@@ -65,8 +65,8 @@ impl Survey {
         self.intact + self.salvaged.len()
     }
 
-    fn seal(&self) -> Seal {
-        Seal { identity: self.control.identity, epoch: self.control.epoch }
+    fn salt(&self) -> Salt {
+        Salt { identity: self.control.identity, epoch: self.control.epoch }
     }
 
     /// Reads on from the first break until a second reading breaks at the same place.
@@ -84,7 +84,7 @@ impl Survey {
 
     /// Follows the records to the first break, then looks past it for proof that it is damage.
     fn follow_records(&mut self) -> Result<()> {
-        let (segments, seal) = (&self.segments, self.seal());
+        let (segments, salt) = (&self.segments, self.salt());
         let reach = self.control.ring_size;
         let mut window = Window::default();
         let (mut at, mut last_record_end) = (self.intact, self.intact);
@@ -99,8 +99,8 @@ impl Survey {
                 last_record_end = at;
                 continue;
             };
-            let plausible = header.epoch == seal.epoch && header.len() as u64 <= reach;
-            let record = if plausible { window.record(segments, seal.identity, at, NO_LIMIT)? } else { None };
+            let plausible = header.epoch == salt.epoch && header.len() as u64 <= reach;
+            let record = if plausible { window.record(segments, salt.identity, at, NO_LIMIT)? } else { None };
             let Some(header) = record else {
                 at = at + ALIGNMENT;
                 continue;
@@ -143,7 +143,7 @@ impl Survey {
     /// Takes what an abandoned ring holds past the files' end.
     fn salvage(&mut self, open_lock: &OpenLock) -> Result<()> {
         if let Some(tail) =
-            open_lock.salvage(|region| salvage::tail_after(region, self.intact, self.seal()))?
+            open_lock.salvage(|region| salvage::tail_after(region, self.intact, self.salt()))?
         {
             self.salvaged = tail;
             self.control.chains_end = self.end().0;
@@ -171,7 +171,7 @@ impl Survey {
     }
 
     /// Makes the log durable as it was found, and starts it in a new region.
-    pub fn recover(self, region: &Arc<Region>, place: &WalPlace) -> Result<Wal> {
+    pub fn recover(self, region: &Arc<Region>, place: &LogOffsets) -> Result<SharedLog> {
         let (segments, end) = (&self.segments, self.end());
         let from = self.proved.align_down(ALIGN);
         let on_disk = (self.intact - from) as usize;
@@ -193,10 +193,10 @@ impl Survey {
         // Relaxed: nobody else is attached until the open lock ends.
         for (field, value) in [
             (&*state.reserved, end.0),
-            (&state.marks.durable, end.0),
-            (&state.marks.prepared, end.align_up(ALIGN).0),
-            (&state.marks.identity, self.control.identity),
-            (&state.marks.epoch, epoch.unwrap_or_default().into()),
+            (&state.positions.durable, end.0),
+            (&state.positions.prepared, end.align_up(ALIGN).0),
+            (&state.positions.identity, self.control.identity),
+            (&state.positions.epoch, epoch.unwrap_or_default().into()),
             (&state.chains_end, self.control.chains_end),
             (&state.start, self.control.start),
             (&state.epoch_start, end.0),
@@ -204,10 +204,10 @@ impl Survey {
         ] {
             field.store(value, Relaxed);
         }
-        let wal = Wal::attach(region, place, segments.directory.clone(), self.method);
+        let log = SharedLog::attach(region, place, segments.directory.clone(), self.method);
         let last_block = end.align_down(ALIGN);
-        wal.ring.write(last_block, &tail[(last_block - from) as usize..(end - from) as usize]);
-        segments.write_control(&wal.control(wal.start(), false))?;
-        Ok(wal)
+        log.ring.write(last_block, &tail[(last_block - from) as usize..(end - from) as usize]);
+        segments.write_control(&log.control(log.start(), false))?;
+        Ok(log)
     }
 }

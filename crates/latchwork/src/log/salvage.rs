@@ -7,7 +7,7 @@ use std::ops::Range;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Lsn;
-use super::record::{self, ALIGNMENT, HEADER, Header, Seal};
+use super::record::{self, ALIGNMENT, HEADER, Header, Salt};
 use super::segments::RING_SIZES;
 use crate::shm::{Abandoned, Integrity};
 use crate::{Error, Result};
@@ -64,9 +64,9 @@ pub fn worth_saving(region: &Abandoned) -> Result<Vec<Range<u64>>> {
 }
 
 /// The records that follow `end`, where the files end, if `region` is of these files as they are.
-pub fn tail_after(region: &Abandoned, end: Lsn, seal: Seal) -> Result<Option<Vec<u8>>> {
+pub fn tail_after(region: &Abandoned, end: Lsn, salt: Salt) -> Result<Option<Vec<u8>>> {
     let continues_files = |unsynced: &Unsynced| {
-        unsynced.epoch == u64::from(seal.epoch)
+        unsynced.epoch == u64::from(salt.epoch)
             && unsynced.positions.contains(&end)
             && (unsynced.positions.end - end).is_multiple_of(ALIGNMENT as u64)
     };
@@ -79,7 +79,7 @@ pub fn tail_after(region: &Abandoned, end: Lsn, seal: Seal) -> Result<Option<Vec
     }
 
     // Holes at the end say nothing. A ring that is garbage is all one such hole.
-    let (mut holes, mut tail_end) = (record::holes(&bytes, end, seal), unsynced.positions.end);
+    let (mut holes, mut tail_end) = (record::holes(&bytes, end, salt), unsynced.positions.end);
     while let Some(hole) = holes.pop_if(|hole| hole.end == tail_end) {
         tail_end = hole.start;
     }
@@ -88,7 +88,7 @@ pub fn tail_after(region: &Abandoned, end: Lsn, seal: Seal) -> Result<Option<Vec
         // Each is a dead appender's, and no later record depends on it.
         (Some(_), Integrity::Intact) => {
             for hole in &holes {
-                let padding = Header::padding(seal, hole);
+                let padding = Header::padding(salt, hole);
                 bytes[(hole.start - end) as usize..][..HEADER].copy_from_slice(padding.as_bytes());
             }
         }

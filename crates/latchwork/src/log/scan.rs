@@ -7,7 +7,7 @@ use zerocopy::FromBytes;
 use super::Lsn;
 use super::record::{HEADER, Header, Kind};
 use super::segments::{RING_SIZES, Segments};
-use super::wal::Wal;
+use super::wal::SharedLog;
 use crate::Result;
 use crate::disk::{ALIGN, Buffer, File};
 
@@ -105,16 +105,16 @@ impl Scan {
     }
 
     /// The next record that begins before `limit`, which is the end of a durable record.
-    pub fn next(&mut self, wal: &Wal, limit: Lsn) -> Result<Option<Record<'_>>> {
-        let (segments, start) = (&wal.segments, self.position);
+    pub fn next(&mut self, log: &SharedLog, limit: Lsn) -> Result<Option<Record<'_>>> {
+        let (segments, start) = (&log.segments, self.position);
         if start >= limit {
             return Ok(None);
         }
-        let mut header = self.window.record(segments, wal.identity(), start, limit)?;
+        let mut header = self.window.record(segments, log.identity(), start, limit)?;
         if header.is_none() {
             // One bad read proves no damage.
             self.window = Window::default();
-            header = self.window.record(segments, wal.identity(), start, limit)?;
+            header = self.window.record(segments, log.identity(), start, limit)?;
         }
         let Some((header, kind)) = header.and_then(|header| Some((header, header.kind()?))) else {
             // Read afresh next time: this may have been a passing fault.
@@ -127,7 +127,7 @@ impl Scan {
     }
 }
 
-impl Wal {
+impl SharedLog {
     /// Calls `visit` with the end and the payload of each record from `from` up to `to`.
     pub fn replay(
         &self,

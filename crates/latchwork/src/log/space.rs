@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::Lsn;
 use super::segments::{Control, SEGMENT_HEADER};
-use super::wal::{SPACE, Wal};
+use super::wal::{SPACE, SharedLog};
 use crate::Result;
 use crate::disk::{ALIGN, Buffer};
 use crate::latch::Mode;
@@ -24,10 +24,10 @@ const LARGEST_STEP: u64 = 4 << 20;
 /// For a group of this size, writing zeros first costs more than the metadata that it saves.
 const LARGE_GROUP: u64 = 128 << 10;
 
-impl Wal {
+impl SharedLog {
     fn prepared(&self) -> Lsn {
         // Pairs with the store in `prepare`.
-        Lsn(self.state.marks.prepared.load(Acquire))
+        Lsn(self.state.positions.prepared.load(Acquire))
     }
 
     /// Gives the files room up to `needed`.
@@ -44,7 +44,7 @@ impl Wal {
                         .extend(from, step)
                         .or_else(|error| if least < step { self.extend(from, least) } else { Err(error) })?;
                     // Pairs with the acquires in `limit` and `prepared`.
-                    self.state.marks.prepared.store(reached.0, Release);
+                    self.state.positions.prepared.store(reached.0, Release);
                     // It only helps recovery to tell damage from a torn tail, whenever it gets there.
                     let _ = self.segments.write_control_unsynced(&self.control(self.start(), false));
                 }
@@ -116,7 +116,7 @@ impl Wal {
         client.region.expect_files_in_place()?;
         let start = start.max(self.start());
         self.segments.write_control(&self.control(start, false))?;
-        // Pairs with the acquire in `Wal::start`.
+        // Pairs with the acquire in `SharedLog::start`.
         self.state.start.store(start.0, Release);
         kill_point!("log.dropping");
         self.recycle(keep_from, spare)
@@ -148,14 +148,14 @@ impl Wal {
 
     pub(super) fn control(&self, start: Lsn, closed: bool) -> Control {
         Control {
-            identity: self.seal.identity,
+            identity: self.salt.identity,
             segment_size: self.segments.size,
             ring_size: self.ring_size() as u64,
             start: start.0,
             synced: self.durable().0,
             // After `durable`, whose acquire pairs with the store in `lead` and brings in the chains below it.
             chains_end: self.state.chains_end.load(Acquire),
-            epoch: self.seal.epoch,
+            epoch: self.salt.epoch,
             closed: closed.into(),
             prepared: self.prepared().0,
         }

@@ -5,7 +5,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 
-use super::record::Seal;
+use super::record::Salt;
 use super::ring::Ring;
 use super::salvage::RingNote;
 use super::segments::{Directory, Segments};
@@ -13,14 +13,16 @@ use super::{Lsn, SyncMethod};
 use crate::disk::Buffer;
 use crate::latch::RawLatch;
 use crate::os::sync::AtomicU64;
-use crate::shm::{Bell, Bytes, Group, Layout, Line, Part, Place, Region, SalvageNote, shared_struct};
+use crate::shm::{
+    Bytes, CacheLine, EventCount, Layout, Mapped, Offset, Region, SalvageNote, WaitGroup, shared_struct,
+};
 
 /// How many clients may copy records in at once.
 pub const LANES: usize = 16;
 
-pub const LANE: Group = Group { index: 0, name: "log lane" };
-pub const SYNC: Group = Group { index: 1, name: "log sync" };
-pub const SPACE: Group = Group { index: 2, name: "log space" };
+pub const LANE: WaitGroup = WaitGroup { index: 0, name: "log lane" };
+pub const SYNC: WaitGroup = WaitGroup { index: 1, name: "log sync" };
+pub const SPACE: WaitGroup = WaitGroup { index: 2, name: "log space" };
 
 shared_struct! {
     pub struct Lane {
@@ -35,7 +37,7 @@ pub const FILLING: u64 = 2;
 
 shared_struct! {
     /// What every append reads, and only a leader or a preparer writes.
-    pub struct Marks {
+    pub struct Positions {
         pub durable: AtomicU64,
         /// The files have room up to here.
         pub prepared: AtomicU64,
@@ -56,19 +58,19 @@ shared_struct! {
         /// The end of that group.
         pub target: AtomicU64,
         /// Members of even and of odd groups sleep on these.
-        pub bells: [Bell; 2],
+        pub event_counts: [EventCount; 2],
         /// Readers that follow the durable end sleep on this.
-        pub news: Bell,
+        pub durable_moved: EventCount,
     }
 }
 
 shared_struct! {
     pub struct State {
         /// The end of the last record reserved: the one word that all appenders write.
-        pub reserved: Line<AtomicU64>,
-        pub marks: Line<Marks>,
-        pub lanes: [Line<Lane>; LANES],
-        pub leadership: Line<Leadership>,
+        pub reserved: CacheLine<AtomicU64>,
+        pub positions: CacheLine<Positions>,
+        pub lanes: [CacheLine<Lane>; LANES],
+        pub leadership: CacheLine<Leadership>,
         /// Held to make, recycle or remove segments, and to write the control file.
         pub space_latch: RawLatch,
         /// Held to wait for room in the ring.
@@ -86,19 +88,19 @@ shared_struct! {
 }
 
 /// Where the log lies in a region.
-pub struct WalPlace {
-    state: Place<State>,
-    ring: Place<Bytes>,
+pub struct LogOffsets {
+    state: Offset<State>,
+    ring: Offset<Bytes>,
 }
 
-impl WalPlace {
+impl LogOffsets {
     pub fn lay_out(layout: &mut Layout, ring_size: usize) -> (Self, SalvageNote) {
         let place = Self { state: layout.one(), ring: layout.bytes(ring_size, ring_size, 4096) };
         let state = place.state.offset();
-        let marks = state + std::mem::offset_of!(State, marks);
+        let positions = state + std::mem::offset_of!(State, positions);
         let note = RingNote {
-            epoch_at: (marks + std::mem::offset_of!(Marks, epoch)) as u64,
-            durable_at: (marks + std::mem::offset_of!(Marks, durable)) as u64,
+            epoch_at: (positions + std::mem::offset_of!(Positions, epoch)) as u64,
+            durable_at: (positions + std::mem::offset_of!(Positions, durable)) as u64,
             reserved_at: (state + std::mem::offset_of!(State, reserved)) as u64,
             ring_at: place.ring.offset() as u64,
             ring_size: ring_size as u64,
@@ -106,17 +108,17 @@ impl WalPlace {
         (place, zerocopy::transmute!(note))
     }
 
-    pub(super) fn state(&self, region: &Region) -> Part<State> {
+    pub(super) fn state(&self, region: &Region) -> Mapped<State> {
         self.state.within(region.mapping())
     }
 }
 
 /// A write-ahead log in a region.
-pub struct Wal {
-    pub(super) state: Part<State>,
+pub struct SharedLog {
+    pub(super) state: Mapped<State>,
     pub(super) ring: Ring,
     pub(super) segments: Segments,
-    pub(super) seal: Seal,
+    pub(super) salt: Salt,
     /// Where this process's leader puts a small group together.
     pub(super) scratch: Mutex<Buffer>,
     /// The end of the last group that this process could not write, though another might. Relaxed: it
@@ -124,28 +126,33 @@ pub struct Wal {
     pub(super) failed_here: std::sync::atomic::AtomicU64,
 }
 
-impl Wal {
+impl SharedLog {
     /// Joins a log that has been recovered.
-    pub fn attach(region: &Arc<Region>, place: &WalPlace, directory: Directory, method: SyncMethod) -> Self {
+    pub fn attach(
+        region: &Arc<Region>,
+        place: &LogOffsets,
+        directory: Directory,
+        method: SyncMethod,
+    ) -> Self {
         let state = place.state(region);
-        // Relaxed: set before the door opened, and never changed.
-        let seal = Seal {
-            identity: state.marks.identity.load(Relaxed),
-            epoch: state.marks.epoch.load(Relaxed) as u32,
+        // Relaxed: set before the open lock opened, and never changed.
+        let salt = Salt {
+            identity: state.positions.identity.load(Relaxed),
+            epoch: state.positions.epoch.load(Relaxed) as u32,
         };
-        let segments = Segments::new(directory, seal.identity, state.segment_size.load(Relaxed), method);
+        let segments = Segments::new(directory, salt.identity, state.segment_size.load(Relaxed), method);
         Self {
             state,
             ring: Ring(place.ring.within(region.mapping())),
             segments,
-            seal,
+            salt,
             scratch: Mutex::default(),
             failed_here: 0.into(),
         }
     }
 
     pub fn identity(&self) -> u64 {
-        self.seal.identity
+        self.salt.identity
     }
 
     /// The end of the last record reserved.
@@ -158,7 +165,7 @@ impl Wal {
     #[inline]
     pub fn durable(&self) -> Lsn {
         // Pairs with the store in `lead`.
-        Lsn(self.state.marks.durable.load(Acquire))
+        Lsn(self.state.positions.durable.load(Acquire))
     }
 
     pub fn start(&self) -> Lsn {

@@ -48,7 +48,7 @@ struct State {
     clocks: [u64; THREADS],
     expiries: [usize; THREADS],
     stalls: [Option<Stall>; THREADS],
-    steps: Vec<Step>,
+    steps: Vec<Action>,
 }
 
 struct Stall {
@@ -62,7 +62,7 @@ struct Sleeper {
     unpark: Box<dyn FnOnce()>,
 }
 
-struct Step {
+struct Action {
     thread: usize,
     address: usize,
     operation: Operation,
@@ -90,7 +90,7 @@ pub fn current_thread() -> usize {
 
 /// Makes a fixture, whose words each execution then starts from.
 pub(super) fn set_up<T>(make: impl FnOnce() -> T) -> T {
-    // Half a second ahead of the executions, so that a patrol here takes the lease for all of them.
+    // Half a second ahead of the executions, so that a liveness check here takes the lease for all of them.
     STATE.set(State { clocks: [SECOND + SECOND / 2; THREADS], ..State::default() });
     STAGE.set(Stage::SettingUp);
     let fixture = make();
@@ -197,8 +197,8 @@ pub fn apply(address: usize, operation: Operation, order: Ordering) -> u64 {
     if stage() == Stage::Loom {
         show_races(address, operation, found);
     }
-    let step = Step { thread, address, operation, found, location };
-    STATE.with_borrow_mut(|state| state.steps.push(step));
+    let action = Action { thread, address, operation, found, location };
+    STATE.with_borrow_mut(|state| state.steps.push(action));
     found
 }
 
@@ -325,11 +325,11 @@ pub(super) fn history() -> String {
     STATE.with(|state| {
         let Ok(state) = state.try_borrow() else { return String::new() };
         let steps = &state.steps[state.steps.len().saturating_sub(2000)..];
-        let is_shared = |step: &&Step| {
-            steps.iter().any(|other| other.address == step.address && other.thread != step.thread)
+        let is_shared = |action: &&Action| {
+            steps.iter().any(|other| other.address == action.address && other.thread != action.thread)
         };
         let mut text = String::from("Values narrower than 64 bits are in the top bits.\n");
-        for Step { thread, address, operation, found, location } in steps.iter().filter(is_shared) {
+        for Action { thread, address, operation, found, location } in steps.iter().filter(is_shared) {
             let word = address & 0xfffff;
             let _ =
                 writeln!(text, "thread {thread} {location} word {word:x}: {operation:x?} found {found:x}");

@@ -9,7 +9,7 @@ use super::disk::MemoryDisk;
 use super::execution::as_each_thread;
 use crate::disk::Files;
 use crate::os::sync::{AtomicU32, futex_wait, futex_wake};
-use crate::shm::{Client, Contents, Layout, OpenLock, Patience, Region, SalvageNote, Sharing};
+use crate::shm::{Client, Contents, Layout, OpenLock, Region, SalvageNote, Sharing, WaitLimits};
 
 /// A region and a disk, which each execution finds as they were saved.
 pub struct World {
@@ -21,7 +21,7 @@ pub struct World {
 struct LaidOutBy<F>(F);
 
 impl<P, F: Fn(&mut Layout) -> P> Contents for LaidOutBy<F> {
-    type Placement = P;
+    type Offsets = P;
 
     fn max_clients(&self) -> usize {
         8
@@ -39,13 +39,13 @@ impl<P, F: Fn(&mut Layout) -> P> Contents for LaidOutBy<F> {
 impl World {
     /// Makes a region with a slot for each thread, and returns the places that `lay_out` chose.
     pub fn new<P>(lay_out: impl Fn(&mut Layout) -> P) -> (Self, P) {
-        let settings = crate::latch::settings(Patience::default(), false);
+        let settings = crate::latch::settings(WaitLimits::default(), false);
         let open_lock = OpenLock::take(Path::new("model"), Sharing::Private, settings).unwrap();
         let entered = open_lock.enter(&LaidOutBy(lay_out), |region, places| Ok((Arc::clone(region), places)));
         let (region, places) = entered.unwrap();
         as_each_thread(|| assert!(region.client().is_ok()));
         // It takes the lease, so no execution spends its steps on looking for deaths.
-        region.patrol(None);
+        region.check_liveness(None);
         (Self { region, disk: Arc::default(), saved: Vec::new() }, places)
     }
 

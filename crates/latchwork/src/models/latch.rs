@@ -11,7 +11,7 @@ use super::tests;
 use crate::Error;
 use crate::latch::{Mode, RawLatch, Shared, WriteGuard};
 use crate::os::sync::AtomicU64;
-use crate::shm::{Group, Patience};
+use crate::shm::{WaitGroup, WaitLimits};
 
 tests! {
     loom_two_writers_take_turns: take_turns(Loom(3), &[&[write, write], &[write]]);
@@ -48,7 +48,7 @@ struct Fixture {
     events: [Event; 2],
 }
 
-type Step = fn(&Fixture);
+type Action = fn(&Fixture);
 type Thread<'a> = &'a (dyn Fn() + Sync);
 
 const TIMEOUT: Duration = Duration::from_millis(1);
@@ -56,7 +56,7 @@ const TIMEOUT: Duration = Duration::from_millis(1);
 fn set_up() -> Fixture {
     let latch = Shared::open(tempfile::tempdir().unwrap().path().join("latch")).unwrap();
     let held = latch.write().unwrap();
-    // This gives each thread its slot. It also takes the patrol's lease, so that no execution
+    // This gives each thread its slot. It also takes the liveness check's lease, so that no execution
     // spends its steps on looking for deaths.
     as_each_thread(|| assert!(!matches!(latch.try_write(), Ok(Some(_)))));
     drop(held);
@@ -109,22 +109,22 @@ fn assert_free(fixture: &Fixture) {
 }
 
 /// Holders exclude each other, each sees what the last one did, and every waiter gets its turn.
-fn take_turns(checker: Checker, scripts: &'static [&[Step]]) {
+fn take_turns(checker: Checker, scripts: &'static [&[Action]]) {
     checker.check(set_up, move |fixture| {
-        together(scripts.iter().map(|script| || script.iter().for_each(|step| step(fixture))), || ());
+        together(scripts.iter().map(|script| || script.iter().for_each(|action| action(fixture))), || ());
         assert_free(fixture);
     });
 }
 
 /// The same, once two waiters have queued behind a writer. The first of them may leave the queue.
-fn behind_a_writer(checker: Checker, leaver: Step) {
+fn behind_a_writer(checker: Checker, leaver: Action) {
     checker.check(set_up, move |fixture| {
         let held = fixture.latch.write().unwrap();
         let [first_queued, second_queued] = <[Arc<Event>; 2]>::default();
-        let queue = |step: Step, queued: &Arc<Event>| {
+        let queue = |action: Action, queued: &Arc<Event>| {
             let queued = queued.clone();
             stall_in("shm/wait.rs", move || queued.set());
-            step(fixture);
+            action(fixture);
         };
         let first = || queue(leaver, &first_queued);
         let second = || {
@@ -155,7 +155,7 @@ fn timeout_leaves_no_trace(checker: Checker) {
 fn timeout_lets_readers_in(checker: Checker) {
     checker.check(set_up, |fixture| {
         let held = fixture.latch.read().unwrap();
-        together([timed_write, read].map(|step| move || step(fixture)), || ());
+        together([timed_write, read].map(|action| move || action(fixture)), || ());
         drop(held);
         assert_free(fixture);
     });
@@ -250,7 +250,7 @@ fn release_after_reuse(checker: Checker) {
 
 /// The readers are counted anew after one has died, while another comes and goes.
 fn dead_reader(checker: Checker) {
-    const GROUP: Group = Group { index: 0, name: "model" };
+    const GROUP: WaitGroup = WaitGroup { index: 0, name: "model" };
     let set_up = || {
         let (world, place) = World::new(|layout| layout.one::<RawLatch>());
         let latch = place.within(world.region.mapping());
@@ -260,7 +260,7 @@ fn dead_reader(checker: Checker) {
         let dead = world.client();
         std::mem::forget(latch.acquire(dead, Mode::Shared, GROUP).unwrap());
         let reader = || drop(latch.acquire(world.client(), Mode::Shared, GROUP).unwrap());
-        let reset = crate::latch::settings(Patience::default(), false).undertaker;
+        let reset = crate::latch::settings(WaitLimits::default(), false).undertaker;
         together([reader], || assert!(reset(&[dead])));
         assert!(latch.is_available(), "the count of readers is wrong");
     });

@@ -7,7 +7,7 @@ use super::checker::Checker::{self, Loom, Shuttle};
 use super::execution::{THREADS, current_thread, stall_in, together};
 use super::fixture::{Event, Witness, World};
 use super::tests;
-use crate::log::{Appended, Directory, Lsn, Survey, SyncMethod, Wal, WalPlace};
+use crate::log::{Appended, Directory, LogOffsets, Lsn, ScannedLog, SharedLog, SyncMethod};
 
 tests! {
     loom_leader_waits_for_lanes: run(Loom(2), Ring::Empty, &[&[Append(SMALL)], &[Commit(SMALL)]]);
@@ -42,10 +42,10 @@ const LARGE: usize = RING / 4;
 /// In a full ring, it would end just short of the bytes that are not yet durable.
 const UP_TO_DURABLE: usize = LARGE - 128;
 
-use Step::{Append, Commit, Flush};
+use Action::{Append, Commit, Flush};
 
 #[derive(Clone, Copy)]
-enum Step {
+enum Action {
     Append(usize),
     /// Appends, and waits until that is durable.
     Commit(usize),
@@ -62,7 +62,7 @@ enum Ring {
 
 struct Fixture {
     world: World,
-    wal: Wal,
+    log: SharedLog,
     /// The records that the ring holds at first.
     unsynced: Range<Lsn>,
     /// The start of the record before those, which shares a block with them.
@@ -72,24 +72,24 @@ struct Fixture {
 }
 
 fn set_up(ring: Ring) -> Fixture {
-    let (mut world, place) = World::new(|layout| WalPlace::lay_out(layout, RING).0);
+    let (mut world, place) = World::new(|layout| LogOffsets::lay_out(layout, RING).0);
     let directory = Directory { files: world.files(), path: "log".into() };
     directory.create(1, 1 << 20).unwrap();
-    let survey = Survey::take(directory, SyncMethod::Direct, None).unwrap();
-    let wal = survey.recover(&world.region, &place).unwrap();
+    let scanned = ScannedLog::take(directory, SyncMethod::Direct, None).unwrap();
+    let log = scanned.recover(&world.region, &place).unwrap();
     let client = world.client();
     // The files get all their room now, since `World::restore` would not take it back.
-    wal.make_room(client, 4 * RING).unwrap();
-    let append = |len| assert!(matches!(wal.try_append(client, &vec![0; len], || true), Ok(Appended::At(_))));
+    log.make_room(client, 4 * RING).unwrap();
+    let append = |len| assert!(matches!(log.try_append(client, &vec![0; len], || true), Ok(Appended::At(_))));
     // The first small record of an execution then lies across the ring's end.
-    let mut last_synced = wal.end();
-    while wal.end().get() < RING as u64 - 24 {
-        last_synced = wal.end();
-        append((RING - 24 - 16 - wal.end().get() as usize).min(LARGE));
-        wal.flush(client, wal.end()).unwrap();
+    let mut last_synced = log.end();
+    while log.end().get() < RING as u64 - 24 {
+        last_synced = log.end();
+        append((RING - 24 - 16 - log.end().get() as usize).min(LARGE));
+        log.flush(client, log.end()).unwrap();
     }
     (0..ring as usize).for_each(|_| append(LARGE));
-    let unsynced = wal.durable()..wal.end();
+    let unsynced = log.durable()..log.end();
     world.save();
     let records = Arc::<[Witness; 2 * THREADS]>::default();
     let written = Arc::clone(&records);
@@ -100,7 +100,7 @@ fn set_up(ring: Ring) -> Fixture {
         names.dedup();
         names.into_iter().for_each(|name| written[name].read());
     }));
-    Fixture { world, wal, unsynced, last_synced, records }
+    Fixture { world, log, unsynced, last_synced, records }
 }
 
 impl Fixture {
@@ -117,9 +117,9 @@ impl Fixture {
             true
         };
         loop {
-            match self.wal.try_append(client, &payload, copying).unwrap() {
+            match self.log.try_append(client, &payload, copying).unwrap() {
                 Appended::At(range) => return range.end,
-                _ => self.wal.make_room(client, len).unwrap(),
+                _ => self.log.make_room(client, len).unwrap(),
             }
         }
     }
@@ -131,7 +131,7 @@ impl Fixture {
             count += usize::from(payload[0] != 0);
             Ok(true)
         };
-        self.wal.replay(self.last_synced, end, visit).unwrap();
+        self.log.replay(self.last_synced, end, visit).unwrap();
         count
     }
 }
@@ -139,7 +139,7 @@ impl Fixture {
 /// Two followers are about to sleep when their group ends, and go on only once the next has begun.
 fn late_followers(checker: Checker) {
     let model = |fixture: &Fixture| {
-        let (world, wal) = (&fixture.world, &fixture.wal);
+        let (world, log) = (&fixture.world, &fixture.log);
         world.restore();
         let [first_begun, second_begun] = <[Arc<Event>; 2]>::default();
         let stalled = <[Arc<Event>; 2]>::default();
@@ -150,7 +150,7 @@ fn late_followers(checker: Checker) {
                 stalled.set();
                 second_begun.wait();
             });
-            wal.commit(world.client(), wal.end()).unwrap();
+            log.commit(world.client(), log.end()).unwrap();
         };
         let lead = |index, begun: &Arc<Event>| {
             let (end, begun, stalled) = (fixture.append(index, SMALL), begun.clone(), stalled.clone());
@@ -158,13 +158,13 @@ fn late_followers(checker: Checker) {
                 begun.set();
                 stalled.iter().for_each(|stalled| stalled.wait());
             });
-            wal.commit(world.client(), end).unwrap();
+            log.commit(world.client(), end).unwrap();
         };
         together(stalled.iter().map(|stalled| || follow(stalled)), || {
             lead(0, &first_begun);
             lead(1, &second_begun);
         });
-        assert_eq!(wal.durable(), wal.end());
+        assert_eq!(log.durable(), log.end());
     };
     checker.check(|| set_up(Ring::Empty), model);
 }
@@ -172,7 +172,7 @@ fn late_followers(checker: Checker) {
 /// Two followers come before the leader has chosen its target, and so wait for the next group.
 fn early_followers(checker: Checker) {
     let model = |fixture: &Fixture| {
-        let (world, wal) = (&fixture.world, &fixture.wal);
+        let (world, log) = (&fixture.world, &fixture.log);
         world.restore();
         let (begun, asleep) = (Arc::<Event>::default(), <[Arc<Event>; 2]>::default());
         let end = fixture.append(0, SMALL);
@@ -180,7 +180,7 @@ fn early_followers(checker: Checker) {
             begun.wait();
             let asleep = asleep.clone();
             stall_in("shm/wait.rs", move || asleep.set());
-            wal.commit(world.client(), end).unwrap();
+            log.commit(world.client(), end).unwrap();
         };
         together(asleep.iter().map(|asleep| || follow(asleep)), || {
             let (begun, asleep) = (begun.clone(), asleep.clone());
@@ -190,31 +190,31 @@ fn early_followers(checker: Checker) {
             };
             // It takes the write latch, begins the round, and is about to read the log's end.
             stall_in("latch/raw.rs", || stall_in("log/flush.rs", || stall_in("log/wal.rs", let_them_come)));
-            wal.commit(world.client(), end).unwrap();
+            log.commit(world.client(), end).unwrap();
         });
-        assert_eq!(wal.durable(), end);
+        assert_eq!(log.durable(), end);
     };
     checker.check(|| set_up(Ring::Empty), model);
 }
 
 /// A commit returns, and only once every record up to its own is whole and synced. None is lost.
-fn run(checker: Checker, ring: Ring, scripts: &'static [&[Step]]) {
+fn run(checker: Checker, ring: Ring, scripts: &'static [&[Action]]) {
     let model = move |fixture: &Fixture| {
-        let (world, wal) = (&fixture.world, &fixture.wal);
+        let (world, log) = (&fixture.world, &fixture.log);
         world.restore();
-        let perform = |(index, step): (usize, &Step)| match *step {
+        let perform = |(index, action): (usize, &Action)| match *action {
             Append(len) => drop(fixture.append(index, len)),
             Commit(len) => {
                 let end = fixture.append(index, len);
-                wal.commit(world.client(), end).unwrap();
+                log.commit(world.client(), end).unwrap();
                 fixture.read_back(end);
             }
-            Flush => wal.flush(world.client(), wal.end()).unwrap(),
+            Flush => log.flush(world.client(), log.end()).unwrap(),
         };
         together(scripts.iter().map(|script| || script.iter().enumerate().for_each(perform)), || ());
-        wal.flush(world.client(), wal.end()).unwrap();
-        let appended = scripts.iter().copied().flatten().filter(|step| !matches!(step, Flush)).count();
-        assert_eq!(fixture.read_back(wal.end()), appended);
+        log.flush(world.client(), log.end()).unwrap();
+        let appended = scripts.iter().copied().flatten().filter(|action| !matches!(action, Flush)).count();
+        assert_eq!(fixture.read_back(log.end()), appended);
     };
     checker.check(|| set_up(ring), model);
 }

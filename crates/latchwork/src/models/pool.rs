@@ -11,15 +11,16 @@ use crate::Result;
 use crate::latch::Mode;
 use crate::os::sync::AtomicU32;
 use crate::pool::{
-    BLOCK, Cache, CachePlace, CacheSize, Checkpoint, Heat, Journal, PageFile, PageId, Pages, Torn, page_of,
+    BLOCK, CacheSize, Heat, LogHooks, PageFile, PageFileHeader, PageId, PoolClient, PoolOffsets, SharedPool,
+    TornPage, page_of,
 };
 use crate::position::Lsn;
 use crate::shm::Client;
 
 tests! {
     loom_eviction_against_a_latched_look_up: run(Loom(2), 2, FULL, &[&[Read(0)], &[Read(2)]]);
-    loom_eviction_against_an_optimistic_look_up: run(Loom(2), 2, FULL, &[&[Glance(0)], &[Read(2)]]);
-    loom_optimistic_read_against_a_writer: run(Loom(3), 1, &[Read(0)], &[&[Glance(0)], &[Write(0)]]);
+    loom_eviction_against_an_optimistic_look_up: run(Loom(2), 2, FULL, &[&[ReadOptimistic(0)], &[Read(2)]]);
+    loom_optimistic_read_against_a_writer: run(Loom(3), 1, &[Read(0)], &[&[ReadOptimistic(0)], &[Write(0)]]);
     loom_two_loads_of_one_page: run(Loom(2), 2, &[], &[&[Write(0)], &[Write(0)]]);
     loom_eviction_against_a_second_load: run(Loom(1), 2, FULL, &[&[Write(2)], &[Write(2)]]);
     loom_eviction_against_a_writer: run(Loom(2), 2, FULL, &[&[Write(0)], &[Read(2)]]);
@@ -28,30 +29,30 @@ tests! {
         Shuttle(500),
         2,
         &[Read(0), Write(1)],
-        &[&[Write(0), Read(2)], &[Write(2), Glance(0)], &[Glance(1), Write(2)], &[Flush, Read(0)]],
+        &[&[Write(0), Read(2)], &[Write(2), ReadOptimistic(0)], &[ReadOptimistic(1), Write(2)], &[Flush, Read(0)]],
     );
     shuttle_one_chain_changes_under_look_ups: run(
         Shuttle(500),
         3,
         &[Read(0), Read(1), Read(2)],
-        &[&[Write(3), Read(0)], &[Write(3), Glance(2)], &[Glance(0), Write(1)], &[Read(1), Write(3)]],
+        &[&[Write(3), Read(0)], &[Write(3), ReadOptimistic(2)], &[ReadOptimistic(0), Write(1)], &[Read(1), Write(3)]],
     );
 }
 
-use Step::{Flush, Glance, Read, Write};
+use Action::{Flush, Read, ReadOptimistic, Write};
 
 /// What a thread does, and to which of the model's pages.
 #[derive(Clone, Copy, PartialEq)]
-enum Step {
+enum Action {
     Read(usize),
-    Glance(usize),
+    ReadOptimistic(usize),
     /// Adds one to the page's count.
     Write(usize),
     Flush,
 }
 
 /// It fills two frames, and leaves the first page next to be evicted.
-const FULL: &[Step] = &[Read(0), Read(1)];
+const FULL: &[Action] = &[Read(0), Read(1)];
 
 /// The model's pages. In the table of a cache of three frames, all but the second share a chain.
 const PAGES: [u64; 4] = [0, 1, 15, 22];
@@ -62,7 +63,7 @@ const COUNTS: [usize; 2] = [1, 2];
 
 struct NoLog;
 
-impl Journal for NoLog {
+impl LogHooks for NoLog {
     fn sync_to(&self, _client: Client<'_>, _position: Lsn) -> Result<()> {
         Ok(())
     }
@@ -71,47 +72,46 @@ impl Journal for NoLog {
         Lsn(u64::MAX)
     }
 
-    fn rebuild(&self, _client: Client<'_>, _redo: Lsn, _pages: &mut [Torn]) -> Result<()> {
+    fn rebuild(&self, _client: Client<'_>, _redo: Lsn, _pages: &mut [TornPage]) -> Result<()> {
         panic!("a page was taken for torn, though nobody died")
     }
 }
 
 struct Fixture {
     world: World,
-    cache: Cache,
+    pool: SharedPool,
     heat: Heat,
     /// They stand for each page's bytes, to those who latch it and to those who do not.
     latched: [Witness; PAGES.len()],
     changes: Box<[AtomicU32; PAGES.len()]>,
 }
 
-fn set_up(frames: usize, heat: Heat, first: &[Step]) -> Fixture {
+fn set_up(frames: usize, heat: Heat, first: &[Action]) -> Fixture {
     let (world, place) =
-        World::new(|layout| CachePlace::lay_out(layout, CacheSize::new(Some(frames * BLOCK), 0)));
+        World::new(|layout| PoolOffsets::lay_out(layout, CacheSize::new(Some(frames * BLOCK), 0)));
     let (files, path) = (world.files(), Path::new("pages"));
     let mut blocks = vec![[0; BLOCK]; PAGES[PAGES.len() - 1] as usize + 1];
     blocks.iter_mut().zip(0..).for_each(|(block, number)| page_of(block)[NUMBER] = number);
-    PageFile::draft(&files, path, &Checkpoint::new(1, false), &mut blocks).unwrap();
+    PageFile::draft(&files, path, &PageFileHeader::new(1, false), &mut blocks).unwrap();
     PageFile::publish(&files, path).unwrap();
     let (file, header) = PageFile::open(&files, path).unwrap();
-    let cache = Cache::attach(&world.region, &place, file);
-    let mut fixture =
-        Fixture { world, cache, heat, latched: Default::default(), changes: Default::default() };
+    let pool = SharedPool::attach(&world.region, &place, file);
+    let mut fixture = Fixture { world, pool, heat, latched: Default::default(), changes: Default::default() };
     fixture.pages().recover(&header).unwrap();
-    first.iter().for_each(|&step| fixture.perform(step));
+    first.iter().for_each(|&action| fixture.perform(action));
     fixture.world.save();
     fixture
 }
 
 impl Fixture {
-    fn pages(&self) -> Pages<'_> {
-        Pages { cache: &self.cache, client: self.world.client(), journal: &NoLog, may_run_dry: false }
+    fn pages(&self) -> PoolClient<'_> {
+        PoolClient { pool: &self.pool, client: self.world.client(), hooks: &NoLog, may_run_dry: false }
     }
 
-    fn perform(&self, step: Step) {
-        match step {
+    fn perform(&self, action: Action) {
+        match action {
             Read(page) => drop(self.read(page)),
-            Glance(page) => self.glance(page),
+            ReadOptimistic(page) => self.read_optimistic(page),
             Write(page) => self.write(page),
             Flush => assert!(self.pages().write_all(&|| true).unwrap()),
         }
@@ -125,14 +125,14 @@ impl Fixture {
         check(page, bytes[NUMBER], COUNTS.map(|at| bytes[at]))
     }
 
-    fn glance(&self, page: usize) {
-        let glance = self.pages().glance(PageId(PAGES[page]), self.heat).unwrap();
-        let (view, changes) = (glance.view(), self.changes[page].load(Relaxed));
+    fn read_optimistic(&self, page: usize) {
+        let optimistic = self.pages().read_optimistic(PageId(PAGES[page]), self.heat).unwrap();
+        let (view, changes) = (optimistic.view(), self.changes[page].load(Relaxed));
         let (number, counts) = (view.u8_at(NUMBER), COUNTS.map(|at| view.u8_at(at)));
         // Plain bytes are never stale, so their stand-ins must also be read as they now are.
         self.changes[page].fetch_add(0, Relaxed);
         self.world.disk.touch();
-        if glance.is_valid() {
+        if optimistic.is_valid() {
             assert_eq!(changes, 2 * u32::from(check(page, number, counts)), "a torn read was validated");
         }
     }
@@ -159,19 +159,19 @@ fn check(page: usize, number: u8, counts: [u8; 2]) -> u8 {
 
 /// Each client gets the page that it asked for, whole, and no change is lost, even once every page
 /// has been through the file.
-fn run(checker: Checker, frames: usize, first: &'static [Step], scripts: &'static [&[Step]]) {
+fn run(checker: Checker, frames: usize, first: &'static [Action], scripts: &'static [&[Action]]) {
     let model = move |fixture: &Fixture| {
         fixture.world.restore();
-        let perform = |script: &[Step]| script.iter().for_each(|&step| fixture.perform(step));
+        let perform = |script: &[Action]| script.iter().for_each(|&action| fixture.perform(action));
         together(scripts.iter().map(|script| move || perform(script)), || ());
         let steps = || scripts.iter().copied().flatten().chain(first);
-        let writes = |page| steps().filter(|&&step| step == Write(page)).count();
+        let writes = |page| steps().filter(|&&action| action == Write(page)).count();
         let changed = || (0..PAGES.len()).filter(|&page| writes(page) > 0);
         for page in changed() {
             assert_eq!(usize::from(fixture.read(page)), writes(page), "a change was lost");
         }
         fixture.perform(Flush);
-        let (file, mut block) = (fixture.cache.file().data(), [0; BLOCK]);
+        let (file, mut block) = (fixture.pool.file().data(), [0; BLOCK]);
         for page in changed() {
             file.read_at(&mut block, (PAGES[page] + 1) * BLOCK as u64).unwrap();
             assert_eq!(usize::from(page_of(&mut block)[COUNTS[0]]), writes(page), "the file lacks a change");

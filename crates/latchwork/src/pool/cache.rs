@@ -11,11 +11,11 @@ use crate::latch::RawLatch;
 use crate::os::map::HUGE_PAGE;
 use crate::os::sync::{AtomicU32, AtomicU64};
 use crate::position::Lsn;
-use crate::shm::{Bytes, Client, Group, Layout, Line, Part, Place, Region, shared_struct};
+use crate::shm::{Bytes, CacheLine, Client, Layout, Mapped, Offset, Region, WaitGroup, shared_struct};
 
-pub const PAGE: Group = Group { index: 3, name: "page" };
-pub const PARTITION: Group = Group { index: 4, name: "page table" };
-pub const WRITE_BACK: Group = Group { index: 5, name: "write-back" };
+pub const PAGE: WaitGroup = WaitGroup { index: 3, name: "page" };
+pub const PARTITION: WaitGroup = WaitGroup { index: 4, name: "page table" };
+pub const WRITE_BACK: WaitGroup = WaitGroup { index: 5, name: "write-back" };
 
 const PARTITIONS: usize = 128;
 /// Frames are given space this many at a time.
@@ -76,9 +76,9 @@ shared_struct! {
 
 shared_struct! {
     pub struct State {
-        pub extent: Line<Extent>,
-        pub hand: Line<AtomicU64>,
-        pub partitions: [Line<RawLatch>; PARTITIONS],
+        pub extent: CacheLine<Extent>,
+        pub hand: CacheLine<AtomicU64>,
+        pub partitions: [CacheLine<RawLatch>; PARTITIONS],
         /// Held to write the page file or the double-write file, and to mend torn frames.
         pub write_latch: RawLatch,
         /// For the pool on its own: held to add a page.
@@ -89,7 +89,7 @@ shared_struct! {
         pub sequence: AtomicU64,
         pub checkpoints: AtomicU64,
         pub pages_written: AtomicU64,
-        pub pages_mended: AtomicU64,
+        pub pages_recovered: AtomicU64,
         /// The frames that scans used last, plus one, and the next of them to use again.
         pub cold: [AtomicU32; COLD_RING],
         pub cold_cursor: AtomicU32,
@@ -97,15 +97,15 @@ shared_struct! {
 }
 
 /// Where the pool lies in a region. It comes last, since only its start has space at first.
-pub struct CachePlace {
-    state: Place<State>,
-    buckets: Place<[AtomicU32]>,
-    descriptors: Place<[Descriptor]>,
-    blocks: Place<Bytes>,
+pub struct PoolOffsets {
+    state: Offset<State>,
+    buckets: Offset<[AtomicU32]>,
+    descriptors: Offset<[Descriptor]>,
+    blocks: Offset<Bytes>,
     size: CacheSize,
 }
 
-impl CachePlace {
+impl PoolOffsets {
     pub fn lay_out(layout: &mut Layout, size: CacheSize) -> Self {
         let frames = size.bytes / BLOCK;
         Self {
@@ -123,7 +123,7 @@ impl CachePlace {
 }
 
 /// What the pool is told of the log that covers its pages.
-pub trait Journal {
+pub trait LogHooks {
     /// Makes the log durable up to a page's position, before that page is written.
     fn sync_to(&self, client: Client<'_>, position: Lsn) -> Result<()>;
 
@@ -131,11 +131,11 @@ pub trait Journal {
     fn end(&self) -> Lsn;
 
     /// Brings torn pages, in page order and as the file has them, up to date from `redo` on.
-    fn rebuild(&self, client: Client<'_>, redo: Lsn, pages: &mut [Torn]) -> Result<()>;
+    fn rebuild(&self, client: Client<'_>, redo: Lsn, pages: &mut [TornPage]) -> Result<()>;
 }
 
 /// A page whose writer died in mid-change.
-pub struct Torn {
+pub struct TornPage {
     pub id: PageId,
     pub block: Box<Block>,
     /// Whether `block` is a state of the page. The file has none of a page never written.
@@ -145,17 +145,17 @@ pub struct Torn {
 }
 
 /// A buffer pool in a region.
-pub struct Cache {
-    pub(super) state: Part<State>,
-    pub(super) buckets: Part<[AtomicU32]>,
-    pub(super) descriptors: Part<[Descriptor]>,
+pub struct SharedPool {
+    pub(super) state: Mapped<State>,
+    pub(super) buckets: Mapped<[AtomicU32]>,
+    pub(super) descriptors: Mapped<[Descriptor]>,
     pub(super) blocks: Bytes,
     pub(super) file: PageFile,
     pub(super) has_default_size: bool,
 }
 
-impl Cache {
-    pub fn attach(region: &Arc<Region>, place: &CachePlace, file: PageFile) -> Self {
+impl SharedPool {
+    pub fn attach(region: &Arc<Region>, place: &PoolOffsets, file: PageFile) -> Self {
         let mapping = region.mapping();
         Self {
             state: place.state.within(mapping),
@@ -213,10 +213,10 @@ impl Cache {
 
 /// One client's access to the pool.
 #[derive(Clone, Copy)]
-pub struct Pages<'a> {
-    pub cache: &'a Cache,
+pub struct PoolClient<'a> {
+    pub pool: &'a SharedPool,
     pub client: Client<'a>,
-    pub journal: &'a dyn Journal,
+    pub hooks: &'a dyn LogHooks,
     /// Whether user code may hold frames for good, so that waiting for a free one could be a hang.
     pub may_run_dry: bool,
 }

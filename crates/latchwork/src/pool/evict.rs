@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::time::Duration;
 
-use super::cache::{CHUNK, COLD_RING, LEAST_DEFAULT_CACHE_SIZE, PAGE, Pages};
+use super::cache::{CHUNK, COLD_RING, LEAST_DEFAULT_CACHE_SIZE, PAGE, PoolClient};
 use super::fetch::Heat;
 use super::frame::{Latched, STRIDE, State};
 use crate::latch::Mode;
@@ -20,7 +20,7 @@ const PATIENT_TICKS: u32 = 2;
 
 type Victim<'a> = (usize, Latched<'a>);
 
-impl<'a> Pages<'a> {
+impl<'a> PoolClient<'a> {
     /// A clean frame, latched exclusively, with its index.
     pub(super) fn victim(self, heat: Heat) -> Result<Victim<'a>> {
         if let Some(index) = self.fresh_frame()
@@ -32,11 +32,11 @@ impl<'a> Pages<'a> {
             return self.sweep();
         }
         // Scans take turns in a few frames. Relaxed: any frame would do.
-        let state = &self.cache.state;
-        let ring = (self.cache.frames_used() / 8).clamp(1, COLD_RING);
+        let state = &self.pool.state;
+        let ring = (self.pool.frames_used() / 8).clamp(1, COLD_RING);
         let entry = &state.cold[state.cold_cursor.fetch_add(1, Relaxed) as usize % ring];
         if let Some(index) = (entry.load(Relaxed) as usize).checked_sub(1)
-            && self.cache.descriptors[index].usage.load(Relaxed) == 0
+            && self.pool.descriptors[index].usage.load(Relaxed) == 0
             && let Some(victim) = self.take_if_clean(index)?
         {
             return Ok(victim);
@@ -46,11 +46,11 @@ impl<'a> Pages<'a> {
 
     /// A frame that has never been used, while the pool may still grow.
     fn fresh_frame(self) -> Option<usize> {
-        let cache = self.cache;
-        let extent = &cache.state.extent;
+        let pool = self.pool;
+        let extent = &pool.state.extent;
         loop {
-            let (used, backed) = (cache.frames_used(), cache.frames_backed());
-            if used >= cache.capacity() {
+            let (used, backed) = (pool.frames_used(), pool.frames_backed());
+            if used >= pool.capacity() {
                 return None;
             }
             if used >= backed {
@@ -68,11 +68,11 @@ impl<'a> Pages<'a> {
 
     /// Gives space to the frames from `first` on. Several clients may do so at once.
     fn back_chunk(self, first: usize) -> Result<()> {
-        let (cache, region) = (self.cache, self.client.region);
+        let (pool, region) = (self.pool, self.client.region);
         region.ask_for_huge_pages();
-        let descriptors = &cache.descriptors[first..(first + CHUNK).min(cache.descriptors.len())];
+        let descriptors = &pool.descriptors[first..(first + CHUNK).min(pool.descriptors.len())];
         let len = descriptors.len() * STRIDE;
-        if cache.has_default_size
+        if pool.has_default_size
             && first * super::BLOCK >= LEAST_DEFAULT_CACHE_SIZE
             && !region.has_memory_to_spare(len)
         {
@@ -81,41 +81,41 @@ impl<'a> Pages<'a> {
             return Err(Error::limit(region.path(), first * super::BLOCK, detail.into()));
         }
         region.claim(descriptors, size_of_val(descriptors))?;
-        region.claim(cache.blocks.at(first * STRIDE, len), len)?;
-        cache.state.extent.backed.fetch_max((first + descriptors.len()) as u32, Relaxed);
+        region.claim(pool.blocks.at(first * STRIDE, len), len)?;
+        pool.state.extent.backed.fetch_max((first + descriptors.len()) as u32, Relaxed);
         Ok(())
     }
 
     /// Keeps a little space ahead of a growing pool, so that no client waits for memory to be zeroed.
     pub fn grow_ahead(self) {
-        let (cache, used) = (self.cache, self.cache.frames_used());
-        let wanted = (used + (used / 4).min(4 * CHUNK)).min(cache.capacity());
-        while cache.frames_backed() < wanted && self.back_chunk(cache.frames_backed()).is_ok() {}
+        let (pool, used) = (self.pool, self.pool.frames_used());
+        let wanted = (used + (used / 4).min(4 * CHUNK)).min(pool.capacity());
+        while pool.frames_backed() < wanted && self.back_chunk(pool.frames_backed()).is_ok() {}
     }
 
     fn take_if_clean(self, index: usize) -> Result<Option<Victim<'a>>> {
-        let frame = self.cache.frame(index);
+        let frame = self.pool.frame(index);
         let guard = frame.descriptor.latch.try_acquire(self.client, Mode::Exclusive)?;
         let latched = guard.and_then(|guard| Latched::new(frame, guard, true));
         Ok(latched.filter(|_| !frame.descriptor.is_dirty()).map(|latched| (index, latched)))
     }
 
     fn sweep(self) -> Result<Victim<'a>> {
-        let cache = self.cache;
+        let pool = self.pool;
         let mut wait = Wait::new(self.client, PAGE);
         let mut failure = None;
         // How far into the wait every frame was first found pinned, and the ticks since.
         let mut pinned = None;
         loop {
-            let frames = cache.frames_used();
+            let frames = pool.frames_used();
             // Once writing has failed, a clean frame is worth any search.
             let tolerated = if failure.is_some() { usize::MAX } else { (frames / 4).min(64) };
             let mut dirty = 0;
             // Relaxed: the hand and the counts only choose among frames.
             for pass in (0..5 * frames).map(|step| step / frames) {
-                let hand = cache.state.hand.fetch_add(1, Relaxed) as usize;
+                let hand = pool.state.hand.fetch_add(1, Relaxed) as usize;
                 let index = hand % frames;
-                let descriptor = &cache.descriptors[index];
+                let descriptor = &pool.descriptors[index];
                 let usage = descriptor.usage.load(Relaxed);
                 // Others may keep every frame in use, so the last pass takes what it can get.
                 if usage > 0 && pass < 4 {

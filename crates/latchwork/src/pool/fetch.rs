@@ -1,6 +1,6 @@
 //! Getting at a page: optimistically, or under its latch.
 
-use super::cache::{PAGE, Pages};
+use super::cache::{PAGE, PoolClient};
 use super::frame::{Frame, Latched, State, Version};
 use super::{PageId, PageView};
 use crate::latch::{Guard, Mode};
@@ -18,13 +18,13 @@ pub enum Heat {
 
 /// An optimistic read of a page. It holds nothing, and writes nothing that others read.
 #[derive(Clone, Copy)]
-pub struct Glance<'a> {
+pub struct OptimisticRead<'a> {
     pub id: PageId,
     pub frame: Frame<'a>,
     pub version: Version,
 }
 
-impl<'a> Glance<'a> {
+impl<'a> OptimisticRead<'a> {
     #[inline]
     pub fn view(&self) -> PageView<'a> {
         self.frame.view()
@@ -37,24 +37,24 @@ impl<'a> Glance<'a> {
     }
 }
 
-impl<'a> Pages<'a> {
+impl<'a> PoolClient<'a> {
     /// Begins an optimistic read, first bringing the page in or waiting out its writer if need be.
     #[inline(always)]
-    pub fn glance(self, id: PageId, heat: Heat) -> Result<Glance<'a>> {
-        match self.glance_if_ready(id, heat) {
-            Some(glance) => Ok(glance),
-            None => self.glance_slowly(id, heat),
+    pub fn read_optimistic(self, id: PageId, heat: Heat) -> Result<OptimisticRead<'a>> {
+        match self.try_read_optimistic(id, heat) {
+            Some(optimistic) => Ok(optimistic),
+            None => self.read_optimistic_slowly(id, heat),
         }
     }
 
     #[inline(always)]
-    fn glance_if_ready(self, id: PageId, heat: Heat) -> Option<Glance<'a>> {
-        let frame = self.cache.look_up(id)?;
+    fn try_read_optimistic(self, id: PageId, heat: Heat) -> Option<OptimisticRead<'a>> {
+        let frame = self.pool.look_up(id)?;
         let version = frame.descriptor.version();
         // The page is confirmed after the version is read, so that the version vouches for it.
         (version.state() == State::Ready && frame.descriptor.page() == Some(id)).then(|| {
             self.note_hit(frame, heat);
-            Glance { id, frame, version }
+            OptimisticRead { id, frame, version }
         })
     }
 
@@ -67,15 +67,15 @@ impl<'a> Pages<'a> {
     }
 
     #[cold]
-    fn glance_slowly(self, id: PageId, heat: Heat) -> Result<Glance<'a>> {
+    fn read_optimistic_slowly(self, id: PageId, heat: Heat) -> Result<OptimisticRead<'a>> {
         let mut round = 0;
-        while self.cache.look_up(id).is_some() && round < 4 && sync::spin(&mut round) {
-            if let Some(glance) = self.glance_if_ready(id, heat) {
-                return Ok(glance);
+        while self.pool.look_up(id).is_some() && round < 4 && sync::spin(&mut round) {
+            if let Some(optimistic) = self.try_read_optimistic(id, heat) {
+                return Ok(optimistic);
             }
         }
         let latched = self.fetch(id, Mode::Shared, heat, true)?;
-        Ok(Glance { id, frame: latched.frame, version: latched.version() })
+        Ok(OptimisticRead { id, frame: latched.frame, version: latched.version() })
     }
 
     /// Latches a page, bringing it in if need be.
@@ -105,7 +105,7 @@ impl<'a> Pages<'a> {
     #[inline]
     fn fetch(self, id: PageId, mut mode: Mode, heat: Heat, read: bool) -> Result<Latched<'a>> {
         loop {
-            let mut latched = match self.cache.look_up(id) {
+            let mut latched = match self.pool.look_up(id) {
                 Some(frame) => match self.relatch(frame, id, mode)? {
                     Some(latched) => latched,
                     None => continue,
@@ -146,7 +146,7 @@ impl<'a> Pages<'a> {
     fn read_in(self, id: PageId, latched: &mut Latched<'a>) -> Result<()> {
         self.client.count(Counter::Misses);
         kill_point!("pool.reading");
-        self.cache.file.read(id, latched.block_mut(), self.journal.end())?;
+        self.pool.file.read(id, latched.block_mut(), self.hooks.end())?;
         latched.end_read();
         Ok(())
     }

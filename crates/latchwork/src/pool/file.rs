@@ -30,12 +30,12 @@ const INDEX: usize = 2 * BLOCK;
 const ENTRY: usize = 12;
 
 /// What the file's owner keeps in the header, written with each checkpoint.
-pub type Note = [u8; 384];
+pub type OwnerData = [u8; 384];
 
 /// The page file's header.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Checkpoint {
+pub struct PageFileHeader {
     pub identity: u64,
     /// Not zero if a store owns the file, so that the pool on its own keeps out.
     pub is_store: u64,
@@ -46,10 +46,10 @@ pub struct Checkpoint {
     pub redo: u64,
     /// The log was durable up to here, and no page in the file is newer.
     pub log_end: u64,
-    pub note: Note,
+    pub note: OwnerData,
 }
 
-impl Checkpoint {
+impl PageFileHeader {
     /// The header of a new file.
     pub fn new(identity: u64, is_store: bool) -> Self {
         Self {
@@ -64,7 +64,7 @@ impl Checkpoint {
     }
 }
 
-impl Header for Checkpoint {
+impl Header for PageFileHeader {
     const MAGIC: &'static [u8; 16] = b"latchwork pages\0";
     const VERSION: u32 = 1;
 }
@@ -134,7 +134,7 @@ fn sum(identity: u64, id: PageId, block: &Block) -> u32 {
 
 impl PageFile {
     /// Writes a new page file, under a draft name, with `pages` as its first pages.
-    pub fn draft(files: &Files, path: &Path, header: &Checkpoint, pages: &mut [Block]) -> Result<()> {
+    pub fn draft(files: &Files, path: &Path, header: &PageFileHeader, pages: &mut [Block]) -> Result<()> {
         let mut bytes = header.encode().to_vec();
         bytes.resize(BLOCK, 0);
         for (id, block) in pages.iter_mut().enumerate() {
@@ -151,9 +151,9 @@ impl PageFile {
         files.sync_dir(parent(path))
     }
 
-    pub fn open(files: &Files, path: &Path) -> Result<(Self, Checkpoint)> {
+    pub fn open(files: &Files, path: &Path) -> Result<(Self, PageFileHeader)> {
         let data = files.open(path, false)?;
-        let header = Checkpoint::load(&data)?;
+        let header = PageFileHeader::load(&data)?;
         Ok((Self { files: files.clone(), data, identity: header.identity, double: OnceLock::new() }, header))
     }
 
@@ -229,7 +229,7 @@ impl PageFile {
         if size > used {
             file.data.punch(used, size - used)?;
         }
-        file.write_header(&Checkpoint { redo: log_end.0, log_end: log_end.0, ..header })?;
+        file.write_header(&PageFileHeader { redo: log_end.0, log_end: log_end.0, ..header })?;
         files.create_empty(&file.double_path()).map(drop)
     }
 
@@ -276,7 +276,7 @@ impl PageFile {
         if header.is_store == 0 || header.log_end >= position.0 {
             return Ok(());
         }
-        self.data.write_at(&Checkpoint { log_end: position.0, ..header }.encode(), 0)
+        self.data.write_at(&PageFileHeader { log_end: position.0, ..header }.encode(), 0)
     }
 
     /// The batch in the double-write file, if it is whole, with the checkpoint that it follows.
@@ -317,11 +317,11 @@ impl PageFile {
         Ok(whole.then_some((batch, header.sequence)))
     }
 
-    pub(super) fn header(&self) -> Result<Checkpoint> {
-        Checkpoint::load(&self.data)
+    pub(super) fn header(&self) -> Result<PageFileHeader> {
+        PageFileHeader::load(&self.data)
     }
 
-    pub fn write_header(&self, header: &Checkpoint) -> Result<()> {
+    pub fn write_header(&self, header: &PageFileHeader) -> Result<()> {
         self.data.write_at(&header.encode(), 0)?;
         self.data.sync()
     }

@@ -10,8 +10,8 @@ use super::file::side_path;
 use super::frame::Reading;
 use super::options::Hooks;
 use super::{
-    BLOCK, Cache, CachePlace, CacheSize, Checkpoint, Heat, Options, PAGE, PageFile, PageId, PageView, Pages,
-    ReadGuard, WriteGuard,
+    BLOCK, CacheSize, Heat, Options, PAGE, PageFile, PageFileHeader, PageId, PageView, PoolClient,
+    PoolOffsets, ReadGuard, SharedPool, WriteGuard,
 };
 use crate::disk::Files;
 use crate::disk::format::Header;
@@ -21,8 +21,8 @@ use crate::os::directory::OpenDirectory;
 use crate::os::fork::PerProcess;
 use crate::position::Lsn;
 use crate::shm::{
-    self, Client, Contents, Counter, DEFAULT_MAX_CLIENTS, Layout, OpenLock, Patience, Region, SalvageNote,
-    Sharing, Site,
+    self, Client, Contents, Counter, DEFAULT_MAX_CLIENTS, Layout, LockLocation, OpenLock, Region,
+    SalvageNote, Sharing, WaitLimits,
 };
 use crate::{Error, Result, os};
 
@@ -56,12 +56,12 @@ pub struct Stats {
 
 struct Attachment {
     region: Arc<Region>,
-    cache: Cache,
+    pool: SharedPool,
     hooks: Hooks,
 }
 
 impl Contents for Options {
-    type Placement = CachePlace;
+    type Offsets = PoolOffsets;
 
     fn max_clients(&self) -> usize {
         DEFAULT_MAX_CLIENTS
@@ -72,8 +72,8 @@ impl Contents for Options {
         [bytes, is_default, 0]
     }
 
-    fn lay_out(&self, layout: &mut Layout, [bytes, is_default, _]: [u64; 3]) -> (CachePlace, SalvageNote) {
-        (CachePlace::lay_out(layout, CacheSize::from_words([bytes, is_default])), SalvageNote::default())
+    fn lay_out(&self, layout: &mut Layout, [bytes, is_default, _]: [u64; 3]) -> (PoolOffsets, SalvageNote) {
+        (PoolOffsets::lay_out(layout, CacheSize::from_words([bytes, is_default])), SalvageNote::default())
     }
 }
 
@@ -92,7 +92,7 @@ impl Attachment {
             let Some(file) = files.open_if_exists(path, false)? else { return Ok(false) };
             let mut magic = [0; 16];
             file.read_at(&mut magic, 0)?;
-            if &magic != Checkpoint::MAGIC || PageFile::open(&files, path)?.1.is_store != 0 {
+            if &magic != PageFileHeader::MAGIC || PageFile::open(&files, path)?.1.is_store != 0 {
                 Err(not_a_pool())
             } else {
                 Ok(true)
@@ -103,54 +103,59 @@ impl Attachment {
             Some(_) => Sharing::Private,
             None => {
                 let (directory, lock) = (Arc::<OpenDirectory>::default(), side_path(path, ".lock"));
-                Sharing::Named(Site { directory, lock, owns_directory: false, is_region_beside: false })
+                Sharing::Named(LockLocation {
+                    directory,
+                    lock,
+                    owns_directory: false,
+                    is_region_beside: false,
+                })
             }
         };
-        let patience = Patience { timeout: options.timeout, interrupt: None };
-        let open_lock = OpenLock::take(path, sharing, latch::settings(patience, options.huge_pages))?;
+        let wait_limits = WaitLimits { timeout: options.timeout, interrupt: None };
+        let open_lock = OpenLock::take(path, sharing, latch::settings(wait_limits, options.huge_pages))?;
         let first = open_lock.is_first();
         if first && !exists()? {
             // What is left of a file that was removed.
             files.create_empty(&side_path(path, ".double"))?;
-            PageFile::draft(&files, path, &Checkpoint::new(os::random(), false), &mut [])?;
+            PageFile::draft(&files, path, &PageFileHeader::new(os::random(), false), &mut [])?;
             PageFile::publish(&files, path)?;
         }
         let (file, header) = PageFile::open(&files, path)?;
         let hooks = Hooks(options.clone());
-        let (region, cache) = open_lock.enter(options, |region, place| {
-            let cache = Cache::attach(region, &place, file);
+        let (region, pool) = open_lock.enter(options, |region, place| {
+            let pool = SharedPool::attach(region, &place, file);
             if first {
-                region.with_spare_client(|client| pages(&cache, &hooks, client).recover(&header))?;
+                region.with_spare_client(|client| pages(&pool, &hooks, client).recover(&header))?;
             }
             if os::may_drop_privileges() {
-                cache.file.hold_files_open()?;
+                pool.file.hold_files_open()?;
             }
-            Ok((Arc::clone(region), cache))
+            Ok((Arc::clone(region), pool))
         })?;
-        Ok(Self { region, cache, hooks })
+        Ok(Self { region, pool, hooks })
     }
 
     fn close(&self) -> Result<()> {
         let region = &self.region;
         shm::leave::<Options>(region, || {
-            region.with_spare_client(|client| flush(pages(&self.cache, &self.hooks, client)))
+            region.with_spare_client(|client| flush(pages(&self.pool, &self.hooks, client)))
         })
     }
 }
 
 #[inline]
-fn pages<'a>(cache: &'a Cache, hooks: &'a Hooks, client: Client<'a>) -> Pages<'a> {
-    Pages { cache, client, journal: hooks, may_run_dry: true }
+fn pages<'a>(pool: &'a SharedPool, hooks: &'a Hooks, client: Client<'a>) -> PoolClient<'a> {
+    PoolClient { pool, client, hooks: hooks, may_run_dry: true }
 }
 
 #[inline]
-fn page_count(cache: &Cache) -> u64 {
+fn page_count(pool: &SharedPool) -> u64 {
     // Pairs with the release in `allocate`.
-    cache.state.extent.page_count.load(Acquire)
+    pool.state.extent.page_count.load(Acquire)
 }
 
-fn flush(pages: Pages<'_>) -> Result<()> {
-    let count = page_count(pages.cache);
+fn flush(pages: PoolClient<'_>) -> Result<()> {
+    let count = page_count(pages.pool);
     pages.write_all(&|| true)?;
     pages.checkpoint(Lsn(0), Lsn(0), Some(count), [0; _])
 }
@@ -174,19 +179,19 @@ impl Pool {
     }
 
     #[inline(always)]
-    fn enter(&self) -> Result<Pages<'_>> {
+    fn enter(&self) -> Result<PoolClient<'_>> {
         let attachment =
             self.0.get(|inherited| Attachment::open(inherited.region.path(), &inherited.hooks.0))?;
-        Ok(pages(&attachment.cache, &attachment.hooks, attachment.region.client()?))
+        Ok(pages(&attachment.pool, &attachment.hooks, attachment.region.client()?))
     }
 
     #[inline(always)]
-    fn enter_for(&self, id: PageId) -> Result<Pages<'_>> {
+    fn enter_for(&self, id: PageId) -> Result<PoolClient<'_>> {
         let pages = self.enter()?;
-        if id.0 < page_count(pages.cache) {
+        if id.0 < page_count(pages.pool) {
             Ok(pages)
         } else {
-            Err(no_such_page(pages.client.region, pages.cache, id))
+            Err(no_such_page(pages.client.region, pages.pool, id))
         }
     }
 
@@ -194,9 +199,9 @@ impl Pool {
     pub fn allocate(&self) -> Result<WriteGuard<'_>> {
         let pages = self.enter()?;
         pages.check_writable()?;
-        let state = &pages.cache.state;
+        let state = &pages.pool.state;
         let _held = state.grow_latch.acquire(pages.client, Mode::Exclusive, PAGE)?;
-        let id = PageId(page_count(pages.cache));
+        let id = PageId(page_count(pages.pool));
         pages.claim(id..PageId(id.0 + 1))?;
         let mut page = WriteGuard::new(id, pages.latch_blank(id, Heat::Warm)?);
         page.latched().block_mut().fill(0);
@@ -208,7 +213,7 @@ impl Pool {
 
     /// How many pages there are.
     pub fn page_count(&self) -> Result<u64> {
-        Ok(page_count(self.enter()?.cache))
+        Ok(page_count(self.enter()?.pool))
     }
 
     /// Waits until nobody is writing the page, and lends it.
@@ -217,13 +222,13 @@ impl Pool {
     /// page already, it gives [`Error::AlreadyHeld`].
     #[inline(always)]
     pub fn read(&self, id: PageId) -> Result<ReadGuard<'_>> {
-        if let Some(Attachment { region, cache, hooks }) = self.0.current()
+        if let Some(Attachment { region, pool, hooks }) = self.0.current()
             && let Some(client) = region.recent_client()
-            && id.0 < page_count(cache)
-            && let Some(frame) = cache.look_up(id)
+            && id.0 < page_count(pool)
+            && let Some(frame) = pool.look_up(id)
             && let Some(reading) = Reading::at_once(frame, client, id)
         {
-            pages(cache, hooks, client).note_hit(frame, Heat::Warm);
+            pages(pool, hooks, client).note_hit(frame, Heat::Warm);
             return Ok(ReadGuard::new(id, reading));
         }
         Ok(ReadGuard::new(id, self.read_slowly(id, Heat::Warm)?))
@@ -255,9 +260,9 @@ impl Pool {
     pub fn read_optimistic<T>(&self, id: PageId, mut read: impl FnMut(PageView<'_>) -> T) -> Result<T> {
         let pages = self.enter_for(id)?;
         for _ in 0..4 {
-            let glance = pages.glance(id, Heat::Warm)?;
-            let result = read(glance.view());
-            if glance.is_valid() {
+            let optimistic = pages.read_optimistic(id, Heat::Warm)?;
+            let result = read(optimistic.view());
+            if optimistic.is_valid() {
                 return Ok(result);
             }
         }
@@ -271,14 +276,14 @@ impl Pool {
 
     /// The counters.
     pub fn stats(&self) -> Result<Stats> {
-        let Pages { cache, client: Client { region, .. }, .. } = self.enter()?;
+        let PoolClient { pool, client: Client { region, .. }, .. } = self.enter()?;
         Ok(Stats {
-            cache_size: (cache.capacity() * BLOCK) as u64,
-            cache_used: (cache.frames_used() * BLOCK) as u64,
+            cache_size: (pool.capacity() * BLOCK) as u64,
+            cache_used: (pool.frames_used() * BLOCK) as u64,
             hits: region.total(Counter::Hits),
             misses: region.total(Counter::Misses),
-            pages_written: cache.state.pages_written.load(Relaxed),
-            pages_reverted: cache.state.pages_mended.load(Relaxed),
+            pages_written: pool.state.pages_written.load(Relaxed),
+            pages_reverted: pool.state.pages_recovered.load(Relaxed),
             huge_pages: region.has_huge_pages(),
         })
     }
@@ -294,9 +299,9 @@ impl Pool {
 }
 
 #[cold]
-fn no_such_page(region: &Region, cache: &Cache, id: PageId) -> Error {
+fn no_such_page(region: &Region, pool: &SharedPool, id: PageId) -> Error {
     let reason =
-        format!("there is no page {id}; the file has {}, and `allocate` adds more", page_count(cache));
+        format!("there is no page {id}; the file has {}, and `allocate` adds more", page_count(pool));
     Error::invalid(region.path(), reason)
 }
 

@@ -8,22 +8,22 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::cache::{Pages, Torn};
+use super::cache::{PoolClient, TornPage};
 use super::frame::State;
 use super::{BLOCK, PageId};
 use crate::latch::Mode;
 use crate::os::kill_point;
 use crate::{Error, Result};
 
-impl Pages<'_> {
+impl PoolClient<'_> {
     /// Fails if the page `wanted` cannot be rebuilt. Another that cannot is left to whoever wants it.
     #[cold]
     pub(super) fn mend(self, wanted: Option<PageId>) -> Result<()> {
-        let cache = self.cache;
+        let pool = self.pool;
         // It keeps the file still, and the checkpoint with its log in place.
         let _held = self.writer()?;
         let mut frames = Vec::new();
-        for frame in (0..cache.frames_used()).map(|index| cache.frame(index)) {
+        for frame in (0..pool.frames_used()).map(|index| pool.frame(index)) {
             let descriptor = frame.descriptor;
             let is_changing = || descriptor.version().state() == State::Changing;
             // A frame that others hold just now is left to them: they find it torn, and come here.
@@ -40,12 +40,17 @@ impl Pages<'_> {
         frames.sort_by_key(|&(id, _)| id);
         let mut pages: Vec<_> = frames
             .iter()
-            .map(|&(id, _)| Torn { id, block: Box::new([0; BLOCK]), is_whole: false, lacks_changes: false })
+            .map(|&(id, _)| TornPage {
+                id,
+                block: Box::new([0; BLOCK]),
+                is_whole: false,
+                lacks_changes: false,
+            })
             .collect();
-        let extent = &cache.state.extent;
+        let extent = &pool.state.extent;
         let mut damage = None;
         for page in &mut pages {
-            page.is_whole = match cache.file.read(page.id, &mut page.block, self.journal.end()) {
+            page.is_whole = match pool.file.read(page.id, &mut page.block, self.hooks.end()) {
                 Ok(()) => true,
                 Err(error @ Error::Damaged { .. }) => {
                     if Some(page.id) == wanted {
@@ -59,7 +64,7 @@ impl Pages<'_> {
                 Err(error) => return Err(error),
             };
         }
-        self.journal.rebuild(self.client, cache.redo(), &mut pages)?;
+        self.hooks.rebuild(self.client, pool.redo(), &mut pages)?;
         let mut rebuilt = 0;
         for ((_, frame), page) in frames.iter().zip(&pages).filter(|(_, page)| !page.lacks_changes) {
             kill_point!("reset.mending");
@@ -67,7 +72,7 @@ impl Pages<'_> {
             rebuilt += 1;
         }
         if rebuilt > 0 {
-            cache.state.pages_mended.fetch_add(rebuilt, Relaxed);
+            pool.state.pages_recovered.fetch_add(rebuilt, Relaxed);
             tracing::info!(path = %self.client.region.path().display(), pages = rebuilt, "rebuilt the pages of a dead writer");
         }
         let is_still_torn = pages.iter().any(|page| Some(page.id) == wanted && page.lacks_changes);

@@ -40,16 +40,17 @@ mod write_back;
 use std::fmt;
 
 pub(crate) use cache::{
-    Cache, CachePlace, CacheSize, DEFAULT_CACHE_SIZE, Journal, PAGE, PARTITION, Pages, Torn, WRITE_BACK,
+    CacheSize, DEFAULT_CACHE_SIZE, LogHooks, PAGE, PARTITION, PoolClient, PoolOffsets, SharedPool, TornPage,
+    WRITE_BACK,
 };
-pub(crate) use fetch::{Glance, Heat};
-pub(crate) use file::{Checkpoint, Note, PageFile};
+pub(crate) use fetch::{Heat, OptimisticRead};
+pub(crate) use file::{OwnerData, PageFile, PageFileHeader};
 pub(crate) use frame::{Frame, Latched, State};
 pub use guards::{ReadGuard, WriteGuard};
 pub use handle::{Pool, Stats};
 pub use options::Options;
 pub(crate) use options::check_cache_size;
-pub(crate) use space::Era;
+pub(crate) use space::PunchSequence;
 pub use view::PageView;
 
 use crate::disk::format::{read, write};

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cache::{DEFAULT_CACHE_SIZE, Journal, MAX_CACHE_SIZE, MIN_CACHE_SIZE, Torn};
+use super::cache::{DEFAULT_CACHE_SIZE, LogHooks, MAX_CACHE_SIZE, MIN_CACHE_SIZE, TornPage};
 use super::{Page, PageId, Pool};
 use crate::disk::Files;
 use crate::position::Lsn;
@@ -109,7 +109,7 @@ pub(super) fn from_stored(stored: Lsn) -> Option<Lsn> {
 /// The user's hooks, as the pool calls them.
 pub(super) struct Hooks(pub Options);
 
-impl Journal for Hooks {
+impl LogHooks for Hooks {
     fn sync_to(&self, _client: Client<'_>, stored: Lsn) -> Result<()> {
         self.0
             .sync_log
@@ -122,7 +122,7 @@ impl Journal for Hooks {
         Lsn(u64::MAX)
     }
 
-    fn rebuild(&self, _client: Client<'_>, _redo: Lsn, pages: &mut [Torn]) -> Result<()> {
+    fn rebuild(&self, _client: Client<'_>, _redo: Lsn, pages: &mut [TornPage]) -> Result<()> {
         let Some(redo) = &self.0.rebuild else { return Ok(()) };
         for page in pages {
             if !page.is_whole {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::cache::Pages;
+use super::cache::PoolClient;
 use super::file::offset_of;
 use super::{BLOCK, PageId};
 use crate::Result;
@@ -20,11 +20,11 @@ struct Claimed(u64);
 
 /// Changes before and after each hole that is made. A claim holds for as long as its era does.
 #[derive(Clone, Copy)]
-pub struct Era(u16);
+pub struct PunchSequence(u16);
 
-impl Era {
+impl PunchSequence {
     /// An era is odd while a hole is being made, or if its maker died. No claim holds in it.
-    pub fn lasts_until(self, now: Era) -> bool {
+    pub fn lasts_until(self, now: PunchSequence) -> bool {
         self.0 == now.0 && self.0.is_multiple_of(2)
     }
 
@@ -34,9 +34,9 @@ impl Era {
 }
 
 impl Claimed {
-    fn new(units: Range<u64>, era: Era) -> Self {
+    fn new(units: Range<u64>, punch_sequence: PunchSequence) -> Self {
         let len = (units.end - units.start).min(u16::MAX.into());
-        Self(units.start << 32 | len << 16 | u64::from(era.0))
+        Self(units.start << 32 | len << 16 | u64::from(punch_sequence.0))
     }
 
     fn covers(self, units: Range<u64>) -> bool {
@@ -44,21 +44,21 @@ impl Claimed {
         first <= units.start && units.end <= first + u64::from(len)
     }
 
-    fn era(self) -> Era {
-        Era(self.0 as u16)
+    fn punch_sequence(self) -> PunchSequence {
+        PunchSequence(self.0 as u16)
     }
 }
 
-impl Pages<'_> {
+impl PoolClient<'_> {
     /// Gives `pages` space in the file, so that writing them back cannot meet a full disk.
     pub fn claim(self, pages: Range<PageId>) -> Result<()> {
-        let claimed = &self.cache.state.extent.claimed;
+        let claimed = &self.pool.state.extent.claimed;
         let (first, end) = (pages.start.0 / UNIT, pages.end.0.div_ceil(UNIT));
         let last = Claimed(claimed.load(SeqCst));
         if last.covers(first..end) {
             return Ok(());
         }
-        let file = &self.cache.file;
+        let file = &self.pool.file;
         let allocate = |end: u64| {
             file.data()
                 .allocate(offset_of(PageId(first * UNIT)), (end - first) * UNIT * BLOCK as u64)
@@ -70,30 +70,31 @@ impl Pages<'_> {
         file.claim_double(self.batch_size().min(((end + ahead) * UNIT) as usize))?;
         let end =
             allocate(end + ahead).or_else(|error| if ahead > 0 { allocate(end) } else { Err(error) })?;
-        let ours = Claimed::new(first..end, last.era()).0;
-        let _ = claimed
-            .fetch_update(SeqCst, SeqCst, |now| last.era().lasts_until(Claimed(now).era()).then_some(ours));
+        let ours = Claimed::new(first..end, last.punch_sequence()).0;
+        let _ = claimed.fetch_update(SeqCst, SeqCst, |now| {
+            last.punch_sequence().lasts_until(Claimed(now).punch_sequence()).then_some(ours)
+        });
         Ok(())
     }
 
-    pub fn era(self) -> Era {
-        Claimed(self.cache.state.extent.claimed.load(SeqCst)).era()
+    pub fn punch_sequence(self) -> PunchSequence {
+        Claimed(self.pool.state.extent.claimed.load(SeqCst)).punch_sequence()
     }
 
-    fn begin_era(self, is_punching: bool) {
-        let next = |now| Some(Claimed::new(0..0, Claimed(now).era().next(is_punching)).0);
-        let _ = self.cache.state.extent.claimed.fetch_update(SeqCst, SeqCst, next);
+    fn advance_punch_sequence(self, is_punching: bool) {
+        let next = |now| Some(Claimed::new(0..0, Claimed(now).punch_sequence().next(is_punching)).0);
+        let _ = self.pool.state.extent.claimed.fetch_update(SeqCst, SeqCst, next);
     }
 
     /// Gives the space of unused `pages` back to the filesystem.
     pub fn punch(self, pages: Range<PageId>) -> Result<()> {
         let (start, end) = (offset_of(pages.start), offset_of(pages.end));
         self.client.region.expect_lease()?;
-        self.begin_era(true);
+        self.advance_punch_sequence(true);
         kill_point!("pool.punching");
-        let punched = self.cache.file.data().punch(start, end - start);
+        let punched = self.pool.file.data().punch(start, end - start);
         kill_point!("pool.punched");
-        self.begin_era(false);
+        self.advance_punch_sequence(false);
         punched
     }
 
@@ -101,7 +102,7 @@ impl Pages<'_> {
     pub fn verify(self, id: PageId) -> Result<()> {
         let check = || match self.look_up_surely(id)? {
             Some(frame) if frame.descriptor.is_dirty() => Ok(()),
-            _ => self.cache.file.read(id, &mut [0; BLOCK], self.journal.end()),
+            _ => self.pool.file.read(id, &mut [0; BLOCK], self.hooks.end()),
         };
         // The page may have been in mid-write.
         check().or_else(|_| self.writer().and_then(|_held| check()))

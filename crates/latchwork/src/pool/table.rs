@@ -8,7 +8,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::cache::{Cache, PARTITION, Pages};
+use super::cache::{PARTITION, PoolClient, SharedPool};
 use super::frame::{Frame, Latched, State};
 use super::{PAGE_SIZE, PageId, view};
 use crate::Result;
@@ -18,7 +18,7 @@ use crate::os::kill_point;
 /// A look-up that follows frames from chain to chain gives up after this many.
 const LONGEST_PROBE: usize = 32;
 
-impl Cache {
+impl SharedPool {
     /// Neighbouring pages get neighbouring buckets, and so never collide; the higher bits shift
     /// each stretch by a different amount.
     #[inline]
@@ -60,24 +60,24 @@ impl Cache {
     }
 }
 
-impl<'a> Pages<'a> {
+impl<'a> PoolClient<'a> {
     /// Takes a clean frame's page from it.
     pub(super) fn unbind(self, index: usize, victim: &mut Latched<'a>) -> Result<()> {
-        let (cache, descriptor) = (self.cache, victim.frame.descriptor);
+        let (pool, descriptor) = (self.pool, victim.frame.descriptor);
         victim.set_state(State::Unread);
         descriptor.set_page(None);
         // Relaxed: the frame's latch orders `bucket`, and the partition's orders the links.
         let Some(bucket) = (descriptor.bucket.load(Relaxed) as usize).checked_sub(1) else { return Ok(()) };
-        let _held = cache.partition(bucket).acquire(self.client, Mode::Exclusive, PARTITION)?;
+        let _held = pool.partition(bucket).acquire(self.client, Mode::Exclusive, PARTITION)?;
         kill_point!("pool.unbinding");
-        let mut link = &cache.buckets[bucket];
+        let mut link = &pool.buckets[bucket];
         while let Some(next) = (link.load(Relaxed) as usize).checked_sub(1) {
             if next == index {
                 // Pairs with the acquires in `probe`.
                 link.store(descriptor.next.load(Relaxed), Release);
                 break;
             }
-            link = &cache.descriptors[next].next;
+            link = &pool.descriptors[next].next;
         }
         // Release keeps it behind the unlinking, for the `unbind` that follows our death.
         descriptor.bucket.store(0, Release);
@@ -86,16 +86,16 @@ impl<'a> Pages<'a> {
 
     /// Gives an unbound frame to `page`. False if another client has brought that page in.
     pub(super) fn bind(self, index: usize, victim: &Latched<'a>, page: PageId) -> Result<bool> {
-        let (cache, descriptor) = (self.cache, victim.frame.descriptor);
-        let bucket = cache.bucket(page);
-        let _held = cache.partition(bucket).acquire(self.client, Mode::Exclusive, PARTITION)?;
-        if cache.probe(page, usize::MAX).is_some() {
+        let (pool, descriptor) = (self.pool, victim.frame.descriptor);
+        let bucket = pool.bucket(page);
+        let _held = pool.partition(bucket).acquire(self.client, Mode::Exclusive, PARTITION)?;
+        if pool.probe(page, usize::MAX).is_some() {
             return Ok(false);
         }
         // Releases keep these in order, for `probe` and for whoever follows our death.
         descriptor.bucket.store(bucket as u32 + 1, Release);
-        descriptor.next.store(cache.buckets[bucket].load(Relaxed), Release);
-        cache.buckets[bucket].store(index as u32 + 1, Release);
+        descriptor.next.store(pool.buckets[bucket].load(Relaxed), Release);
+        pool.buckets[bucket].store(index as u32 + 1, Release);
         kill_point!("pool.binding");
         descriptor.set_page(Some(page));
         Ok(true)
@@ -104,7 +104,7 @@ impl<'a> Pages<'a> {
     /// The frame that holds `page`, with no false miss.
     pub(super) fn look_up_surely(self, page: PageId) -> Result<Option<Frame<'a>>> {
         let _held =
-            self.cache.partition(self.cache.bucket(page)).acquire(self.client, Mode::Shared, PARTITION)?;
-        Ok(self.cache.probe(page, usize::MAX))
+            self.pool.partition(self.pool.bucket(page)).acquire(self.client, Mode::Shared, PARTITION)?;
+        Ok(self.pool.probe(page, usize::MAX))
     }
 }

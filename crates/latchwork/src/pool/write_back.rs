@@ -10,8 +10,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::PageId;
-use super::cache::{PAGE, Pages, WRITE_BACK};
-use super::file::{Batch, Checkpoint, MOST_IN_BATCH, Note, offset_of};
+use super::cache::{PAGE, PoolClient, WRITE_BACK};
+use super::file::{Batch, MOST_IN_BATCH, OwnerData, PageFileHeader, offset_of};
 use super::frame::{Latched, State, Version};
 use crate::latch::{Guard, Mode};
 use crate::os::kill_point;
@@ -22,25 +22,25 @@ use crate::{Error, Result};
 /// A checkpoint's batches are no larger than this, since the log's syncs queue behind each at the disk.
 const GENTLE_BATCH: usize = 256;
 
-impl<'a> Pages<'a> {
+impl<'a> PoolClient<'a> {
     pub(super) fn batch_size(self) -> usize {
-        (self.cache.capacity() / 4).clamp(1, MOST_IN_BATCH)
+        (self.pool.capacity() / 4).clamp(1, MOST_IN_BATCH)
     }
 
     /// Takes the write latch, with no batch in flight.
     pub(super) fn writer(self) -> Result<Guard<'a>> {
-        let held = self.cache.state.write_latch.acquire(self.client, Mode::Exclusive, WRITE_BACK)?;
+        let held = self.pool.state.write_latch.acquire(self.client, Mode::Exclusive, WRITE_BACK)?;
         self.settle(&held).map(|()| held)
     }
 
     fn settle(self, held: &Guard<'_>) -> Result<()> {
-        let (cache, state) = (self.cache, &self.cache.state);
+        let (pool, state) = (self.pool, &self.pool.state);
         // Relaxed: the write latch orders it.
         if state.batch_in_flight.load(Relaxed) != 0 {
-            let (batch, _) = cache
+            let (batch, _) = pool
                 .file
                 .read_copy(0)?
-                .ok_or_else(|| cache.file.data().damaged(0, "its double-write file has changed"))?;
+                .ok_or_else(|| pool.file.data().damaged(0, "its double-write file has changed"))?;
             self.put_in_place(held, &batch)?;
         }
         Ok(())
@@ -50,13 +50,13 @@ impl<'a> Pages<'a> {
     #[inline]
     pub fn check_writable(self) -> Result<()> {
         // Pairs with the releases in `put_in_place`.
-        if self.cache.state.extent.failed.load(Acquire) == 0 { Ok(()) } else { self.writer().map(drop) }
+        if self.pool.state.extent.failed.load(Acquire) == 0 { Ok(()) } else { self.writer().map(drop) }
     }
 
     fn put_in_place(self, _held: &Guard<'_>, batch: &Batch) -> Result<()> {
-        let state = &self.cache.state;
+        let state = &self.pool.state;
         self.client.region.expect_lease()?;
-        let written = self.cache.file.write_in_place(batch);
+        let written = self.pool.file.write_in_place(batch);
         // Pairs with the acquire in `check_writable`.
         state.extent.failed.store(written.is_err().into(), Release);
         written?;
@@ -73,11 +73,11 @@ impl<'a> Pages<'a> {
         frames: &[usize],
         steadied: Option<Latched<'_>>,
     ) -> Result<(Vec<usize>, usize)> {
-        let (cache, state) = (self.cache, &self.cache.state);
+        let (pool, state) = (self.pool, &self.pool.state);
         let mut batch = Batch::with_room(frames.len());
         let (mut copied, mut busy) = (Vec::<(usize, Version)>::new(), Vec::new());
         for &index in frames {
-            let frame = cache.frame(index);
+            let frame = pool.frame(index);
             if !frame.descriptor.is_dirty() {
                 continue;
             }
@@ -95,37 +95,37 @@ impl<'a> Pages<'a> {
         }
         drop(steadied);
         if !copied.is_empty() {
-            self.journal.sync_to(self.client, batch.latest_change())?;
+            self.hooks.sync_to(self.client, batch.latest_change())?;
             self.client.region.expect_files_in_place()?;
-            cache.file.write_copy(&mut batch, state.sequence.load(Relaxed))?;
+            pool.file.write_copy(&mut batch, state.sequence.load(Relaxed))?;
             // Release keeps it ahead of the writes, for whoever follows our death.
             state.batch_in_flight.store(1, Release);
             kill_point!("pool.copied");
             self.put_in_place(held, &batch)?;
             kill_point!("pool.written");
-            copied.iter().for_each(|&(index, version)| cache.descriptors[index].set_clean(version));
+            copied.iter().for_each(|&(index, version)| pool.descriptors[index].set_clean(version));
             state.pages_written.fetch_add(copied.len() as u64, Relaxed);
         }
         Ok((busy, copied.len()))
     }
 
     fn in_page_order(self, mut frames: Vec<usize>) -> Vec<usize> {
-        frames.sort_by_cached_key(|&index| self.cache.descriptors[index].page());
+        frames.sort_by_cached_key(|&index| self.pool.descriptors[index].page());
         frames
     }
 
     /// Cleans the frames that the clock will want next. False if there were none to clean.
     pub(super) fn write_ahead_of_clock(self) -> Result<bool> {
-        let cache = self.cache;
-        let Some(held) = cache.state.write_latch.acquire_or_wait(Wait::new(self.client, WRITE_BACK))? else {
+        let pool = self.pool;
+        let Some(held) = pool.state.write_latch.acquire_or_wait(Wait::new(self.client, WRITE_BACK))? else {
             return Ok(true);
         };
         self.settle(&held)?;
         // Relaxed: these only choose among frames.
-        let (hand, frames) = (cache.state.hand.load(Relaxed) as usize, cache.frames_used());
+        let (hand, frames) = (pool.state.hand.load(Relaxed) as usize, pool.frames_used());
         let unused_for = |most_usage| {
             let wanted = |&index: &usize| {
-                let descriptor = &cache.descriptors[index];
+                let descriptor = &pool.descriptors[index];
                 descriptor.usage.load(Relaxed) <= most_usage
                     && descriptor.version().state() == State::Ready
                     && descriptor.is_dirty()
@@ -143,9 +143,9 @@ impl<'a> Pages<'a> {
 
     /// Writes every change that was begun before this call. False if `go_on` stopped it.
     pub fn write_all(self, go_on: &dyn Fn() -> bool) -> Result<bool> {
-        let cache = self.cache;
+        let pool = self.pool;
         let mut dirty: Vec<_> =
-            (0..cache.frames_used()).filter(|&index| cache.descriptors[index].is_dirty()).collect();
+            (0..pool.frames_used()).filter(|&index| pool.descriptors[index].is_dirty()).collect();
         let mut round = 0;
         while !dirty.is_empty() {
             let mut busy = Vec::new();
@@ -172,7 +172,7 @@ impl<'a> Pages<'a> {
 
     /// Latches a frame shared. `None` if it was torn, and has now been mended.
     fn wait_out_change(self, index: usize) -> Result<Option<Latched<'a>>> {
-        let frame = self.cache.frame(index);
+        let frame = self.pool.frame(index);
         let latch = &frame.descriptor.latch;
         if latch.is_held_by(self.client) {
             return Err(Error::AlreadyHeld { path: self.client.region.path().into() });
@@ -184,43 +184,43 @@ impl<'a> Pages<'a> {
     }
 
     /// Records that the file holds every change before `redo`, which `write_all` has seen to.
-    pub fn checkpoint(self, redo: Lsn, log_end: Lsn, page_count: Option<u64>, note: Note) -> Result<()> {
-        let (cache, state) = (self.cache, &self.cache.state);
+    pub fn checkpoint(self, redo: Lsn, log_end: Lsn, page_count: Option<u64>, note: OwnerData) -> Result<()> {
+        let (pool, state) = (self.pool, &self.pool.state);
         let _held = self.writer()?;
         // Relaxed: the write latch orders these. The sequence moves first, so that later batches
         // count as newer than the header on disk, whether or not this one gets there.
         let sequence = state.sequence.fetch_add(1, Relaxed) + 1;
         let flushed = &state.extent.flushed_count;
         let count = page_count.map_or(0, |count| count.max(flushed.load(Relaxed)));
-        let (identity, is_store) = (cache.file.identity(), page_count.is_none().into());
-        let header = Checkpoint {
+        let (identity, is_store) = (pool.file.identity(), page_count.is_none().into());
+        let header = PageFileHeader {
             identity,
             is_store,
             sequence,
             page_count: count,
             redo: redo.0,
-            log_end: log_end.0.max(cache.file.header()?.log_end),
+            log_end: log_end.0.max(pool.file.header()?.log_end),
             note,
         };
         self.client.region.expect_lease()?;
-        cache.file.write_header(&header)?;
+        pool.file.write_header(&header)?;
         self.client.region.expect_files_in_place()?;
         kill_point!("checkpoint.header_written");
         flushed.store(count, Relaxed);
-        // Pairs with the acquire in `Cache::redo`.
+        // Pairs with the acquire in `SharedPool::redo`.
         state.extent.redo.store(redo.0, Release);
         state.checkpoints.fetch_add(1, Relaxed);
         Ok(())
     }
 
     /// Starts the pool in a new region, finishing the batch that a crash cut short.
-    pub fn recover(self, header: &Checkpoint) -> Result<()> {
-        let (file, state) = (&self.cache.file, &self.cache.state);
+    pub fn recover(self, header: &PageFileHeader) -> Result<()> {
+        let (file, state) = (&self.pool.file, &self.pool.state);
         file.ensure_double()?;
         let mut sequence = header.sequence;
         // A batch from before the checkpoint could only hide later damage.
         if let Some((mut batch, follows)) = file.read_copy(sequence)? {
-            if batch.latest_change() > self.journal.end() {
+            if batch.latest_change() > self.hooks.end() {
                 return Err(file.data().damaged(
                     0,
                     "its double-write file is newer than the log, as if the files were of two moments",

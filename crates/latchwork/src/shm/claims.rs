@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, PoisonError};
 
-use super::{Layout, Line, Part, Place, Region, Shareable, shared_struct};
+use super::{CacheLine, Layout, Mapped, Offset, Region, Shareable, shared_struct};
 use crate::error::Commas;
 use crate::os::map::Mapping;
 use crate::os::sync::{AtomicU32, AtomicU64, now};
@@ -25,15 +25,15 @@ shared_struct! {
     }
 }
 
-pub struct ClaimsPlace<T>(Place<Line<Extent>>, Place<[AtomicU32]>, Place<[T]>);
+pub struct ClaimTableOffsets<T>(Offset<CacheLine<Extent>>, Offset<[AtomicU32]>, Offset<[T]>);
 
-impl<T: Shareable> ClaimsPlace<T> {
+impl<T: Shareable> ClaimTableOffsets<T> {
     pub fn lay_out(layout: &mut Layout, count: usize) -> Self {
         Self(layout.one(), layout.many(count), layout.many_lazy(count, BATCH))
     }
 
-    pub fn within(&self, mapping: &Arc<Mapping>) -> Claims<T> {
-        Claims {
+    pub fn within(&self, mapping: &Arc<Mapping>) -> ClaimTable<T> {
+        ClaimTable {
             extent: self.0.within(mapping),
             owners: self.1.within(mapping),
             entries: self.2.within(mapping),
@@ -41,14 +41,14 @@ impl<T: Shareable> ClaimsPlace<T> {
     }
 }
 
-pub struct Claims<T> {
-    extent: Part<Line<Extent>>,
+pub struct ClaimTable<T> {
+    extent: Mapped<CacheLine<Extent>>,
     /// Each entry's `Region::owner`, or zero.
-    owners: Part<[AtomicU32]>,
-    pub entries: Part<[T]>,
+    owners: Mapped<[AtomicU32]>,
+    pub entries: Mapped<[T]>,
 }
 
-impl<T> Claims<T> {
+impl<T> ClaimTable<T> {
     #[inline]
     pub fn used(&self) -> usize {
         // Pairs with the `fetch_max` in `claim`: a scan covers every entry stored to before it.
@@ -136,14 +136,14 @@ impl<T> Claims<T> {
 }
 
 /// A word that one process publishes to all, and that returns to zero when the process ends.
-pub struct Mark(usize);
+pub struct ReaderSlot(usize);
 
 impl Region {
-    pub fn claim_mark(&self) -> Result<Mark> {
+    pub fn claim_mark(&self) -> Result<ReaderSlot> {
         if let Some(index) = self.spare_marks.lock().unwrap_or_else(PoisonError::into_inner).pop() {
-            return Ok(Mark(index));
+            return Ok(ReaderSlot(index));
         }
-        self.marks.claim(self, 0, false)?.map(Mark).ok_or_else(|| {
+        self.marks.claim(self, 0, false)?.map(ReaderSlot).ok_or_else(|| {
             let limit = self.marks.entries.len();
             let detail = format!(
                 "too many open snapshots, iterators and transactions; the limit is {}, four for each of `max_clients`",
@@ -154,12 +154,12 @@ impl Region {
     }
 
     #[inline]
-    pub fn mark(&self, mark: &Mark) -> &AtomicU64 {
+    pub fn mark(&self, mark: &ReaderSlot) -> &AtomicU64 {
         &self.marks.entries[mark.0]
     }
 
     /// Ends a mark, which must not be used again.
-    pub fn release_mark(&self, mark: &Mark) {
+    pub fn release_mark(&self, mark: &ReaderSlot) {
         const KEPT: usize = 3;
         if self.is_inherited() {
             return;

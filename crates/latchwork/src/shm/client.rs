@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// How many latches one client may hold at once.
 pub const HOLDS: usize = 128;
 /// How many groups a region's latches may be counted in.
-pub const GROUPS: usize = 16;
+pub const WAIT_GROUPS: usize = 16;
 /// Slots beyond `max_clients`, for opening, closing and background work.
 pub(super) const RESERVED_SLOTS: usize = 16;
 
@@ -24,7 +24,7 @@ pub struct SlotId(pub u16);
 
 /// Latches whose waits are counted together.
 #[derive(Clone, Copy)]
-pub struct Group {
+pub struct WaitGroup {
     pub index: u8,
     /// What a timeout says was waited for.
     pub name: &'static str,
@@ -59,7 +59,7 @@ shared_struct! {
         pub holds: [AtomicU32; HOLDS],
         counters: [AtomicU64; 4],
         /// For each group, the count of waits and their nanoseconds.
-        pub(super) waits: [[AtomicU64; 2]; GROUPS],
+        pub(super) waits: [[AtomicU64; 2]; WAIT_GROUPS],
     }
 }
 
@@ -159,24 +159,24 @@ impl Client<'_> {
     /// Whether `test` holds for another of this thread's slots in the same shared memory.
     #[cold]
     pub fn any_other_slot(self, test: impl Fn(&Slot) -> bool) -> bool {
-        let passes = |tenancy: &Tenancy| {
-            tenancy.slot != self.id
-                && tenancy.region.upgrade().is_some_and(|region| {
-                    region.is_attached() && test(region.slot(tenancy.slot)) && region.is_same_as(self.region)
+        let passes = |owned: &OwnedSlot| {
+            owned.slot != self.id
+                && owned.region.upgrade().is_some_and(|region| {
+                    region.is_attached() && test(region.slot(owned.slot)) && region.is_same_as(self.region)
                 })
         };
-        TENANCIES.try_with(|tenancies| tenancies.borrow().iter().any(passes)).unwrap_or(false)
+        OWNED_SLOTS.try_with(|owned_slots| owned_slots.borrow().iter().any(passes)).unwrap_or(false)
     }
 }
 
 /// A slot that is given back when this is dropped.
-struct Tenancy {
+struct OwnedSlot {
     region: Weak<Region>,
     region_id: u64,
     slot: SlotId,
 }
 
-impl Drop for Tenancy {
+impl Drop for OwnedSlot {
     fn drop(&mut self) {
         let Some(region) = self.region.upgrade().filter(|region| !region.is_inherited()) else {
             return;
@@ -194,7 +194,7 @@ impl Drop for Tenancy {
 sync::thread_local! {
     /// The region that this thread used last, and its slot there.
     static RECENT: Cell<(u64, SlotId, *const Slot)> = const { Cell::new((0, SlotId(0), ptr::null())) };
-    static TENANCIES: RefCell<Vec<Tenancy>> = const { RefCell::new(Vec::new()) };
+    static OWNED_SLOTS: RefCell<Vec<OwnedSlot>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Region {
@@ -226,17 +226,17 @@ impl Region {
 
     #[cold]
     fn find_slot(&self) -> Result<SlotId> {
-        let known = TENANCIES.try_with(|tenancies| {
-            let mut tenancies = tenancies.borrow_mut();
-            tenancies.retain(|tenancy| tenancy.region.strong_count() > 0);
-            tenancies.iter().find(|tenancy| tenancy.region_id == self.id).map(|tenancy| tenancy.slot)
+        let known = OWNED_SLOTS.try_with(|owned_slots| {
+            let mut owned_slots = owned_slots.borrow_mut();
+            owned_slots.retain(|owned| owned.region.strong_count() > 0);
+            owned_slots.iter().find(|owned| owned.region_id == self.id).map(|owned| owned.slot)
         });
         let slot = match known {
             Ok(Some(slot)) => slot,
             _ => {
                 let slot = self.claim_slot(false)?;
                 // A thread that is past its destructors keeps the slot until the process leaves.
-                let _ = TENANCIES.try_with(|tenancies| tenancies.borrow_mut().push(self.tenancy(slot)));
+                let _ = OWNED_SLOTS.try_with(|owned_slots| owned_slots.borrow_mut().push(self.owned(slot)));
                 slot
             }
         };
@@ -244,8 +244,8 @@ impl Region {
         Ok(slot)
     }
 
-    fn tenancy(&self, slot: SlotId) -> Tenancy {
-        Tenancy { region: self.this.clone(), region_id: self.id, slot }
+    fn owned(&self, slot: SlotId) -> OwnedSlot {
+        OwnedSlot { region: self.this.clone(), region_id: self.id, slot }
     }
 
     /// Runs the library's own `work`, which does not count against `max_clients`: in this thread's

@@ -26,13 +26,13 @@ unsafe impl Shareable for Election {}
 // SAFETY: made of shareable elements alone.
 unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
 // SAFETY: made of one shareable field.
-unsafe impl<T: Shareable> Shareable for Line<T> {}
+unsafe impl<T: Shareable> Shareable for CacheLine<T> {}
 
 /// A value with a cache line to itself.
 #[repr(C, align(64))]
-pub struct Line<T>(T);
+pub struct CacheLine<T>(T);
 
-impl<T> Deref for Line<T> {
+impl<T> Deref for CacheLine<T> {
     type Target = T;
 
     #[inline]
@@ -66,31 +66,31 @@ pub struct Layout {
 }
 
 /// Where a part lies in a region.
-pub struct Place<T: ?Sized> {
+pub struct Offset<T: ?Sized> {
     offset: usize,
     count: usize,
     part: PhantomData<T>,
 }
 
 impl Layout {
-    pub fn one<T: Shareable>(&mut self) -> Place<T> {
-        let Place { offset, .. } = self.many::<T>(1);
-        Place { offset, count: 1, part: PhantomData }
+    pub fn one<T: Shareable>(&mut self) -> Offset<T> {
+        let Offset { offset, .. } = self.many::<T>(1);
+        Offset { offset, count: 1, part: PhantomData }
     }
 
-    pub fn many<T: Shareable>(&mut self, count: usize) -> Place<[T]> {
+    pub fn many<T: Shareable>(&mut self, count: usize) -> Offset<[T]> {
         self.many_lazy(count, count)
     }
 
     /// `count` elements, of which only the first `eager` have space until more is claimed.
-    pub fn many_lazy<T: Shareable>(&mut self, count: usize, eager: usize) -> Place<[T]> {
+    pub fn many_lazy<T: Shareable>(&mut self, count: usize, eager: usize) -> Offset<[T]> {
         let offset = self.take(count * size_of::<T>(), eager * size_of::<T>(), align_of::<T>());
-        Place { offset, count, part: PhantomData }
+        Offset { offset, count, part: PhantomData }
     }
 
     /// `len` plain bytes, of which only the first `eager` have space until more is claimed.
-    pub fn bytes(&mut self, len: usize, eager: usize, align: usize) -> Place<Bytes> {
-        Place { offset: self.take(len, eager, align), count: len, part: PhantomData }
+    pub fn bytes(&mut self, len: usize, eager: usize, align: usize) -> Offset<Bytes> {
+        Offset { offset: self.take(len, eager, align), count: len, part: PhantomData }
     }
 
     fn take(&mut self, len: usize, eager: usize, align: usize) -> usize {
@@ -104,7 +104,7 @@ impl Layout {
     }
 }
 
-impl<T: ?Sized> Place<T> {
+impl<T: ?Sized> Offset<T> {
     pub fn offset(&self) -> usize {
         self.offset
     }
@@ -115,21 +115,21 @@ impl<T: ?Sized> Place<T> {
     }
 }
 
-impl<T: Shareable> Place<T> {
-    pub fn within(&self, mapping: &Arc<Mapping>) -> Part<T> {
+impl<T: Shareable> Offset<T> {
+    pub fn within(&self, mapping: &Arc<Mapping>) -> Mapped<T> {
         let pointer = self.address(mapping, size_of::<T>()).cast();
-        Part { pointer, _mapping: Arc::clone(mapping) }
+        Mapped { pointer, _mapping: Arc::clone(mapping) }
     }
 }
 
-impl<T: Shareable> Place<[T]> {
-    pub fn within(&self, mapping: &Arc<Mapping>) -> Part<[T]> {
+impl<T: Shareable> Offset<[T]> {
+    pub fn within(&self, mapping: &Arc<Mapping>) -> Mapped<[T]> {
         let first = self.address(mapping, self.count * size_of::<T>()).cast();
-        Part { pointer: NonNull::slice_from_raw_parts(first, self.count), _mapping: Arc::clone(mapping) }
+        Mapped { pointer: NonNull::slice_from_raw_parts(first, self.count), _mapping: Arc::clone(mapping) }
     }
 }
 
-impl Place<Bytes> {
+impl Offset<Bytes> {
     pub fn within(&self, mapping: &Arc<Mapping>) -> Bytes {
         let start = self.address(mapping, self.count);
         Bytes { start, len: self.count, _mapping: Arc::clone(mapping) }
@@ -137,22 +137,22 @@ impl Place<Bytes> {
 }
 
 /// A typed part of a region, which it keeps mapped.
-pub struct Part<T: ?Sized> {
+pub struct Mapped<T: ?Sized> {
     pointer: NonNull<T>,
     _mapping: Arc<Mapping>,
 }
 
 // SAFETY: it acts as a `&T`.
-unsafe impl<T: ?Sized + Sync> Send for Part<T> {}
+unsafe impl<T: ?Sized + Sync> Send for Mapped<T> {}
 // SAFETY: it acts as a `&T`.
-unsafe impl<T: ?Sized + Sync> Sync for Part<T> {}
+unsafe impl<T: ?Sized + Sync> Sync for Mapped<T> {}
 
-impl<T: ?Sized> Deref for Part<T> {
+impl<T: ?Sized> Deref for Mapped<T> {
     type Target = T;
 
     #[inline]
     fn deref(&self) -> &T {
-        // SAFETY: `Place` made it: aligned, inside a mapping that we keep, of a shareable type.
+        // SAFETY: `Offset` made it: aligned, inside a mapping that we keep, of a shareable type.
         unsafe { self.pointer.as_ref() }
     }
 }

@@ -13,8 +13,8 @@ use crate::os::kill_point;
 use crate::os::sync::{self, MILLISECOND, SECOND, now, shared_now};
 use crate::{Error, Result};
 
-/// How many suspects one patrol asks about. Each question costs O(processes) in the kernel.
-const SUSPECTS_PER_PATROL: usize = 32;
+/// How many suspects one liveness check asks about. Each question costs O(processes) in the kernel.
+const SUSPECTS_PER_CHECK: usize = 32;
 
 // An entry of `processes`. The low half is the process's id, for messages only.
 /// The count of arrivals, which tells a process from its successor even if their ids are equal.
@@ -203,9 +203,9 @@ impl Region {
     }
 
     /// Looks for a death that could explain a long wait: `holder`'s first, if it is known.
-    pub fn patrol(&self, holder: Option<SlotId>) {
+    pub fn check_liveness(&self, holder: Option<SlotId>) {
         let began = shared_now();
-        let lease = &self.common.patrol_after;
+        let lease = &self.common.next_liveness_check;
         // Relaxed: the lease only saves work.
         let after = lease.load(Relaxed);
         if sync::is_within(began, after, SECOND)
@@ -215,15 +215,15 @@ impl Region {
         }
         holder.inspect(|&holder| self.reap_owner_of(holder));
         let used = self.slots.used().max(1);
-        let start = self.common.patrol_cursor.load(Relaxed) as usize;
+        let start = self.common.liveness_cursor.load(Relaxed) as usize;
         let suspects = (1..=used).map(|step| (start + step) % used).filter(|&index| {
             // A sleeper's only latch is the one that it waits for, so it holds nobody up.
             let slot = &self.slots.entries[index];
             let asleep = slot.waiting_in.load(Relaxed) != 0 && slot.is_queued();
             slot.hold_count() > u32::from(asleep)
         });
-        for index in suspects.take(SUSPECTS_PER_PATROL) {
-            self.common.patrol_cursor.store(index as u32, Relaxed);
+        for index in suspects.take(SUSPECTS_PER_CHECK) {
+            self.common.liveness_cursor.store(index as u32, Relaxed);
             self.reap(self.slots.owner(index));
         }
         let ended = shared_now();
@@ -251,7 +251,7 @@ impl Region {
         let taken = self.processes.iter().filter(|entry| entry.load(Relaxed) != 0);
         taken.for_each(|entry| entry.store(0, Relaxed));
         self.slots.reset(super::Slot::clear);
-        self.common.patrol_after.store(0, Relaxed);
+        self.common.next_liveness_check.store(0, Relaxed);
     }
 }
 

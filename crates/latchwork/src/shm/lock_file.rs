@@ -15,8 +15,8 @@ use std::time::Duration;
 use rustix::fs::OFlags;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::patience::Patience;
 use super::region_file::{self, FIRST_PROCESS, PROCESS_BYTES, RegionFile};
+use super::wait_limits::WaitLimits;
 use crate::disk::format::Header;
 use crate::error::Context;
 use crate::os::descriptor::{Descriptor, Retention};
@@ -106,11 +106,11 @@ impl LockFile {
     }
 
     /// Waits for the open lock. A timeout names `owner`.
-    pub fn take_open_lock(&self, kind: Kind, patience: &Patience, owner: &Path) -> Result<()> {
-        if patience.is_endless() {
+    pub fn take_open_lock(&self, kind: Kind, wait_limits: &WaitLimits, owner: &Path) -> Result<()> {
+        if wait_limits.is_endless() {
             return self.call("lock", |file| lock::lock(file, OPEN_LOCK, kind));
         }
-        patience.poll(owner, OPENING_OR_CLOSING, || self.try_open_lock(kind))
+        wait_limits.poll(owner, OPENING_OR_CLOSING, || self.try_open_lock(kind))
     }
 
     pub fn try_open_lock(&self, kind: Kind) -> Result<bool> {
@@ -122,9 +122,9 @@ impl LockFile {
     }
 
     /// Waits, taking no lock, until no process is the first to open or is closing.
-    pub fn wait_out_open_lock(&self, patience: &Patience, owner: &Path) -> Result<()> {
+    pub fn wait_out_open_lock(&self, wait_limits: &WaitLimits, owner: &Path) -> Result<()> {
         let is_held = |file: &File| lock::is_locked(file, OPEN_LOCK..OPEN_LOCK + 1, Kind::Shared);
-        patience.poll(owner, OPENING_OR_CLOSING, || Ok(!self.call("lock", is_held)?))
+        wait_limits.poll(owner, OPENING_OR_CLOSING, || Ok(!self.call("lock", is_held)?))
     }
 
     pub fn has_other_users(&self) -> Result<bool> {
@@ -225,7 +225,7 @@ pub fn expect_no_users_of(directory: &OpenDirectory, lock: &Path) -> Result<()> 
     // A filesystem that locks no directory has let nobody lock this one.
     let is_locked =
         || lock::is_locked(directory, IN_DIRECTORY..IN_DIRECTORY + 1, Kind::Exclusive).unwrap_or(false);
-    Patience::within(DYING).poll(lock, "", || Ok(!is_locked())).map_err(|_| {
+    WaitLimits::within(DYING).poll(lock, "", || Ok(!is_locked())).map_err(|_| {
         let reason = "was removed or replaced while in use; close every process that has the directory open, then open it again";
         Error::refused(lock, reason)
     })

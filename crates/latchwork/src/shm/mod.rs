@@ -9,30 +9,30 @@
 #![allow(unsafe_code)]
 
 mod abandoned;
-mod bell;
 mod budget;
 mod claims;
 mod client;
+mod event_count;
 mod layout;
 mod lease;
 mod liveness;
 mod locate;
 mod lock_file;
 mod open;
-mod patience;
 mod region;
 mod region_file;
 mod wait;
+mod wait_limits;
 
 pub use abandoned::{Abandoned, Integrity, WorthSaving};
-pub use bell::Bell;
-pub use claims::Mark;
-pub use client::{Client, Counter, GROUPS, Group, HOLDS, Slot, SlotId};
+pub use claims::ReaderSlot;
+pub use client::{Client, Counter, HOLDS, Slot, SlotId, WAIT_GROUPS, WaitGroup};
+pub use event_count::EventCount;
 pub(crate) use layout::shared_struct;
-pub use layout::{Bytes, Layout, Line, Part, Place, Shareable};
+pub use layout::{Bytes, CacheLine, Layout, Mapped, Offset, Shareable};
 pub use lease::LOCK_FILE_SIZE;
-pub use open::{Contents, OpenLock, Sharing, Site, expect_local, leave};
-pub use patience::Patience;
+pub use open::{Contents, LockLocation, OpenLock, Sharing, expect_local, leave};
 pub use region::{DEFAULT_MAX_CLIENTS, Region, Settings};
-pub use region_file::{MOST_CLIENTS, SalvageNote, Shape};
+pub use region_file::{MOST_CLIENTS, RegionShape, SalvageNote};
 pub use wait::Wait;
+pub use wait_limits::WaitLimits;

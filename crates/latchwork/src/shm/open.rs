@@ -16,9 +16,9 @@ use super::abandoned::{self, Abandoned, Search, WorthSaving};
 use super::layout::Layout;
 use super::lease::{self, Lease};
 use super::lock_file::{self, LockFile};
-use super::patience::Patience;
 use super::region::{Basics, Region, Settings};
-use super::region_file::{self, RegionFile, RegionHeader, SalvageNote, Shape, Unmapped};
+use super::region_file::{self, RegionFile, RegionHeader, RegionShape, SalvageNote, Unmapped};
+use super::wait_limits::WaitLimits;
 use super::{budget, locate};
 use crate::error::Context;
 use crate::os::directory::OpenDirectory;
@@ -34,18 +34,18 @@ const LAYOUT_VERSION: u64 = 2;
 /// With whom a region is shared, and how they find it.
 pub enum Sharing {
     /// With every process that opens the lock file, which names it.
-    Named(Site),
+    Named(LockLocation),
     /// With every process that opens this file, which is the region and its own lock file, and lasts.
     InFile(PathBuf),
     /// With nobody. This process only reads the files of the site, and is refused while they have users.
-    Observer(Site),
+    Observer(LockLocation),
     /// With nobody, and nobody else uses the files.
     Private,
 }
 
 /// Where the users of some files meet.
 #[derive(Clone)]
-pub struct Site {
+pub struct LockLocation {
     pub directory: Arc<OpenDirectory>,
     pub lock: PathBuf,
     /// Whether the directory holds these files alone.
@@ -57,14 +57,14 @@ pub struct Site {
 /// What a region holds, as its user describes it.
 pub trait Contents {
     /// Where its parts lie.
-    type Placement;
+    type Offsets;
     /// For a sweep of abandoned regions, if this kind has a salvage note.
     const WORTH_SAVING: Option<WorthSaving> = None;
 
     fn max_clients(&self) -> usize;
     /// The sizes for a new region. What the user left open should take no more than `budget` bytes.
     fn sizes(&self, budget: u64) -> [u64; 3];
-    fn lay_out(&self, layout: &mut Layout, sizes: [u64; 3]) -> (Self::Placement, SalvageNote);
+    fn lay_out(&self, layout: &mut Layout, sizes: [u64; 3]) -> (Self::Offsets, SalvageNote);
 }
 
 /// A process on its way in, holding the open lock.
@@ -86,15 +86,15 @@ pub struct OpenLock {
 impl OpenLock {
     /// Waits for the open lock, and learns whether anyone is attached. Errors name `path`.
     pub fn take(path: &Path, sharing: Sharing, settings: Settings) -> Result<Self> {
-        let patience = &settings.patience;
+        let wait_limits = &settings.wait_limits;
         let (mut nonce, mut lease_before) = (os::random() | 2, None);
         let (lock, is_first, found) = match &sharing {
-            Sharing::Named(site) => {
-                let lock = open_lock_file(&site.directory, &site.lock, path)?;
-                let found = find_users(&lock, patience, path)?;
+            Sharing::Named(location) => {
+                let lock = open_lock_file(&location.directory, &location.lock, path)?;
+                let found = find_users(&lock, wait_limits, path)?;
                 if found.is_none() {
-                    if site.owns_directory {
-                        lock_file::expect_no_users_of(&site.directory, &site.lock)?;
+                    if location.owns_directory {
+                        lock_file::expect_no_users_of(&location.directory, &location.lock)?;
                     }
                     // The lowest bit picks the name beside the lock file that is not taken.
                     nonce = nonce & !1 | lock.header()?.map_or(0, |last| !last.nonce & 1);
@@ -104,10 +104,10 @@ impl OpenLock {
             }
             Sharing::InFile(file) => {
                 let lock = open_lock_file(&Arc::<OpenDirectory>::default(), file, path)?;
-                let is_first = !lock_to_open(&lock, patience, path)?;
+                let is_first = !lock_to_open(&lock, wait_limits, path)?;
                 (Some(lock), is_first, RegionFile::open_in_place(file)?)
             }
-            Sharing::Observer(site) => (expect_no_users(site, patience, path)?, true, None),
+            Sharing::Observer(location) => (expect_no_users(location, wait_limits, path)?, true, None),
             Sharing::Private => (None, true, None),
         };
         let lock = lock.map(Arc::new);
@@ -120,15 +120,15 @@ impl OpenLock {
     }
 
     /// The shape of the region that exists, if one does.
-    pub fn shape(&self) -> Option<Shape> {
+    pub fn shape(&self) -> Option<RegionShape> {
         self.found.as_ref().map(|region| region.file.header.shape)
     }
 
     /// What `salvage` makes of the region that the last users left, if they all died.
     pub fn salvage<T>(&self, salvage: impl Fn(&Abandoned) -> Result<Option<T>>) -> Result<Option<T>> {
-        let (Sharing::Named(site) | Sharing::Observer(site)) = &self.sharing else { return Ok(None) };
+        let (Sharing::Named(location) | Sharing::Observer(location)) = &self.sharing else { return Ok(None) };
         let (lock, owner) = (self.lock.as_deref(), &self.path);
-        Search { directory: &site.directory, lock_path: &site.lock, lock, owner }.find(salvage)
+        Search { directory: &location.directory, lock_path: &location.lock, lock, owner }.find(salvage)
     }
 
     /// Joins the region, or makes one. `attach` reaches its contents and, in the first opener,
@@ -136,7 +136,7 @@ impl OpenLock {
     pub fn enter<C: Contents, T>(
         mut self,
         contents: &C,
-        attach: impl FnOnce(&Arc<Region>, C::Placement) -> Result<T>,
+        attach: impl FnOnce(&Arc<Region>, C::Offsets) -> Result<T>,
     ) -> Result<T> {
         let is_lasting = matches!(self.sharing, Sharing::InFile(_));
         let (file, plan) = match self.found.take() {
@@ -151,7 +151,7 @@ impl OpenLock {
         };
         let naming = self.lock.clone().filter(|_| matches!(self.sharing, Sharing::Named(_)));
         let region = Region::map(&self.path, file, naming, plan.basics, plan.layout, self.settings.clone())?;
-        let entered = self.join(&region).and_then(|()| attach(&region, plan.placement));
+        let entered = self.join(&region).and_then(|()| attach(&region, plan.offsets));
         let published = if entered.is_ok() { self.publish(&region) } else { Ok(()) };
         if entered.is_err() || published.is_err() {
             // Before the open lock ends, so that nobody takes us for a live user.
@@ -172,14 +172,14 @@ impl OpenLock {
             (plan.header(self.nonce), plan)
         };
         match &self.sharing {
-            Sharing::Named(site) => {
+            Sharing::Named(location) => {
                 abandoned::sweep(C::WORTH_SAVING);
-                if !site.is_region_beside
+                if !location.is_region_beside
                     && std::env::var_os("LATCHWORK_REGION").is_none_or(|place| place != "directory")
                 {
                     let (header, plan) =
                         plan_within(budget::spare_memory(rustix::fs::statvfs(region_file::RAM).ok()));
-                    match RegionFile::create_in_ram(header, &plan.layout, &site.lock)
+                    match RegionFile::create_in_ram(header, &plan.layout, &location.lock)
                         .during(MAKING, &region_file::path_in_ram(self.nonce))
                     {
                         Ok(region) => return Ok((region, plan)),
@@ -190,9 +190,9 @@ impl OpenLock {
                     }
                 }
                 let ((header, plan), path) =
-                    (plan_within(u64::MAX), region_file::path_beside(&site.lock, self.nonce));
+                    (plan_within(u64::MAX), region_file::path_beside(&location.lock, self.nonce));
                 Ok((
-                    RegionFile::create_beside(header, &plan.layout, &site.directory, &path)
+                    RegionFile::create_beside(header, &plan.layout, &location.directory, &path)
                         .during(MAKING, &path)?,
                     plan,
                 ))
@@ -214,8 +214,8 @@ impl OpenLock {
             region.forget_everyone();
         }
         region.enrol()?;
-        if let (Sharing::Named(site), Some(lock)) = (&self.sharing, &self.lock) {
-            lock.show_user(site.owns_directory)?;
+        if let (Sharing::Named(location), Some(lock)) = (&self.sharing, &self.lock) {
+            lock.show_user(location.owns_directory)?;
             if self.is_first {
                 region.reserve_for_clients();
                 lease::confirm(lock, self.nonce, &self.path)?;
@@ -263,22 +263,22 @@ impl Drop for OpenLock {
 
 /// Where everything lies in a region of one shape.
 struct Plan<C: Contents> {
-    shape: Shape,
+    shape: RegionShape,
     layout: Layout,
     basics: Basics,
-    placement: C::Placement,
+    offsets: C::Offsets,
     salvage_note: SalvageNote,
 }
 
 impl<C: Contents> Plan<C> {
-    fn new(contents: &C, shape: Shape, is_lasting: bool) -> Self {
+    fn new(contents: &C, shape: RegionShape, is_lasting: bool) -> Self {
         let mut layout = Layout::default();
         let basics = Basics::lay_out(&mut layout, shape.max_clients as usize);
-        let (placement, salvage_note) = contents.lay_out(&mut layout, shape.sizes);
+        let (offsets, salvage_note) = contents.lay_out(&mut layout, shape.sizes);
         if layout.size > 4 * HUGE_PAGE && !is_lasting {
             layout.size = layout.size.next_multiple_of(HUGE_PAGE);
         }
-        Self { shape, layout, basics, placement, salvage_note }
+        Self { shape, layout, basics, offsets, salvage_note }
     }
 
     /// The plan of a new region that should take at most `memory`, and must respect `ulimit -f`.
@@ -288,7 +288,7 @@ impl<C: Contents> Plan<C> {
         Basics::lay_out(&mut basics, max_clients);
         let whole = files::size_limit().map_or(memory, |limit| memory.min(limit.saturating_sub(ROUNDING)));
         let sizes = contents.sizes(whole.saturating_sub(basics.size as u64));
-        Self::new(contents, Shape { max_clients: max_clients as u64, sizes }, is_lasting)
+        Self::new(contents, RegionShape { max_clients: max_clients as u64, sizes }, is_lasting)
     }
 
     fn header(&self, nonce: u64) -> RegionHeader {
@@ -321,23 +321,23 @@ fn open_lock_file(directory: &Arc<OpenDirectory>, lock: &Path, owner: &Path) -> 
 }
 
 /// Takes the open lock, and says whether the lock file shows users. If not, the lock is held alone.
-fn lock_to_open(lock: &LockFile, patience: &Patience, owner: &Path) -> Result<bool> {
-    lock.take_open_lock(Kind::Shared, patience, owner)?;
+fn lock_to_open(lock: &LockFile, wait_limits: &WaitLimits, owner: &Path) -> Result<bool> {
+    lock.take_open_lock(Kind::Shared, wait_limits, owner)?;
     if lock.has_other_users()? {
         return Ok(true);
     }
     // Those whom we queue behind may attach, and we then join them one at a time.
     lock.release_open_lock()?;
-    lock.take_open_lock(Kind::Exclusive, patience, owner)?;
+    lock.take_open_lock(Kind::Exclusive, wait_limits, owner)?;
     lock.has_other_users()
 }
 
 /// Takes the open lock, and opens the region of those who are attached, if anyone is.
-fn find_users(lock: &LockFile, patience: &Patience, owner: &Path) -> Result<Option<Unmapped>> {
+fn find_users(lock: &LockFile, wait_limits: &WaitLimits, owner: &Path) -> Result<Option<Unmapped>> {
     /// A dying process lets go of its files one by one.
     const DYING: Duration = Duration::from_millis(100);
     loop {
-        if !lock_to_open(lock, patience, owner)? && !has_unshown_users(lock)? {
+        if !lock_to_open(lock, wait_limits, owner)? && !has_unshown_users(lock)? {
             return Ok(None);
         }
         let error = match open_live_region(lock, owner) {
@@ -346,7 +346,7 @@ fn find_users(lock: &LockFile, patience: &Patience, owner: &Path) -> Result<Opti
         };
         // They may all have died after we looked, and their region have been swept away.
         let are_gone = || Ok(!lock.has_other_users()? && !has_unshown_users(lock)?);
-        Patience::within(DYING).poll(owner, "", are_gone).map_err(|_| error)?;
+        WaitLimits::within(DYING).poll(owner, "", are_gone).map_err(|_| error)?;
         lock.release_open_lock()?;
     }
 }
@@ -392,19 +392,23 @@ fn open_live_region(lock: &LockFile, owner: &Path) -> Result<Unmapped> {
     })
 }
 
-/// Fails if the files of `site` have users. Returns the lock file, if there is one, opened to read.
-fn expect_no_users(site: &Site, patience: &Patience, owner: &Path) -> Result<Option<LockFile>> {
-    expect_local(owner, files::parent(&site.lock))?;
-    let lock = LockFile::open_to_read(&site.directory, &site.lock).during("open", &site.lock)?;
+/// Fails if the files of `location` have users. Returns the lock file, if there is one, opened to read.
+fn expect_no_users(
+    location: &LockLocation,
+    wait_limits: &WaitLimits,
+    owner: &Path,
+) -> Result<Option<LockFile>> {
+    expect_local(owner, files::parent(&location.lock))?;
+    let lock = LockFile::open_to_read(&location.directory, &location.lock).during("open", &location.lock)?;
     if let Some(lock) = &lock {
-        lock.wait_out_open_lock(patience, owner)?;
+        lock.wait_out_open_lock(wait_limits, owner)?;
         if lock.has_other_users()? || has_unshown_users(lock)? {
             let reason = "is in use, and joining its users needs write access to it; open it with that access, or read a backup";
             return Err(Error::refused(owner, reason));
         }
         lease::expect_no_other_view(lock, owner)?;
     }
-    lock_file::expect_no_users_of(&site.directory, &site.lock)?;
+    lock_file::expect_no_users_of(&location.directory, &location.lock)?;
     Ok(lock)
 }
 
@@ -433,7 +437,7 @@ enum Left {
 }
 
 fn finish_if_last(region: &Region, lock: &LockFile, finish: impl FnOnce() -> Result<()>) -> Result<Left> {
-    lock.take_open_lock(Kind::Exclusive, &region.settings.patience, region.path())?;
+    lock.take_open_lock(Kind::Exclusive, &region.settings.wait_limits, region.path())?;
     if lock.has_other_users()? || region.file.has_other_processes().during("lock", region.path())? {
         return Ok(Left::InOrder);
     }

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustix::io::Errno;
 
-use super::claims::{Claims, ClaimsPlace, HEADROOM};
+use super::claims::{ClaimTable, ClaimTableOffsets, HEADROOM};
 use super::client::{RESERVED_SLOTS, Slot};
 use super::lock_file::LockFile;
 use super::region_file::{LOCK_PATH, RegionFile, Unmapped};
-use super::{Client, Layout, Line, Part, Patience, Place, budget, lease, shared_struct};
+use super::{CacheLine, Client, Layout, Mapped, Offset, WaitLimits, budget, lease, shared_struct};
 use crate::error::Context;
 use crate::os;
 use crate::os::fork::Generation;
@@ -29,7 +29,7 @@ pub type Undertaker = fn(&[Client<'_>]) -> bool;
 /// What one process chooses for itself.
 #[derive(Clone)]
 pub struct Settings {
-    pub patience: Patience,
+    pub wait_limits: WaitLimits,
     pub huge_pages: bool,
     pub undertaker: Undertaker,
 }
@@ -37,8 +37,8 @@ pub struct Settings {
 shared_struct! {
     pub struct Common {
         /// No waiter looks for deaths before this time.
-        pub patrol_after: AtomicU64,
-        pub patrol_cursor: AtomicU32,
+        pub next_liveness_check: AtomicU64,
+        pub liveness_cursor: AtomicU32,
         pub process_cursor: AtomicU32,
         pub reap_cursor: AtomicU32,
         /// Processes that died holding, or waiting for, a latch.
@@ -53,10 +53,10 @@ const GRANTED: u32 = 2;
 
 /// The places of what every region has. The caller lays its own parts out after these.
 pub(super) struct Basics {
-    common: Place<Line<Common>>,
-    processes: Place<[AtomicU64]>,
-    slots: ClaimsPlace<Slot>,
-    marks: ClaimsPlace<Line<AtomicU64>>,
+    common: Offset<CacheLine<Common>>,
+    processes: Offset<[AtomicU64]>,
+    slots: ClaimTableOffsets<Slot>,
+    marks: ClaimTableOffsets<CacheLine<AtomicU64>>,
 }
 
 impl Basics {
@@ -65,8 +65,8 @@ impl Basics {
         Self {
             common: layout.one(),
             processes: layout.many(clients),
-            slots: ClaimsPlace::lay_out(layout, 1 + RESERVED_SLOTS + clients),
-            marks: ClaimsPlace::lay_out(layout, MARKS_PER_CLIENT * clients),
+            slots: ClaimTableOffsets::lay_out(layout, 1 + RESERVED_SLOTS + clients),
+            marks: ClaimTableOffsets::lay_out(layout, MARKS_PER_CLIENT * clients),
         }
     }
 }
@@ -88,11 +88,11 @@ pub struct Region {
     pub(super) lock: Option<Arc<LockFile>>,
     /// One more than this process's index in `processes`; zero until it has one, and after leaving.
     pub(super) owner: std::sync::atomic::AtomicU32,
-    pub(super) common: Part<Line<Common>>,
+    pub(super) common: Mapped<CacheLine<Common>>,
     /// An entry for each attached process, and zero where there is none; see `liveness.rs`.
-    pub(super) processes: Part<[AtomicU64]>,
-    pub(super) slots: Claims<Slot>,
-    pub(super) marks: Claims<Line<AtomicU64>>,
+    pub(super) processes: Mapped<[AtomicU64]>,
+    pub(super) slots: ClaimTable<Slot>,
+    pub(super) marks: ClaimTable<CacheLine<AtomicU64>>,
     pub(super) spare_marks: Mutex<Vec<usize>>,
     /// Dead processes that one of our threads is clearing up after. Our threads share one lock
     /// owner, so the byte lock does not keep them apart.

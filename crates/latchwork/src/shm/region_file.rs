@@ -46,7 +46,7 @@ const UNFINISHED: &[u8; 16] = b"latchwork (new)\0";
 /// The sizes that the first opener chose, from which every process derives the same layout.
 #[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Shape {
+pub struct RegionShape {
     pub max_clients: u64,
     /// Their meaning is the user's.
     pub sizes: [u64; 3],
@@ -67,7 +67,7 @@ pub struct RegionHeader {
     pub size: u64,
     /// Zero. Any other value lets release 0.1.0 remove the region of a database that was renamed.
     pub reserved: u64,
-    pub shape: Shape,
+    pub shape: RegionShape,
     pub salvage_note: SalvageNote,
 }
 

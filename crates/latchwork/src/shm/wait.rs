@@ -4,14 +4,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::client::bump;
-use super::{Client, GROUPS, Group, Region, SlotId};
+use super::{Client, Region, SlotId, WAIT_GROUPS, WaitGroup};
 use crate::os::sync::{self, AtomicU32, MILLISECOND, SECOND, now};
 use crate::{Error, Result};
 
 /// One wait, of any number of sleeps. It costs nothing until the first.
 pub struct Wait<'r> {
     client: Client<'r>,
-    group: Group,
+    group: WaitGroup,
     timeout: Option<Duration>,
     /// When the first sleep began, or zero.
     began: u64,
@@ -23,8 +23,8 @@ pub struct Wait<'r> {
 
 impl<'r> Wait<'r> {
     #[inline]
-    pub fn new(client: Client<'r>, group: Group) -> Self {
-        let timeout = client.region.settings.patience.timeout;
+    pub fn new(client: Client<'r>, group: WaitGroup) -> Self {
+        let timeout = client.region.settings.wait_limits.timeout;
         Self { client, group, timeout, began: 0, next_tick: 0, idle: false, reported: false }
     }
 
@@ -68,7 +68,7 @@ impl<'r> Wait<'r> {
         let deadline =
             self.timeout.map_or(u64::MAX, |timeout| self.began.saturating_add(sync::nanos(timeout)));
         if time >= deadline {
-            region.patrol(holder);
+            region.check_liveness(holder);
             let holder = holder.and_then(|slot| region.pid_of(slot));
             return Err(Error::Timeout {
                 path: region.path().into(),
@@ -78,7 +78,7 @@ impl<'r> Wait<'r> {
             });
         }
         if time < self.next_tick {
-            // Relaxed: these two are for display, and hints to the patrol.
+            // Relaxed: these two are for display, and hints to the liveness check.
             slot.waiting_for.store(holder.map_or(0, |holder| holder.0), Relaxed);
             slot.waiting_in.store(if self.idle { 0 } else { u16::from(self.group.index) + 1 }, Relaxed);
             sleep(self.next_tick.min(deadline) - time);
@@ -86,13 +86,13 @@ impl<'r> Wait<'r> {
             return Ok(false);
         }
         self.next_tick = time + self.tick(self.began, time);
-        if region.settings.patience.is_interrupted() {
+        if region.settings.wait_limits.is_interrupted() {
             return Err(Error::Interrupted);
         }
         if !self.idle {
             // Without them no death could be noticed, and the wait might never end.
             region.expect_descriptors()?;
-            region.patrol(holder);
+            region.check_liveness(holder);
             if time - self.began > SECOND && !std::mem::replace(&mut self.reported, true) {
                 let holder = holder.and_then(|slot| region.pid_of(slot));
                 tracing::warn!(path = %region.path().display(), what = self.group.name, holder, "long wait");
@@ -106,7 +106,7 @@ impl<'r> Wait<'r> {
     fn tick(&self, began: u64, time: u64) -> u64 {
         let region = self.client.region;
         if self.idle {
-            return if region.settings.patience.interrupt.is_some() { SECOND / 10 } else { SECOND };
+            return if region.settings.wait_limits.interrupt.is_some() { SECOND / 10 } else { SECOND };
         }
         let crowd = region.slots.used() as u64 * (MILLISECOND / 10);
         5 * MILLISECOND + crowd + ((time - began) / 8).min(SECOND / 10)
@@ -117,7 +117,7 @@ impl Drop for Wait<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.began != 0 && !self.idle {
-            let [count, nanos] = &self.client.slot.waits[usize::from(self.group.index) % GROUPS];
+            let [count, nanos] = &self.client.slot.waits[usize::from(self.group.index) % WAIT_GROUPS];
             bump(count, 1);
             bump(nanos, now() - self.began);
         }
@@ -126,12 +126,12 @@ impl Drop for Wait<'_> {
 
 impl Region {
     pub fn timeout(&self) -> Option<Duration> {
-        self.settings.patience.timeout
+        self.settings.wait_limits.timeout
     }
 
     /// Whether the user wants long work given up.
     pub fn is_interrupted(&self) -> bool {
-        self.settings.patience.is_interrupted()
+        self.settings.wait_limits.is_interrupted()
     }
 
     /// How often clients have slept on the group at `index`, and for how long in all.

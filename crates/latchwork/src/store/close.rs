@@ -32,5 +32,5 @@ fn sync_if_writer(engine: &Engine) -> Result<()> {
 /// The last process takes a checkpoint and marks the log closed, so that the next open is quick.
 fn finish(engine: &Engine, access: Access<'_>) -> Result<()> {
     engine.upkeep.finish(access)?;
-    engine.tree.wal.close(access.client)
+    engine.tree.log.close(access.client)
 }

@@ -118,10 +118,10 @@ impl Engine {
     #[inline]
     pub fn install(&self, request: &Request<'_>) -> Result<Lsn> {
         let access = self.admit()?;
-        let struck = Cell::new(false);
-        let announce = || struck.set(self.strike(request.tables) | struck.get());
-        let installed = self.install_somehow(access, request, &announce);
-        if struck.get() {
+        let has_notified = Cell::new(false);
+        let announce = || has_notified.set(self.notify_quietly(request.tables) | has_notified.get());
+        let installed = self.install_small_or_large(access, request, &announce);
+        if has_notified.get() {
             self.wake_watchers(request.tables);
         }
         match &installed {
@@ -133,7 +133,12 @@ impl Engine {
     }
 
     #[inline]
-    fn install_somehow(&self, access: Access<'_>, request: &Request<'_>, announce: &dyn Fn()) -> Result<Lsn> {
+    fn install_small_or_large(
+        &self,
+        access: Access<'_>,
+        request: &Request<'_>,
+        announce: &dyn Fn(),
+    ) -> Result<Lsn> {
         let Request { snapshot, .. } = *request;
         let reads = if self.options.tuning.validation { request.reads } else { &[] };
         let durable = request.durability == Durability::Durable;
@@ -198,7 +203,7 @@ impl Engine {
         let records = Cell::new(0u32);
         large.write(writes, &|end| {
             self.upkeep.notice_growth(end);
-            if end - self.tree.wal.durable() > WRITE_BEHIND && records.get().is_multiple_of(256) {
+            if end - self.tree.log.durable() > WRITE_BEHIND && records.get().is_multiple_of(256) {
                 self.flusher.worker.request(Duration::ZERO);
             }
             records.set(records.get().wrapping_add(1));
@@ -211,16 +216,19 @@ impl Engine {
     }
 
     #[inline]
-    fn strike(&self, tables: &[(&Table, bool)]) -> bool {
-        // Pairs with the fence in `Bell::listen`: either we find the watcher, or it finds our pages.
+    fn notify_quietly(&self, tables: &[(&Table, bool)]) -> bool {
+        // Pairs with the fence in `EventCount::prepare_wait`: either we find the watcher, or it finds our pages.
         crate::os::sync::fence(std::sync::atomic::Ordering::SeqCst);
-        let bells = tables.iter().filter_map(|(table, _)| self.watches.find(table.id()));
-        bells.filter(|bell| bell.strike()).count() > 0
+        let event_counts = tables.iter().filter_map(|(table, _)| self.watches.find(table.id()));
+        event_counts.filter(|event_count| event_count.notify_quietly()).count() > 0
     }
 
     #[cold]
     fn wake_watchers(&self, tables: &[(&Table, bool)]) {
-        tables.iter().filter_map(|(table, _)| self.watches.find(table.id())).for_each(|bell| bell.wake_all());
+        tables
+            .iter()
+            .filter_map(|(table, _)| self.watches.find(table.id()))
+            .for_each(|event_count| event_count.wake_all());
     }
 
     /// Waits, holding nothing, until the commit that ends at `end` is as durable as was asked.
@@ -230,7 +238,7 @@ impl Engine {
         let client = self.region.client()?;
         self.upkeep.notice_growth(end);
         match durability {
-            Durability::Durable => self.tree.wal.commit(client, end),
+            Durability::Durable => self.tree.log.commit(client, end),
             Durability::Relaxed => self.flusher.sync_later(client),
         }
     }
@@ -263,7 +271,8 @@ impl Engine {
             }
         }
         let tables = [(table, false)];
-        let finished = large.finish(table.durability() == Durability::Durable, &|| _ = self.strike(&tables));
+        let finished =
+            large.finish(table.durability() == Durability::Durable, &|| _ = self.notify_quietly(&tables));
         self.wake_watchers(&tables);
         self.make_durable(finished?, table.durability())?;
         access.client.count(Counter::Commits);

@@ -49,7 +49,7 @@ impl Db {
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
         let attach = |Attachment(inherited): &Attachment| {
             let fresh = Attachment(open(inherited.path(), &inherited.options.clone().create(false))?);
-            if fresh.0.tree.wal.identity() != inherited.tree.wal.identity() {
+            if fresh.0.tree.log.identity() != inherited.tree.log.identity() {
                 return Err(Error::refused(
                     inherited.path(),
                     "was replaced since it was opened; open it again",
@@ -68,7 +68,7 @@ impl Db {
     /// Whether both are handles to one database.
     #[inline]
     pub(super) fn is(&self, other: &Self) -> bool {
-        let identity = |db: &Self| db.original().tree.wal.identity();
+        let identity = |db: &Self| db.original().tree.log.identity();
         Arc::ptr_eq(&self.0, &other.0) || identity(self) == identity(other) && self.path() == other.path()
     }
 

@@ -8,9 +8,9 @@ use std::path::PathBuf;
 
 use crate::disk::Files;
 use crate::disk::format::Header;
-use crate::log::{self, Lsn, Survey};
+use crate::log::{self, Lsn, ScannedLog};
 use crate::os::kill_point;
-use crate::pool::{Checkpoint, PageFile};
+use crate::pool::{PageFile, PageFileHeader};
 use crate::tree::Tree;
 use crate::{Error, Result};
 
@@ -59,7 +59,7 @@ impl Directory {
         };
         if let Some(data) = data {
             let mut magic = [0; 16];
-            let is_ours = data.read_at(&mut magic, 0).is_ok() && &magic == Checkpoint::MAGIC;
+            let is_ours = data.read_at(&mut magic, 0).is_ok() && &magic == PageFileHeader::MAGIC;
             // With its companions there, it is ours and damaged, which opening it will say.
             return if is_ours || has(LOCK) || has(log::Directory::CONTROL) {
                 Ok(true)
@@ -88,7 +88,7 @@ impl Directory {
     fn is_draft_ours(&self) -> bool {
         let mut magic = [0; 16];
         let read = self.files.open(&self.join(DRAFT), false).and_then(|draft| draft.read_at(&mut magic, 0));
-        read.is_ok() && [Checkpoint::MAGIC, &[0; 16]].contains(&&magic)
+        read.is_ok() && [PageFileHeader::MAGIC, &[0; 16]].contains(&&magic)
     }
 
     fn foreign(&self, why: &str) -> Error {
@@ -111,7 +111,7 @@ impl Directory {
         if files.open_if_exists(&self.join(DRAFT), false)?.is_some() {
             files.sync_dir(&self.path)?;
         }
-        PageFile::draft(files, &data, &Checkpoint::new(identity, true), &mut Tree::first_pages())?;
+        PageFile::draft(files, &data, &PageFileHeader::new(identity, true), &mut Tree::first_pages())?;
         files.sync_dir(&self.path)?;
         kill_point!("create.drafted");
         self.log().create(identity, segment_size)?;
@@ -120,14 +120,14 @@ impl Directory {
     }
 
     /// Refuses a data file and a log that are not of one database at one moment.
-    pub fn expect_one_moment(&self, header: &Checkpoint, survey: &Survey) -> Result<()> {
+    pub fn expect_one_moment(&self, header: &PageFileHeader, scanned: &ScannedLog) -> Result<()> {
         let fault = if header.is_store == 0 {
             "is a pool's file, not a database's"
-        } else if header.identity != survey.identity() {
+        } else if header.identity != scanned.identity() {
             "belongs to another database than the log beside it"
-        } else if Lsn(header.redo) < survey.start() {
+        } else if Lsn(header.redo) < scanned.start() {
             "is older than the log beside it"
-        } else if Lsn(header.log_end.max(header.redo)) > survey.end() {
+        } else if Lsn(header.log_end.max(header.redo)) > scanned.end() {
             "is newer than the log beside it"
         } else {
             return Ok(());

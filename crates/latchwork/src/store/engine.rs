@@ -15,14 +15,14 @@ use super::worker::Worker;
 use crate::disk::Sentinel;
 use crate::error::Context;
 use crate::log::Lsn;
-use crate::shm::Part;
+use crate::shm::Mapped;
 use crate::{Error, Result};
 
 pub struct Engine {
     pub storage: Arc<Storage>,
     pub options: Options,
-    pub turn: Part<Turn>,
-    pub watches: Part<Watches>,
+    pub turn: Mapped<Turn>,
+    pub watches: Mapped<Watches>,
     pub flusher: Arc<Flusher>,
     pub upkeep: Arc<Upkeep>,
     pub supervisor: Arc<Supervisor>,
@@ -63,12 +63,12 @@ impl Engine {
 
     /// Waits until every commit so far is on disk.
     pub fn sync(&self) -> Result<()> {
-        self.with_spare_access(|access| self.tree.wal.flush(access.client, self.tree.wal.end()))
+        self.with_spare_access(|access| self.tree.log.flush(access.client, self.tree.log.end()))
     }
 
     /// Waits until a `Durable` commit that has been read is on disk.
     #[inline]
     pub fn wait_for_sync(&self, end: Lsn) -> Result<()> {
-        if end <= self.tree.wal.durable() { Ok(()) } else { self.tree.wal.flush(self.region.client()?, end) }
+        if end <= self.tree.log.durable() { Ok(()) } else { self.tree.log.flush(self.region.client()?, end) }
     }
 }

@@ -17,7 +17,7 @@ use super::storage::Storage;
 use super::worker::{Job, Worker};
 use crate::os::kill_point;
 use crate::os::sync::{AtomicU64, MILLISECOND, SECOND, coarse_shared_now};
-use crate::shm::{Client, Line, Part, shared_struct};
+use crate::shm::{CacheLine, Client, Mapped, shared_struct};
 use crate::{Error, Result};
 
 const TIMER: Duration = Duration::from_millis(40);
@@ -41,13 +41,17 @@ shared_struct! {
 
 pub struct Flusher {
     storage: Arc<Storage>,
-    unsynced: Part<Line<Unsynced>>,
+    unsynced: Mapped<CacheLine<Unsynced>>,
     has_threads: bool,
     pub worker: Worker,
 }
 
 impl Flusher {
-    pub fn new(storage: &Arc<Storage>, unsynced: Part<Line<Unsynced>>, has_threads: bool) -> Arc<Self> {
+    pub fn new(
+        storage: &Arc<Storage>,
+        unsynced: Mapped<CacheLine<Unsynced>>,
+        has_threads: bool,
+    ) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             storage: Arc::clone(storage),
             unsynced,
@@ -97,8 +101,8 @@ impl Flusher {
         // A commit may have set it just now.
         let _ = syncing_since.compare_exchange(0, waited, SeqCst, SeqCst);
         kill_point!("relaxed.syncing");
-        let (covered, wal) = (syncing_since.load(SeqCst), &self.storage.tree.wal);
-        wal.flush(client, wal.end())?;
+        let (covered, log) = (syncing_since.load(SeqCst), &self.storage.tree.log);
+        log.flush(client, log.end())?;
         let _ = syncing_since.compare_exchange(covered, 0, SeqCst, SeqCst);
         Ok(())
     }
@@ -129,7 +133,7 @@ impl Job for Flusher {
         let flushed = self.storage.with_spare_access(|access| {
             self.sync_now(access.client)?;
             // If this fails, the commit that needs the space will say so.
-            let _ = access.tree.wal.prepare_ahead(access.client);
+            let _ = access.tree.log.prepare_ahead(access.client);
             access.pages().grow_ahead();
             Ok(())
         });

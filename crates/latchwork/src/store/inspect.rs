@@ -7,11 +7,11 @@ use super::engine::Engine;
 use super::turn::TURN;
 use super::upkeep::UPKEEP;
 use crate::latch::GroupStats;
-use crate::shm::{Counter, Group};
+use crate::shm::{Counter, WaitGroup};
 use crate::{Result, log, pool, tree};
 
 /// Each at its own index.
-const GROUPS: [Group; 10] = [
+const WAIT_GROUPS: [WaitGroup; 10] = [
     log::LANE,
     log::SYNC,
     log::SPACE,
@@ -26,8 +26,8 @@ const GROUPS: [Group; 10] = [
 
 const _: () = {
     let mut index = 0;
-    while index < GROUPS.len() {
-        assert!(GROUPS[index].index as usize == index);
+    while index < WAIT_GROUPS.len() {
+        assert!(WAIT_GROUPS[index].index as usize == index);
         index += 1;
     }
 };
@@ -127,38 +127,38 @@ impl CheckReport {
 
 impl Engine {
     pub fn stats(&self) -> Result<Stats> {
-        let (region, tree, cache) = (&self.region, &self.tree, &self.tree.cache);
+        let (region, tree, pool) = (&self.region, &self.tree, &self.tree.pool);
         region.reap_some();
         let tree::PageCounts { spanned: pages, free: free_pages } =
             self.with_spare_access(|access| access.page_counts())?;
         let holder = |tree::OldestSnapshot { pid, position }| SnapshotHolder {
             pid,
-            log_bytes_behind: tree.wal.end() - position,
+            log_bytes_behind: tree.log.end() - position,
         };
         let blocked = |(pid, group, holder): (_, usize, _)| {
-            Some(Blocked { pid, group: GROUPS.get(group)?.name.into(), holder })
+            Some(Blocked { pid, group: WAIT_GROUPS.get(group)?.name.into(), holder })
         };
         Ok(Stats {
-            data_bytes: cache.file().disk_use()?,
-            log_bytes: tree.wal.disk_use()?,
+            data_bytes: pool.file().disk_use()?,
+            log_bytes: tree.log.disk_use()?,
             pages,
             free_pages,
-            log_since_checkpoint: tree.wal.end() - cache.redo(),
-            cache_size: (cache.capacity() * pool::BLOCK) as u64,
-            cache_used: (cache.frames_used() * pool::BLOCK) as u64,
+            log_since_checkpoint: tree.log.end() - pool.redo(),
+            cache_size: (pool.capacity() * pool::BLOCK) as u64,
+            cache_used: (pool.frames_used() * pool::BLOCK) as u64,
             cache_hits: region.total(Counter::Hits),
             cache_misses: region.total(Counter::Misses),
             commits: region.total(Counter::Commits),
             conflicts: region.total(Counter::Conflicts),
-            syncs: tree.wal.syncs(),
+            syncs: tree.log.syncs(),
             resets: region.resets(),
-            checkpoints: cache.checkpoints(),
+            checkpoints: pool.checkpoints(),
             max_clients: region.max_clients() as u64,
             region: region.location().map(Into::into),
             huge_pages: region.has_huge_pages(),
             oldest_snapshot: tree.oldest_snapshot(region).map(holder),
             processes: region.pids(),
-            waits: GROUPS
+            waits: WAIT_GROUPS
                 .iter()
                 .map(|group| GroupStats::read(region, group.index.into(), group.name))
                 .collect(),

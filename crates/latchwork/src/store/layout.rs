@@ -5,29 +5,29 @@ use super::options::Options;
 use super::turn::Turn;
 use super::upkeep::UpkeepState;
 use super::watches::Watches;
-use crate::log::{self, WalPlace};
+use crate::log::{self, LogOffsets};
 use crate::os::election::Election;
-use crate::pool::{CachePlace, CacheSize};
-use crate::shm::{Contents, Layout, Line, Place, SalvageNote, WorthSaving};
+use crate::pool::{CacheSize, PoolOffsets};
+use crate::shm::{CacheLine, Contents, Layout, Offset, SalvageNote, WorthSaving};
 use crate::tree;
 
 /// Where memory is short, the log's ring takes one part in this many, down to the least.
 const RING_SHARE: u64 = 8;
 const LEAST_RING_SIZE: u64 = 1 << 20;
 
-pub struct Placement {
-    pub upkeep: Place<UpkeepState>,
-    pub unsynced: Place<Line<Unsynced>>,
-    pub supervisors: Place<Line<Election>>,
-    pub turn: Place<Turn>,
-    pub watches: Place<Watches>,
-    pub tree: Place<tree::State>,
-    pub wal: WalPlace,
-    pub cache: CachePlace,
+pub struct Offsets {
+    pub upkeep: Offset<UpkeepState>,
+    pub unsynced: Offset<CacheLine<Unsynced>>,
+    pub supervisors: Offset<CacheLine<Election>>,
+    pub turn: Offset<Turn>,
+    pub watches: Offset<Watches>,
+    pub tree: Offset<tree::State>,
+    pub log: LogOffsets,
+    pub pool: PoolOffsets,
 }
 
 impl Contents for Options {
-    type Placement = Placement;
+    type Offsets = Offsets;
     const WORTH_SAVING: Option<WorthSaving> = Some(log::worth_saving);
 
     fn max_clients(&self) -> usize {
@@ -43,15 +43,11 @@ impl Contents for Options {
         [ring_size, cache_bytes, is_default]
     }
 
-    fn lay_out(
-        &self,
-        layout: &mut Layout,
-        [ring_size, cache_size @ ..]: [u64; 3],
-    ) -> (Placement, SalvageNote) {
+    fn lay_out(&self, layout: &mut Layout, [ring_size, cache_size @ ..]: [u64; 3]) -> (Offsets, SalvageNote) {
         let (upkeep, unsynced, supervisors) = (layout.one(), layout.one(), layout.one());
         let (turn, watches, tree) = (layout.one(), layout.one(), layout.one());
-        let (wal, note) = WalPlace::lay_out(layout, ring_size as usize);
-        let cache = CachePlace::lay_out(layout, CacheSize::from_words(cache_size));
-        (Placement { upkeep, unsynced, supervisors, turn, watches, tree, wal, cache }, note)
+        let (log, note) = LogOffsets::lay_out(layout, ring_size as usize);
+        let pool = PoolOffsets::lay_out(layout, CacheSize::from_words(cache_size));
+        (Offsets { upkeep, unsynced, supervisors, turn, watches, tree, log, pool }, note)
     }
 }

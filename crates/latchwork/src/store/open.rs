@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::directory::{self, DATA, Directory, LOCK};
 use super::engine::Engine;
 use super::flusher::Flusher;
-use super::layout::Placement;
+use super::layout::Offsets;
 use super::options::Options;
 use super::process;
 use super::storage::Storage;
@@ -16,10 +16,10 @@ use super::supervisor::Supervisor;
 use super::upkeep::Upkeep;
 use crate::disk::{Files, Overlay, RealDisk, Sentinel, Unchanged};
 use crate::error::Context;
-use crate::log::{Survey, SyncMethod, Wal};
+use crate::log::{ScannedLog, SharedLog, SyncMethod};
 use crate::os::directory::OpenDirectory;
-use crate::pool::{Cache, Checkpoint, PageFile};
-use crate::shm::{self, OpenLock, Region, Sharing, Site};
+use crate::pool::{PageFile, PageFileHeader, SharedPool};
+use crate::shm::{self, LockLocation, OpenLock, Region, Sharing};
 use crate::tree::Tree;
 use crate::{Error, Result, latch, os};
 
@@ -36,23 +36,23 @@ pub fn open(path: &Path, options: &Options) -> Result<Arc<Engine>> {
     find_or_make_directory(&Directory { files: looking, path: path.into() }, options)?;
 
     let path = path.canonicalize().during("open", path)?;
-    let site = Site {
+    let location = LockLocation {
         directory: Arc::new(OpenDirectory::open(&path).during("open", &path)?),
         lock: path.join(LOCK),
         owns_directory: true,
         is_region_beside: options.region_in_directory,
     };
     if let Some((uid, gid)) = options.owner.filter(|_| !options.read_only) {
-        give_away(&site.directory, &path, uid, gid)?;
+        give_away(&location.directory, &path, uid, gid)?;
     }
-    let directory = Directory { files: Files::real_in(&site.directory), path };
-    match attach(&directory, Sharing::Named(site.clone()), options, None) {
+    let directory = Directory { files: Files::real_in(&location.directory), path };
+    match attach(&directory, Sharing::Named(location.clone()), options, None) {
         Ok(engine) => {
             hold_files_open_if_privileged(&engine);
             Ok(engine)
         }
         Err(error) if options.read_only && is_for_lack_of_writing(&error) => {
-            observe(&directory, &site, options)
+            observe(&directory, &location, options)
         }
         Err(error) => Err(error),
     }
@@ -109,16 +109,17 @@ fn attach(
 ) -> Result<Arc<Engine>> {
     let is_shared = matches!(sharing, Sharing::Named(_));
     let open_lock =
-        OpenLock::take(&directory.path, sharing, latch::settings(options.patience.clone(), true))?;
+        OpenLock::take(&directory.path, sharing, latch::settings(options.wait_limits.clone(), true))?;
     if open_lock.is_first() && !directory.holds_database()? {
         expect_may_create(directory, options)?;
         directory.create(options.tuning.segment_size)?;
     }
     let (file, header) = PageFile::open(&directory.files, &directory.join(DATA))?;
-    let survey = open_lock.is_first().then(|| find_end_of_log(directory, &open_lock, &header)).transpose()?;
-    let engine = open_lock.enter(options, |region, placement| {
-        let tree = attach_tree(directory, region, &placement, (file, &header), survey)?;
-        Ok(assemble(region, &placement, tree, options, sentinel))
+    let scanned =
+        open_lock.is_first().then(|| find_end_of_log(directory, &open_lock, &header)).transpose()?;
+    let engine = open_lock.enter(options, |region, offsets| {
+        let tree = attach_tree(directory, region, &offsets, (file, &header), scanned)?;
+        Ok(assemble(region, &offsets, tree, options, sentinel))
     })?;
     if is_shared && !options.read_only {
         process::register(&engine);
@@ -129,30 +130,34 @@ fn attach(
 }
 
 /// Reads the log to its end, with what dead users left in their ring. Nothing is changed yet.
-fn find_end_of_log(directory: &Directory, open_lock: &OpenLock, header: &Checkpoint) -> Result<Survey> {
-    let survey = Survey::take(directory.log(), SYNC_METHOD, Some(open_lock))?;
-    directory.expect_one_moment(header, &survey)?;
-    Ok(survey)
+fn find_end_of_log(
+    directory: &Directory,
+    open_lock: &OpenLock,
+    header: &PageFileHeader,
+) -> Result<ScannedLog> {
+    let scanned = ScannedLog::take(directory.log(), SYNC_METHOD, Some(open_lock))?;
+    directory.expect_one_moment(header, &scanned)?;
+    Ok(scanned)
 }
 
-/// With a `survey`, which the first opener has, this makes the log durable and redoes it.
+/// With a `scanned`, which the first opener has, this makes the log durable and redoes it.
 fn attach_tree(
     directory: &Directory,
     region: &Arc<Region>,
-    placement: &Placement,
-    (file, header): (PageFile, &Checkpoint),
-    survey: Option<Survey>,
+    offsets: &Offsets,
+    (file, header): (PageFile, &PageFileHeader),
+    scanned: Option<ScannedLog>,
 ) -> Result<Tree> {
-    let is_first = survey.is_some();
-    let wal = match survey {
-        Some(survey) => survey.recover(region, &placement.wal)?,
-        None => Wal::attach(region, &placement.wal, directory.log(), SYNC_METHOD),
+    let is_first = scanned.is_some();
+    let log = match scanned {
+        Some(scanned) => scanned.recover(region, &offsets.log)?,
+        None => SharedLog::attach(region, &offsets.log, directory.log(), SYNC_METHOD),
     };
-    if wal.identity() != header.identity {
+    if log.identity() != header.identity {
         let reason = "was replaced while the database was open; close every process that has it open";
         return Err(Error::refused(&directory.join(DATA), reason));
     }
-    let tree = Tree::attach(region, &placement.tree, wal, Cache::attach(region, &placement.cache, file));
+    let tree = Tree::attach(region, &offsets.tree, log, SharedPool::attach(region, &offsets.pool, file));
     if is_first {
         region.with_spare_client(|client| tree.access(client).recover(header))?;
     }
@@ -162,23 +167,23 @@ fn attach_tree(
 /// Hands each job its part of the region. No thread starts yet.
 fn assemble(
     region: &Arc<Region>,
-    placement: &Placement,
+    offsets: &Offsets,
     tree: Tree,
     options: &Options,
     sentinel: Option<Arc<Sentinel>>,
 ) -> Arc<Engine> {
     let (mapping, tuning) = (region.mapping(), &options.tuning);
-    let supervisors = placement.supervisors.within(mapping);
+    let supervisors = offsets.supervisors.within(mapping);
     let storage = Arc::new(Storage { region: Arc::clone(region), tree, supervisors });
-    let flusher = Flusher::new(&storage, placement.unsynced.within(mapping), tuning.threads);
+    let flusher = Flusher::new(&storage, offsets.unsynced.within(mapping), tuning.threads);
     let intervals = tuning.checkpoint_interval.clone();
-    let upkeep = Upkeep::new(&storage, &flusher, placement.upkeep.within(mapping), intervals, tuning.threads);
+    let upkeep = Upkeep::new(&storage, &flusher, offsets.upkeep.within(mapping), intervals, tuning.threads);
     Arc::new(Engine {
         supervisor: Supervisor::new(&storage, &flusher, &upkeep, tuning.threads),
         storage,
         options: options.clone(),
-        turn: placement.turn.within(mapping),
-        watches: placement.watches.within(mapping),
+        turn: offsets.turn.within(mapping),
+        watches: offsets.watches.within(mapping),
         flusher,
         upkeep,
         sentinel,
@@ -189,9 +194,9 @@ fn assemble(
 fn hold_files_open_if_privileged(engine: &Engine) {
     if os::may_drop_privileges() {
         // If either fails, the write that needs the file will say so.
-        let _ = engine.tree.cache.file().hold_files_open();
+        let _ = engine.tree.pool.file().hold_files_open();
         if !engine.options.read_only {
-            let _ = engine.with_spare_access(|access| engine.tree.wal.hold_files_open(access.client));
+            let _ = engine.with_spare_access(|access| engine.tree.log.hold_files_open(access.client));
         }
     }
 }
@@ -205,17 +210,17 @@ fn is_for_lack_of_writing(error: &Error) -> bool {
 
 /// Opens files that cannot be written: recovery's changes go to memory, and no lock is taken. Every
 /// writer begins with a new epoch in the log's control file, so that is the sentinel.
-fn observe(directory: &Directory, site: &Site, options: &Options) -> Result<Arc<Engine>> {
+fn observe(directory: &Directory, location: &LockLocation, options: &Options) -> Result<Arc<Engine>> {
     const TRIES: usize = 3;
     let control = directory.log().control_path();
     for _ in 0..TRIES {
-        let below = RealDisk::read_only(Arc::clone(&site.directory));
+        let below = RealDisk::read_only(Arc::clone(&location.directory));
         // Before we look for users, so that any who come later change it.
         let sentinel = Arc::new(Sentinel::new(&below, &control).during("open", &control)?);
         let files = Files(Arc::new(Overlay::new(Unchanged { below, sentinel: Arc::clone(&sentinel) })));
         let overlaid = Directory { files, path: directory.path.clone() };
         let attached =
-            attach(&overlaid, Sharing::Observer(site.clone()), options, Some(Arc::clone(&sentinel)));
+            attach(&overlaid, Sharing::Observer(location.clone()), options, Some(Arc::clone(&sentinel)));
         if !sentinel.has_changed().during("read", &control)? {
             return attached;
         }

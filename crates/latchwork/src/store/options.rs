@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::Db;
 use crate::disk::Disk;
-use crate::shm::{DEFAULT_MAX_CLIENTS, MOST_CLIENTS, Patience};
+use crate::shm::{DEFAULT_MAX_CLIENTS, MOST_CLIENTS, WaitLimits};
 use crate::{Error, Result, pool};
 
 /// What a commit survives once it has returned.
@@ -30,7 +30,7 @@ pub struct Options {
     pub(super) durability: Durability,
     pub(super) cache_size: Option<usize>,
     pub(super) max_clients: usize,
-    pub(super) patience: Patience,
+    pub(super) wait_limits: WaitLimits,
     pub(super) read_only: bool,
     pub(super) create: bool,
     pub(super) region_in_directory: bool,
@@ -56,7 +56,7 @@ impl Default for Options {
             durability: Durability::default(),
             cache_size: None,
             max_clients: DEFAULT_MAX_CLIENTS,
-            patience: Patience::default(),
+            wait_limits: WaitLimits::default(),
             read_only: false,
             create: true,
             region_in_directory: false,
@@ -102,14 +102,14 @@ impl Options {
     /// The longest that any one wait for another process may last, before [`Error::Timeout`]. By
     /// default there is no limit. A dead process needs none; a stopped one is waited for.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.patience.timeout = Some(timeout);
+        self.wait_limits.timeout = Some(timeout);
         self
     }
 
     /// Has waits and long operations ask `should_stop` from time to time, and end with
     /// [`Error::Interrupted`] if it says so. It must not use the database.
     pub fn interrupt_when(mut self, should_stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
-        self.patience.interrupt = Some(Arc::new(should_stop));
+        self.wait_limits.interrupt = Some(Arc::new(should_stop));
         self
     }
 
@@ -169,7 +169,7 @@ impl fmt::Debug for Options {
             .field("durability", &self.durability)
             .field("cache_size", &self.cache_size.unwrap_or(pool::DEFAULT_CACHE_SIZE))
             .field("max_clients", &self.max_clients)
-            .field("timeout", &self.patience.timeout)
+            .field("timeout", &self.wait_limits.timeout)
             .field("read_only", &self.read_only)
             .finish_non_exhaustive()
     }

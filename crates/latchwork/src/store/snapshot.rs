@@ -7,7 +7,7 @@ use super::engine::Engine;
 use super::keys::{self, Bounds, FullKey, KeyRange};
 use super::{Db, Entry, Iter, Table, catalog};
 use crate::log::Lsn;
-use crate::shm::Mark;
+use crate::shm::ReaderSlot;
 use crate::tree::{Lookup, OpenSnapshot, Value};
 use crate::{Error, Result};
 
@@ -20,7 +20,7 @@ pub struct Snapshot(Arc<Open>);
 
 struct Open {
     engine: Arc<Engine>,
-    reader_slot: Mark,
+    reader_slot: ReaderSlot,
     position: Lsn,
     /// Keeps the process attached.
     db: Db,

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::os::election::Election;
-use crate::shm::{Line, Part, Region};
+use crate::shm::{CacheLine, Mapped, Region};
 use crate::tree::{Access, Tree};
 
 pub struct Storage {
     pub region: Arc<Region>,
     pub tree: Tree,
     /// Whoever begins work that must be finished even if it dies alerts the elected supervisor.
-    pub supervisors: Part<Line<Election>>,
+    pub supervisors: Mapped<CacheLine<Election>>,
 }
 
 impl Storage {

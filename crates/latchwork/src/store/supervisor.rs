@@ -55,7 +55,7 @@ impl Job for Supervisor {
             if self.worker.should_return() {
                 return Some(Duration::ZERO);
             }
-            if self.storage.tree.wal.is_unwritable_here() || self.storage.region.expect_descriptors().is_err()
+            if self.storage.tree.log.is_unwritable_here() || self.storage.region.expect_descriptors().is_err()
             {
                 return Some(STAND_ASIDE);
             }

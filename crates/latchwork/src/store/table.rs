@@ -49,7 +49,7 @@ impl Table {
         let shared = Arc::new(Shared { db: db.clone(), name: name.into(), listed_in: AtomicU64::new(0) });
         Self {
             shared,
-            id: catalog::table_id(engine.tree.wal.identity(), name),
+            id: catalog::table_id(engine.tree.log.identity(), name),
             durability: engine.options.durability,
         }
     }
@@ -133,7 +133,7 @@ impl Table {
             // Only a snapshot keeps its pages from being reused as we read them.
             return self.db().snapshot()?.get_into(self, key, out);
         }
-        engine.tree.wal.flush(access.client, sync_needed)?;
+        engine.tree.log.flush(access.client, sync_needed)?;
         Ok(!matches!(value, Value::Absent))
     }
 

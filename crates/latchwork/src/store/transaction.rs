@@ -34,7 +34,7 @@ impl Reads {
 
     /// Sees to it that the log is durable up to `end` before the user acts on what was read.
     pub fn need_sync(&self, engine: &Engine, end: Lsn) -> Result<()> {
-        if end <= engine.tree.wal.durable() {
+        if end <= engine.tree.log.durable() {
             return Ok(());
         }
         if let Some(deferred) = &mut self.seen().deferred_sync {

@@ -12,10 +12,10 @@ use std::time::Duration;
 use crate::latch::{Guard, Mode, RawLatch};
 use crate::os::kill_point;
 use crate::os::sync::{self, AtomicU64, MILLISECOND, shared_now};
-use crate::shm::{Client, Group, Line, Slot, Wait, shared_struct};
+use crate::shm::{CacheLine, Client, Slot, Wait, WaitGroup, shared_struct};
 use crate::{Error, Result};
 
-pub const TURN: Group = Group { index: 9, name: "turn" };
+pub const TURN: WaitGroup = WaitGroup { index: 9, name: "turn" };
 
 const FIRST_BUDGET: u64 = 2 * MILLISECOND;
 /// How far past its budget a turn is still queued for; its holder may merely be descheduled.
@@ -24,7 +24,7 @@ const GRACE: u64 = 200 * MILLISECOND;
 shared_struct! {
     pub struct Turn {
         /// When the holder's budget ends, or zero. Relaxed: turns only make conflicts rarer.
-        until: Line<AtomicU64>,
+        until: CacheLine<AtomicU64>,
         /// How long that budget was, which bounds a wait if the clock steps back.
         budget: AtomicU64,
         latch: RawLatch,

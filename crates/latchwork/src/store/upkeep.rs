@@ -20,11 +20,11 @@ use crate::latch::{Guard, Mode, RawLatch};
 use crate::log::Lsn;
 use crate::os::sync::{self, AtomicU64, SECOND, coarse_shared_now};
 use crate::pool::BLOCK;
-use crate::shm::{Group, Line, Part, Wait, shared_struct};
+use crate::shm::{CacheLine, Mapped, Wait, WaitGroup, shared_struct};
 use crate::tree::{Access, CheckpointOptions, Tree};
 use crate::{Error, Result};
 
-pub const UPKEEP: Group = Group { index: 8, name: "checkpoint" };
+pub const UPKEEP: WaitGroup = WaitGroup { index: 8, name: "checkpoint" };
 
 /// Commits wait for a checkpoint once the log is this many intervals long.
 const MOST_INTERVALS: u64 = 3;
@@ -52,7 +52,7 @@ shared_struct! {
 
 shared_struct! {
     pub struct UpkeepState {
-        schedule: Line<Schedule>,
+        schedule: CacheLine<Schedule>,
         latch: RawLatch,
         /// The end of the log as the last round saw it, and since when. The latch orders them.
         seen_end: AtomicU64,
@@ -71,7 +71,7 @@ pub struct Circumstances {
 pub struct Upkeep {
     storage: Arc<Storage>,
     flusher: Arc<Flusher>,
-    state: Part<UpkeepState>,
+    state: Mapped<UpkeepState>,
     /// The least and the most log between checkpoints.
     intervals: RangeInclusive<u64>,
     has_threads: bool,
@@ -82,7 +82,7 @@ impl Upkeep {
     pub fn new(
         storage: &Arc<Storage>,
         flusher: &Arc<Flusher>,
-        state: Part<UpkeepState>,
+        state: Mapped<UpkeepState>,
         intervals: RangeInclusive<u64>,
         has_threads: bool,
     ) -> Arc<Self> {
@@ -104,13 +104,13 @@ impl Upkeep {
     /// A checkpoint writes up to the whole pool twice, so it should come no oftener than the log
     /// has taken as much.
     fn interval(&self) -> u64 {
-        ((2 * self.tree().cache.frames_used() * BLOCK) as u64)
+        ((2 * self.tree().pool.frames_used() * BLOCK) as u64)
             .clamp(*self.intervals.start(), *self.intervals.end())
     }
 
     /// How much log a checkpoint would drop.
     fn backlog(&self) -> u64 {
-        self.tree().visible_end() - self.tree().cache.redo()
+        self.tree().visible_end() - self.tree().pool.redo()
     }
 
     /// Whether there is more log than an idle database keeps.
@@ -155,12 +155,12 @@ impl Upkeep {
 
     #[cold]
     fn look_around(&self, end: Lsn) {
-        let (schedule, wal) = (&self.state.schedule, &self.tree().wal);
-        let stride = (wal.ring_size() as u64 / 16).min(self.interval() / 4);
+        let (schedule, log) = (&self.state.schedule, &self.tree().log);
+        let stride = (log.ring_size() as u64 / 16).min(self.interval() / 4);
         if schedule.next_look.fetch_max(end.0 + stride, Relaxed) > end.0 {
             return;
         }
-        if end - wal.durable() >= wal.ring_size() as u64 / 4 || wal.is_short_of_space() {
+        if end - log.durable() >= log.ring_size() as u64 / 4 || log.is_short_of_space() {
             self.flusher.worker.request(Duration::ZERO);
         }
         if self.is_overdue() {
@@ -203,23 +203,23 @@ impl Upkeep {
     fn run_round(&self, access: Access<'_>, is_closing: bool) -> Result<bool> {
         let (state, tree) = (&self.state, self.tree());
         let Some(held) = state.latch.try_acquire(access.client, Mode::Exclusive)? else {
-            self.storage.region.patrol(state.latch.writer());
+            self.storage.region.check_liveness(state.latch.exclusive_holder());
             return Ok(false);
         };
         let go_on = || is_closing || !self.worker.should_return();
         let time = coarse_shared_now();
-        if state.seen_end.load(Relaxed) != tree.wal.end().0 {
+        if state.seen_end.load(Relaxed) != tree.log.end().0 {
             state.seen_since.store(time, Relaxed);
         }
         let is_quiet = time.abs_diff(state.seen_since.load(Relaxed)) >= QUIET;
         self.vacuum(&held, &|| go_on() && !self.is_overdue());
-        state.seen_end.store(tree.wal.end().0, Relaxed);
+        state.seen_end.store(tree.log.end().0, Relaxed);
 
         let has_space = tree.has_space_to_return();
         if is_quiet && (has_space || self.has_log_to_drop()) || is_closing && has_space {
             self.checkpoint(&held, 0, &go_on)?;
         } else if is_quiet {
-            tree.wal.shed_spares(access.client)?;
+            tree.log.shed_spares(access.client)?;
         } else if self.backlog() >= self.interval() && !is_closing {
             self.checkpoint(&held, 2 * self.interval(), &go_on)?;
         }
@@ -255,7 +255,7 @@ impl Upkeep {
         if has_abandoned_commit || has_work && !self.is_promised() {
             // Nothing announces the end of a snapshot, nor the death of its holder.
             let oldest_snapshot = tree.oldest_snapshot(region).map(|oldest| oldest.position);
-            let now = Some(Circumstances { log_end: tree.wal.end(), oldest_snapshot, has_abandoned_commit });
+            let now = Some(Circumstances { log_end: tree.log.end(), oldest_snapshot, has_abandoned_commit });
             if *last != now || !self.is_in_charge() {
                 *last = now;
                 self.take_over(if has_abandoned_commit { Duration::ZERO } else { FIRST_ROUND });
@@ -284,7 +284,7 @@ impl Upkeep {
     /// On the last close.
     pub fn finish(&self, access: Access<'_>) -> Result<()> {
         let held = self.state.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
-        self.tree().wal.flush(access.client, self.tree().wal.end())?;
+        self.tree().log.flush(access.client, self.tree().log.end())?;
         self.vacuum(&held, &|| true);
         let has_work = self.backlog() > 0 || self.tree().has_space_to_return();
         if has_work { self.checkpoint(&held, 0, &|| true) } else { Ok(()) }
@@ -294,7 +294,7 @@ impl Upkeep {
     pub fn reclaim(&self) -> Result<()> {
         let (access, region) = (self.storage.access()?, &self.storage.region);
         let _held = self.state.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
-        self.tree().wal.flush(access.client, self.tree().wal.end())?;
+        self.tree().log.flush(access.client, self.tree().log.end())?;
         self.tree().oldest_snapshot(region);
         let go_on = || !region.is_interrupted();
         access.reclaim(&go_on)?;

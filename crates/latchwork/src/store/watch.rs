@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use super::Table;
 use super::engine::Engine;
-use crate::shm::{Bell, Group, Wait};
+use crate::shm::{EventCount, Wait, WaitGroup};
 use crate::tree::Access;
 use crate::{Error, Result};
 
 /// Never counted: waiting for news holds nothing up.
-const WATCH: Group = Group { index: 15, name: "a change" };
+const WATCH: WaitGroup = WaitGroup { index: 15, name: "a change" };
 
 /// Listens for every commit that a read after this call would miss.
-fn listen(access: Access<'_>, bell: &Bell) -> Result<u32> {
-    let token = bell.listen();
+fn prepare_wait(access: Access<'_>, event_count: &EventCount) -> Result<u32> {
+    let token = event_count.prepare_wait();
     // A large commit may have struck already, while the gate still hides it.
     access.wait_for_ending_commit()?;
     Ok(token)
@@ -34,7 +34,7 @@ pub struct Watcher {
 impl Watcher {
     pub(super) fn new(table: &Table) -> Result<Self> {
         let engine = Arc::clone(table.db().engine()?);
-        let token = listen(engine.access()?, engine.watches.claim(table.id()))?;
+        let token = prepare_wait(engine.access()?, engine.watches.claim(table.id()))?;
         Ok(Self { table: table.clone(), engine, token })
     }
 
@@ -53,15 +53,15 @@ impl Watcher {
             return Err(Error::Forked);
         }
         let access = self.engine.access()?;
-        let bell = self.engine.watches.claim(self.table.id());
+        let event_count = self.engine.watches.claim(self.table.id());
         let mut wait = Wait::new(access.client, WATCH).idle().within(timeout);
-        while !bell.has_rung_since(self.token) {
-            match bell.sleep(self.token, &mut wait, None) {
+        while !event_count.has_advanced_since(self.token) {
+            match event_count.sleep(self.token, &mut wait, None) {
                 Err(Error::Timeout { .. }) => return Ok(false),
                 other => other?,
             };
         }
-        self.token = listen(access, bell)?;
+        self.token = prepare_wait(access, event_count)?;
         Ok(true)
     }
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use crate::tree::Direction;
 
 /// A part with more keys than this is halved.
-const PART: usize = 512;
+const SHARD_KEYS: usize = 512;
 
 /// A key and what it is set to, in one allocation. It compares as its key does.
 #[derive(Clone)]
@@ -82,15 +82,15 @@ impl Borrow<[u8]> for Written {
     }
 }
 
-type Part = BTreeSet<Written>;
+type Shard = BTreeSet<Written>;
 
 /// Keys here have their table's prefix.
 #[derive(Clone, Default)]
 pub struct WriteSet {
     /// Part zero, which is all that a small transaction has.
-    lowest: Part,
+    lowest: Shard,
     /// Each with its first key.
-    higher: Vec<(Written, Arc<Part>)>,
+    higher: Vec<(Written, Arc<Shard>)>,
 }
 
 impl WriteSet {
@@ -98,16 +98,16 @@ impl WriteSet {
         self.higher.partition_point(|(first, _)| first.key() <= key)
     }
 
-    fn part(&self, index: usize) -> &Part {
+    fn shard(&self, index: usize) -> &Shard {
         index.checked_sub(1).map_or(&self.lowest, |index| &self.higher[index].1)
     }
 
-    fn parts(&self) -> impl Iterator<Item = &Part> {
-        (0..=self.higher.len()).map(|index| self.part(index))
+    fn shards(&self) -> impl Iterator<Item = &Shard> {
+        (0..=self.higher.len()).map(|index| self.shard(index))
     }
 
     pub fn len(&self) -> usize {
-        self.parts().map(Part::len).sum()
+        self.shards().map(Shard::len).sum()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -115,34 +115,35 @@ impl WriteSet {
     }
 
     pub fn get(&self, key: &[u8]) -> Option<&Written> {
-        self.part(self.index_of(key)).get(key)
+        self.shard(self.index_of(key)).get(key)
     }
 
     /// Returns the write that this replaces.
     pub fn insert(&mut self, key: &[u8], value: Option<&[u8]>) -> Option<Written> {
         let written = Written::new(key, value);
         let index = self.higher.partition_point(|(first, _)| *first <= written);
-        let part = match index.checked_sub(1) {
+        let shard = match index.checked_sub(1) {
             Some(index) => Arc::make_mut(&mut self.higher[index].1),
             None => &mut self.lowest,
         };
-        let replaced = part.replace(written);
-        if part.len() > PART
-            && let Some(middle) = part.iter().nth(PART / 2).map(|middle| Written::new(middle.key(), None))
+        let replaced = shard.replace(written);
+        if shard.len() > SHARD_KEYS
+            && let Some(middle) =
+                shard.iter().nth(SHARD_KEYS / 2).map(|middle| Written::new(middle.key(), None))
         {
-            let upper = Arc::new(part.split_off::<Written>(&middle));
+            let upper = Arc::new(shard.split_off::<Written>(&middle));
             self.higher.insert(index, (middle, upper));
         }
         replaced
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Written> {
-        self.parts().flatten()
+        self.shards().flatten()
     }
 
     /// The write among `keys` that comes first in `direction`.
     pub fn first_in(&self, keys: Range<&[u8]>, direction: Direction) -> Option<&Written> {
-        let within = |index| self.part(index).range::<[u8], _>((Included(keys.start), Excluded(keys.end)));
+        let within = |index| self.shard(index).range::<[u8], _>((Included(keys.start), Excluded(keys.end)));
         // No part is empty, so the write is in the part where the search begins, or in the next.
         match direction {
             Direction::Forward => {

@@ -25,29 +25,29 @@ use super::state::gate::{Gate, GatePass};
 use super::state::snapshots::{self, OldestSnapshot, OpenSnapshot, SnapshotList, Snapshots};
 use super::write::mtr::WriteContext;
 use crate::Result;
-use crate::log::{Lsn, Wal};
-use crate::pool::{self, Block, Cache, Checkpoint, Journal, Pages, Torn};
-use crate::shm::{Client, Line, Part, Place, Region, shared_struct};
+use crate::log::{Lsn, SharedLog};
+use crate::pool::{self, Block, LogHooks, PageFileHeader, PoolClient, SharedPool, TornPage};
+use crate::shm::{CacheLine, Client, Mapped, Offset, Region, shared_struct};
 
 shared_struct! {
     pub struct State {
         gate: Gate,
         snapshots: SnapshotList,
-        hints: Line<AllocationHints>,
+        hints: CacheLine<AllocationHints>,
         dead_versions: DeadVersionMap,
     }
 }
 
 /// A tree, with the log and the pool that it stands on.
 pub struct Tree {
-    pub wal: Wal,
-    pub cache: Cache,
-    state: Part<State>,
+    pub log: SharedLog,
+    pub pool: SharedPool,
+    state: Mapped<State>,
 }
 
 impl Tree {
-    pub fn attach(region: &Region, place: &Place<State>, wal: Wal, cache: Cache) -> Self {
-        Self { wal, cache, state: place.within(region.mapping()) }
+    pub fn attach(region: &Region, place: &Offset<State>, log: SharedLog, pool: SharedPool) -> Self {
+        Self { log, pool, state: place.within(region.mapping()) }
     }
 
     /// The pages of an empty tree: its first allocation map, and its root.
@@ -70,13 +70,13 @@ impl Tree {
 
     #[inline]
     pub(super) fn snapshots(&self) -> Snapshots<'_> {
-        Snapshots { list: &self.state.snapshots, gate: self.gate(), wal: &self.wal }
+        Snapshots { list: &self.state.snapshots, gate: self.gate(), log: &self.log }
     }
 
     /// The latest position at which every commit is whole. It never moves back.
     #[inline]
     pub fn visible_end(&self) -> Lsn {
-        self.gate().visible_end(&self.wal)
+        self.gate().visible_end(&self.log)
     }
 
     /// Whether a large commit is hidden though it will count, so that a reader must settle it first.
@@ -91,7 +91,7 @@ impl Tree {
 
     /// Whether a large commit has been left unfinished. If its owner is dead, that is cleared up after.
     pub fn has_abandoned_large_commit(&self, region: &Region) -> bool {
-        let owner = || self.gate().latch.writer();
+        let owner = || self.gate().latch.exclusive_holder();
         self.is_in_large_commit() && {
             owner().inspect(|&owner| region.reap_owner_of(owner));
             owner().is_none() && self.is_in_large_commit()
@@ -119,20 +119,20 @@ impl Tree {
     }
 }
 
-impl Journal for Tree {
+impl LogHooks for Tree {
     fn sync_to(&self, client: Client<'_>, position: Lsn) -> Result<()> {
-        self.wal.flush(client, position)
+        self.log.flush(client, position)
     }
 
     fn end(&self) -> Lsn {
-        self.wal.end()
+        self.log.end()
     }
 
-    fn rebuild(&self, client: Client<'_>, redo: Lsn, pages: &mut [Torn]) -> Result<()> {
+    fn rebuild(&self, client: Client<'_>, redo: Lsn, pages: &mut [TornPage]) -> Result<()> {
         // This turns the dead writer's record into padding, unless it was whole.
-        let end = self.wal.end();
-        self.wal.flush(client, end)?;
-        self.wal.replay(redo, end, |end, bytes| Ok(recovery::redo_on_torn_pages(pages, bytes, end)))?;
+        let end = self.log.end();
+        self.log.flush(client, end)?;
+        self.log.replay(redo, end, |end, bytes| Ok(recovery::redo_on_torn_pages(pages, bytes, end)))?;
         for page in pages {
             self.state.dead_versions.insert(page.id);
         }
@@ -149,24 +149,24 @@ pub struct Access<'a> {
 
 impl<'a> Access<'a> {
     #[inline]
-    pub fn pages(self) -> Pages<'a> {
-        Pages { cache: &self.tree.cache, client: self.client, journal: self.tree, may_run_dry: false }
+    pub fn pages(self) -> PoolClient<'a> {
+        PoolClient { pool: &self.tree.pool, client: self.client, hooks: self.tree, may_run_dry: false }
     }
 
     #[inline]
     pub(super) fn write_context(self, pass: GatePass<'a>) -> WriteContext<'a> {
         let State { hints, dead_versions, .. } = &*self.tree.state;
-        WriteContext { pages: self.pages(), wal: &self.tree.wal, pass, hints, dead_versions }
+        WriteContext { pages: self.pages(), log: &self.tree.log, pass, hints, dead_versions }
     }
 
     /// Brings the pages up to the end of the log, and starts the tree's shared state in a new region.
     /// Nobody else is attached.
-    pub fn recover(self, checkpoint: &Checkpoint) -> Result<()> {
+    pub fn recover(self, checkpoint: &PageFileHeader) -> Result<()> {
         let State { gate, hints, dead_versions, .. } = &*self.tree.state;
         self.pages().recover(checkpoint)?;
         saved_hints::restore(&checkpoint.note, hints, dead_versions);
         let unfinished =
-            recovery::redo_all(self.pages(), &self.tree.wal, dead_versions, Lsn(checkpoint.redo))?;
+            recovery::redo_all(self.pages(), &self.tree.log, dead_versions, Lsn(checkpoint.redo))?;
         gate.start(unfinished);
         Ok(())
     }
@@ -188,7 +188,7 @@ impl<'a> Access<'a> {
 
     /// Gives `cursor` its next leaf.
     pub fn load_leaf(self, cursor: &mut Cursor) -> Result<()> {
-        cursor.load_leaf(self.pages(), &self.tree.wal)
+        cursor.load_leaf(self.pages(), &self.tree.log)
     }
 
     pub fn page_counts(self) -> Result<PageCounts> {
@@ -219,7 +219,7 @@ impl<'a> Access<'a> {
 
     fn checkpointer(self) -> Checkpointer<'a> {
         let State { gate, hints, dead_versions, .. } = &*self.tree.state;
-        Checkpointer { pages: self.pages(), wal: &self.tree.wal, gate, hints, dead_versions }
+        Checkpointer { pages: self.pages(), log: &self.tree.log, gate, hints, dead_versions }
     }
 
     /// Writes every dirty page, and drops the log before them. One client at a time.
@@ -238,6 +238,6 @@ impl<'a> Access<'a> {
 
     /// Verifies the whole tree, and counts the live entries from `first_key` on.
     pub fn check(self, first_key: &[u8]) -> Result<Findings> {
-        check::check(self.pages(), &self.tree.wal, first_key, || self.close_gate())
+        check::check(self.pages(), &self.tree.log, first_key, || self.close_gate())
     }
 }

@@ -78,7 +78,7 @@ impl<'a> Access<'a> {
         if gate.is_open() {
             return Ok(());
         }
-        if let Some(owner) = gate.latch.writer() {
+        if let Some(owner) = gate.latch.exclusive_holder() {
             self.client.region.reap_owner_of(owner);
         }
         match gate.latch.try_acquire(self.client, Mode::Exclusive)? {
@@ -102,18 +102,18 @@ impl<'a> Access<'a> {
         };
         // Undoing reads the log from the boundary, so a record must begin there. If every process
         // died, holes on both sides of it would be salvaged as one. On failure, `large` opens the gate.
-        self.tree.wal.wait_for_lanes(self.client, boundary)?;
+        self.tree.log.wait_for_lanes(self.client, boundary)?;
         Ok(large)
     }
 
     /// Finishes the large commit at `boundary` if its end is logged, or else undoes it. Then opens
     /// the gate.
     fn settle(self, boundary: Lsn) -> Result<()> {
-        let (wal, stamp) = (&self.tree.wal, stamp_after(boundary));
-        let end = wal.end();
-        wal.flush(self.client, end)?;
+        let (log, stamp) = (&self.tree.log, stamp_after(boundary));
+        let end = log.end();
+        log.flush(self.client, end)?;
         let (mut touched, mut has_ended) = (BTreeSet::new(), false);
-        wal.replay(boundary, end, |end, bytes| {
+        log.replay(boundary, end, |end, bytes| {
             let Some(record) = RedoRecord::parse(bytes, end) else { return Ok(false) };
             has_ended |= record.kind == RedoKind::LargeCommitEnd(stamp);
             for section in record {
@@ -129,7 +129,7 @@ impl<'a> Access<'a> {
             let context = self.as_gate_owner(stamp).context();
             for page in touched {
                 kill_point!("large.undoing");
-                while prune::undo(&context, stamp, &context.pages.glance(page, Heat::Cold)?)? {}
+                while prune::undo(&context, stamp, &context.pages.read_optimistic(page, Heat::Cold)?)? {}
             }
             self.log_end(stamp)?;
         }
@@ -139,11 +139,11 @@ impl<'a> Access<'a> {
 
     fn log_end(self, stamp: Lsn) -> Result<Lsn> {
         assert!(self.tree.gate().hides(stamp), "a large commit ends after its gate has opened");
-        let (wal, record) = (&self.tree.wal, RedoBuilder::new(Vec::new(), RedoKind::LargeCommitEnd(stamp)));
+        let (log, record) = (&self.tree.log, RedoBuilder::new(Vec::new(), RedoKind::LargeCommitEnd(stamp)));
         loop {
-            match wal.try_append(self.client, record.bytes(), || true)? {
+            match log.try_append(self.client, record.bytes(), || true)? {
                 Appended::At(record) => return Ok(record.end),
-                _ => wal.make_room(self.client, record.bytes().len())?,
+                _ => log.make_room(self.client, record.bytes().len())?,
             }
         }
     }
@@ -185,7 +185,7 @@ impl<'a> LargeCommit<'a> {
         while let Some(first) = writes.first() {
             tries += 1;
             if tries == SUSPICIOUS_TRIES {
-                expect_sound_shape(context.pages, context.wal)?;
+                expect_sound_shape(context.pages, context.log)?;
             }
             let free = match first.overflow_value() {
                 Some(value) => match find_free(&context, overflow::pages_for(value.len()))? {
@@ -275,7 +275,7 @@ impl<'a> LargeCommit<'a> {
         let end = self.writer.log_end(stamp)?;
         self.has_ended = true;
         kill_point!("large.ended");
-        if durable && let Err(error) = tree.wal.commit(client, end) {
+        if durable && let Err(error) = tree.log.commit(client, end) {
             // Pairs with the load in `has_commit_in_doubt`.
             gate.in_doubt.store(stamp.0, SeqCst);
             return Err(error);

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use super::writer::Writer;
 use crate::Result;
 use crate::log::Lsn;
-use crate::pool::{BLOCK, Glance, Heat};
+use crate::pool::{BLOCK, Heat, OptimisticRead};
 use crate::shm::HOLDS;
 use crate::tree::handle::Access;
 use crate::tree::page::cell::{NEWEST, VersionKey};
@@ -71,14 +71,14 @@ pub enum Attempt {
 
 /// A leaf that is to be written, and the writes that belong in it.
 struct WrittenLeaf<'a, 'c> {
-    read: Glance<'a>,
+    read: OptimisticRead<'a>,
     page: PageHandle,
     writes: &'c [Write<'c>],
 }
 
 /// A leaf that was read, and the span for which it was.
 struct ReadLeaf<'a, 'c> {
-    read: Glance<'a>,
+    read: OptimisticRead<'a>,
     span: &'c Span,
 }
 
@@ -99,7 +99,7 @@ pub(super) fn is_unchanged<'a>(
     access: Access<'a>,
     span: &Span,
     snapshot: Lsn,
-    mut visit: impl FnMut(Glance<'a>) -> bool,
+    mut visit: impl FnMut(OptimisticRead<'a>) -> bool,
 ) -> Result<bool> {
     // Where the next leaf is entered. The span's start stands in for the first key, which saves a copy.
     let (mut key, mut stamp) = (None::<Vec<u8>>, NEWEST);
@@ -118,7 +118,7 @@ pub(super) fn is_unchanged<'a>(
         }
         if changed {
             // With a version from beyond the log's end, no snapshot would ever be new enough.
-            let is_damaged = has_changed(leaf, from, span, access.tree.wal.end()) && read.is_valid();
+            let is_damaged = has_changed(leaf, from, span, access.tree.log.end()) && read.is_valid();
             return if is_damaged { Err(unexpected_page(access.pages(), read.id)) } else { Ok(false) };
         }
         let goes_on = visit(read);
@@ -134,7 +134,7 @@ impl Writer<'_> {
     #[inline]
     pub fn try_commit(self, commit: &SmallCommit<'_>) -> Result<Attempt> {
         debug_assert!(are_in_key_order(commit.writes));
-        let pool_share = self.tree.cache.capacity() / POOL_SHARE;
+        let pool_share = self.tree.pool.capacity() / POOL_SHARE;
         let most_pages = MOST_PAGES.min(pool_share);
         let (mut logged, mut overflow_pages) = (0, 0);
         for write in commit.writes {
@@ -143,7 +143,7 @@ impl Writer<'_> {
             overflow_pages += pages;
         }
         let can_hold = |leaves: usize| leaves + overflow_pages + OVERFLOW_MAPS <= most_pages;
-        if logged + RECORD_OVERHEAD > self.tree.wal.max_payload()
+        if logged + RECORD_OVERHEAD > self.tree.log.max_payload()
             || logged > most_pages * CAPACITY
             || !can_hold(1)
         {

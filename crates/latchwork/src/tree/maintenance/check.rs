@@ -11,8 +11,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::log::{Lsn, Wal};
-use crate::pool::{Heat, PAGE_SIZE, Page, PageId, PageView, Pages};
+use crate::log::{Lsn, SharedLog};
+use crate::pool::{Heat, PAGE_SIZE, Page, PageId, PageView, PoolClient};
 use crate::tree::page::address::{Extent, PageNo, map_id};
 use crate::tree::page::bitmap::{self, PAGES_PER_MAP};
 use crate::tree::page::cell::VersionKey;
@@ -33,12 +33,12 @@ pub struct Findings {
 
 /// Checks everything. `close_gate` returns what keeps the gate closed.
 pub fn check<Closed>(
-    pages: Pages<'_>,
-    wal: &Wal,
+    pages: PoolClient<'_>,
+    log: &SharedLog,
     first_key: &[u8],
     close_gate: impl FnOnce() -> Result<Closed>,
 ) -> Result<Findings> {
-    let mut checker = Checker::new(pages, wal, first_key);
+    let mut checker = Checker::new(pages, log, first_key);
     let result = checker.check_all(close_gate);
     checker.record_damage(result)?;
     Ok(checker.findings)
@@ -46,8 +46,8 @@ pub fn check<Closed>(
 
 /// Fails with the first fault in the tree's shape. The caller has closed the gate.
 #[cold]
-pub fn expect_sound_shape(pages: Pages<'_>, wal: &Wal) -> Result<()> {
-    let mut checker = Checker::new(pages, wal, &[]);
+pub fn expect_sound_shape(pages: PoolClient<'_>, log: &SharedLog) -> Result<()> {
+    let mut checker = Checker::new(pages, log, &[]);
     checker.read_maps()?;
     checker.check_shape()?;
     checker.first_fault.map_or(Ok(()), Err)
@@ -88,8 +88,8 @@ struct Expected<'k> {
 }
 
 struct Checker<'a> {
-    pages: Pages<'a>,
-    wal: &'a Wal,
+    pages: PoolClient<'a>,
+    log: &'a SharedLog,
     first_key: &'a [u8],
     maps: Vec<Box<Page>>,
     /// The pages that were found to be overflow pages while others wrote.
@@ -103,10 +103,10 @@ struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    fn new(pages: Pages<'a>, wal: &'a Wal, first_key: &'a [u8]) -> Self {
+    fn new(pages: PoolClient<'a>, log: &'a SharedLog, first_key: &'a [u8]) -> Self {
         Self {
             pages,
-            wal,
+            log,
             first_key,
             maps: Vec::new(),
             seen_as_overflow: PageSet::default(),
@@ -170,7 +170,7 @@ impl<'a> Checker<'a> {
 
     fn kind_of(&self, page: PageNo) -> Result<Option<PageKind>> {
         loop {
-            let read = self.pages.glance(page.id(), Heat::Cold)?;
+            let read = self.pages.read_optimistic(page.id(), Heat::Cold)?;
             let kind = PageKind::of(read.view());
             if read.is_valid() {
                 return Ok(kind);
@@ -209,7 +209,7 @@ impl<'a> Checker<'a> {
             // An inner page's first cell has no key of its own.
             *first = expected.lower;
         }
-        if let Some(fault) = fault_in(node, &places, expected, self.wal.end()) {
+        if let Some(fault) = fault_in(node, &places, expected, self.log.end()) {
             self.report(page, fault);
             self.is_incomplete = true;
             return Ok(());
@@ -290,7 +290,7 @@ impl<'a> Checker<'a> {
     }
 
     fn report(&mut self, page: PageNo, detail: &str) {
-        self.record(self.pages.cache.file().damaged(page.id(), detail));
+        self.record(self.pages.pool.file().damaged(page.id(), detail));
     }
 
     fn record(&mut self, damage: Error) {

@@ -14,9 +14,9 @@
 use super::saved_hints;
 use crate::Result;
 use crate::latch::{Guard, Mode};
-use crate::log::{Lsn, Wal};
+use crate::log::{Lsn, SharedLog};
 use crate::os::kill_point;
-use crate::pool::{BLOCK, Glance, Heat, PAGE_SIZE, Page, PageId, PageView, Pages};
+use crate::pool::{BLOCK, Heat, OptimisticRead, PAGE_SIZE, Page, PageId, PageView, PoolClient};
 use crate::tree::page::address::map_id;
 use crate::tree::page::bitmap::{self, PAGES_PER_MAP};
 use crate::tree::read::fetch::try_copy;
@@ -37,8 +37,8 @@ pub struct CheckpointOptions {
 }
 
 pub struct Checkpointer<'a> {
-    pub pages: Pages<'a>,
-    pub wal: &'a Wal,
+    pub pages: PoolClient<'a>,
+    pub log: &'a SharedLog,
     pub gate: &'a Gate,
     pub hints: &'a AllocationHints,
     pub dead_versions: &'a DeadVersionMap,
@@ -47,7 +47,7 @@ pub struct Checkpointer<'a> {
 /// A copy of an allocation map. It is the map as of the redo point if `read` is still valid by then.
 struct MapCopy<'a> {
     number: u32,
-    read: Glance<'a>,
+    read: OptimisticRead<'a>,
     bytes: Box<Page>,
 }
 
@@ -60,7 +60,7 @@ impl<'a> Checkpointer<'a> {
         gate_held_open: Option<Guard<'_>>,
         go_on: &dyn Fn() -> bool,
     ) -> Result<()> {
-        let Self { pages, wal, hints, .. } = *self;
+        let Self { pages, log, hints, .. } = *self;
         let client = pages.client;
         // Nobody waits for a snapshot, so nothing else would notice that its holder has died.
         client.region.reap_some();
@@ -70,7 +70,7 @@ impl<'a> Checkpointer<'a> {
         let mut maps = if options.return_space && pass.is_some() { self.copy_maps()? } else { Vec::new() };
         let maps_copied = maps.len();
         let unreturned_pages = hints.unreturned_pages();
-        let redo = self.gate.visible_end(wal);
+        let redo = self.gate.visible_end(log);
         maps.retain(|map| map.read.is_valid() && pass.is_some_and(|pass| pass.is_valid()));
         drop(gate_held_open);
         kill_point!("checkpoint.begun");
@@ -78,18 +78,18 @@ impl<'a> Checkpointer<'a> {
         if !pages.write_all(go_on)? {
             return Ok(());
         }
-        wal.flush(client, redo)?;
+        log.flush(client, redo)?;
         kill_point!("checkpoint.pages_written");
 
         let returns_all_space = maps_copied > 0 && maps.len() == maps_copied;
         if returns_all_space {
             hints.reduce_unreturned_pages(unreturned_pages);
         }
-        let durable = wal.durable();
-        assert!(redo >= pages.cache.redo(), "the redo point moves back");
+        let durable = log.durable();
+        assert!(redo >= pages.pool.redo(), "the redo point moves back");
         assert!(redo <= durable, "the redo point is ahead of the log");
         pages.checkpoint(redo, durable, None, saved_hints::save(hints, self.dead_versions))?;
-        wal.drop_before(client, redo, redo, options.spare_log_bytes)?;
+        log.drop_before(client, redo, redo, options.spare_log_bytes)?;
         hints.restart_searches();
         tracing::debug!(path = %client.region.path().display(), redo = redo.0, "checkpoint");
         maps.iter().try_for_each(|map| self.return_space(map, redo))
@@ -110,11 +110,11 @@ impl<'a> Checkpointer<'a> {
     /// Makes holes of the pages that one map shows free both now and at `redo`.
     fn return_space(&self, at_redo: &MapCopy<'_>, redo: Lsn) -> Result<()> {
         let pages = self.pages;
-        assert!(pages.cache.redo() >= redo, "space is returned before its redo point is durable");
+        assert!(pages.pool.redo() >= redo, "space is returned before its redo point is durable");
         let map = map_id(at_redo.number);
         let page_of_bit = |bit: usize| PageId(map.0 + 1 + bit as u64);
         // The file's header has its first block.
-        let pages_in_file = (pages.cache.file().data().size()? / BLOCK as u64).saturating_sub(1);
+        let pages_in_file = (pages.pool.file().data().size()? / BLOCK as u64).saturating_sub(1);
         let end = PAGES_PER_MAP.min(pages_in_file.saturating_sub(page_of_bit(0).0) as usize);
         let mut next = 0;
         while next < end {

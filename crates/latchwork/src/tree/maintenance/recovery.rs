@@ -10,31 +10,31 @@
 
 use crate::Result;
 use crate::latch::Mode;
-use crate::log::{Lsn, Wal};
+use crate::log::{Lsn, SharedLog};
 use crate::os::kill_point;
-use crate::pool::{self, Heat, Pages, Torn};
+use crate::pool::{self, Heat, PoolClient, TornPage};
 use crate::tree::redo::record::{RedoKind, RedoRecord, STAMP_ALIGNMENT, Section};
 use crate::tree::state::dead_versions::DeadVersionMap;
 
 /// Brings every page from `redo` up to the end of the log. Nobody else is attached. Returns the
 /// stamp of a large commit that the log ends in the middle of.
 pub fn redo_all(
-    pages: Pages<'_>,
-    wal: &Wal,
+    pages: PoolClient<'_>,
+    log: &SharedLog,
     dead_versions: &DeadVersionMap,
     redo: Lsn,
 ) -> Result<Option<Lsn>> {
-    let log_end = wal.end();
+    let log_end = log.end();
     // Stamps, the gate and reader slots all count on this, and from here on may assert it.
     if !redo.0.is_multiple_of(STAMP_ALIGNMENT) || !log_end.0.is_multiple_of(STAMP_ALIGNMENT) {
-        return Err(pages.cache.file().data().damaged(0, "redo would begin or end within a log record"));
+        return Err(pages.pool.file().data().damaged(0, "redo would begin or end within a log record"));
     }
     if redo < log_end {
         let path = pages.client.region.path().display();
         tracing::info!(%path, bytes = log_end - redo, "redoing the log");
     }
     let mut unfinished = None;
-    wal.replay(redo, log_end, |end, bytes| {
+    log.replay(redo, log_end, |end, bytes| {
         kill_point!("recovery.redoing");
         let Some(record) = RedoRecord::parse(bytes, end) else { return Ok(false) };
         match record.kind {
@@ -57,7 +57,7 @@ pub fn redo_all(
 
 /// Redoes one section of the record that ends at `end`. False if it makes no sense.
 fn redo_section(
-    pages: Pages<'_>,
+    pages: PoolClient<'_>,
     dead_versions: &DeadVersionMap,
     section: &Section<'_>,
     end: Lsn,
@@ -85,7 +85,7 @@ fn redo_section(
 
 /// Single-page recovery: redoes on `torn`, which are in page order, one record that ends at `end`.
 /// False if it makes no sense.
-pub fn redo_on_torn_pages(torn: &mut [Torn], bytes: &[u8], end: Lsn) -> bool {
+pub fn redo_on_torn_pages(torn: &mut [TornPage], bytes: &[u8], end: Lsn) -> bool {
     let Some(record) = RedoRecord::parse(bytes, end) else { return false };
     for section in record {
         let Some(section) = section else { return false };

@@ -14,19 +14,19 @@
 //! It touches only the allocation hints and the map of dead versions.
 
 use crate::disk::format::{read, write};
-use crate::pool::Note;
+use crate::pool::OwnerData;
 use crate::tree::state::allocation_hints::AllocationHints;
 use crate::tree::state::dead_versions::{BITS, DeadVersionMap};
 
 const UNRETURNED_PAGES_AT: usize = 0;
 const SCALE_AT: usize = 8;
 const COARSE_BITS_AT: usize = 128;
-const COARSE_BITS: usize = (size_of::<Note>() - COARSE_BITS_AT) * 8;
+const COARSE_BITS: usize = (size_of::<OwnerData>() - COARSE_BITS_AT) * 8;
 const MAX_SCALE: u32 = (BITS / COARSE_BITS).ilog2();
 const _: () = assert!(COARSE_BITS << MAX_SCALE == BITS, "the coarsest bits cover the whole map");
 
-pub fn save(hints: &AllocationHints, dead_versions: &DeadVersionMap) -> Note {
-    let mut saved: Note = [0; _];
+pub fn save(hints: &AllocationHints, dead_versions: &DeadVersionMap) -> OwnerData {
+    let mut saved: OwnerData = [0; _];
     write(&mut saved, UNRETURNED_PAGES_AT, hints.unreturned_pages());
     let bits: Vec<usize> = dead_versions.set_bits().collect();
     // The finest scale that reaches the last bit.
@@ -39,7 +39,7 @@ pub fn save(hints: &AllocationHints, dead_versions: &DeadVersionMap) -> Note {
     saved
 }
 
-pub fn restore(saved: &Note, hints: &AllocationHints, dead_versions: &DeadVersionMap) {
+pub fn restore(saved: &OwnerData, hints: &AllocationHints, dead_versions: &DeadVersionMap) {
     hints.set_unreturned_pages(read::<u64>(saved, UNRETURNED_PAGES_AT).min(u32::MAX.into()));
     let scale = u32::from(saved[SCALE_AT]).min(MAX_SCALE);
     for coarse in 0..COARSE_BITS {

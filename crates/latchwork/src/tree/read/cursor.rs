@@ -14,8 +14,8 @@ use super::fetch::{copy_page, try_copy, unexpected_page};
 use super::lookup::Value;
 use super::search::{Side, descend};
 use crate::Result;
-use crate::log::{Lsn, Wal};
-use crate::pool::{Heat, Page, PageId, Pages};
+use crate::log::{Lsn, SharedLog};
+use crate::pool::{Heat, Page, PageId, PoolClient};
 use crate::tree::page::cell::{Cell, MAX_KEY, Meta, NEWEST, VersionKey};
 use crate::tree::page::node::{LEAF, StableNode};
 
@@ -170,7 +170,7 @@ impl Cursor {
     }
 
     /// Copies the next leaf.
-    pub(in crate::tree) fn load_leaf(&mut self, pages: Pages<'_>, wal: &Wal) -> Result<()> {
+    pub(in crate::tree) fn load_leaf(&mut self, pages: PoolClient<'_>, log: &SharedLog) -> Result<()> {
         let (key, stamp) = match &mut self.next {
             Next::Leaf { key, stamp } => (key, stamp),
             Next::Damage => return Err(unexpected_page(pages, self.leaf_id)),
@@ -204,7 +204,7 @@ impl Cursor {
         }
         self.prefix_len = leaf.prefix().len();
         self.key[..self.prefix_len].copy_from_slice(leaf.prefix());
-        self.durable = wal.durable();
+        self.durable = log.durable();
         self.is_leaf_barren = true;
         self.leaves_loaded += 1;
         Ok(())
@@ -213,7 +213,7 @@ impl Cursor {
 
 /// Copies the leaf that a walk enters at `from`, and says which it is.
 fn copy_leaf(
-    pages: Pages<'_>,
+    pages: PoolClient<'_>,
     from: VersionKey<'_>,
     direction: Direction,
     heat: Heat,

@@ -6,24 +6,24 @@
 //! It touches only the pool. It takes one shared latch, when an optimistic read has failed.
 
 use crate::latch::Mode;
-use crate::pool::{Glance, Heat, Page, PageId, Pages};
+use crate::pool::{Heat, OptimisticRead, Page, PageId, PoolClient};
 use crate::{Error, Result};
 
 /// The error for a page with a good checksum whose contents make no sense where it was found.
 #[cold]
-pub fn unexpected_page(pages: Pages<'_>, id: PageId) -> Error {
-    pages.cache.file().damaged(id, "is not the tree page that it should be")
+pub fn unexpected_page(pages: PoolClient<'_>, id: PageId) -> Error {
+    pages.pool.file().damaged(id, "is not the tree page that it should be")
 }
 
 /// Copies the page of an optimistic read. False if it has changed since that began.
-pub fn try_copy(read: &Glance<'_>, out: &mut Page) -> bool {
+pub fn try_copy(read: &OptimisticRead<'_>, out: &mut Page) -> bool {
     read.view().copy_to(0, out);
     read.is_valid()
 }
 
 /// Copies a page as it is now, however busy its writers keep it.
-pub fn copy_page(pages: Pages<'_>, id: PageId, heat: Heat, out: &mut Page) -> Result<()> {
-    if !try_copy(&pages.glance(id, heat)?, out) {
+pub fn copy_page(pages: PoolClient<'_>, id: PageId, heat: Heat, out: &mut Page) -> Result<()> {
+    if !try_copy(&pages.read_optimistic(id, heat)?, out) {
         *out = *pages.latch(id, Mode::Shared, heat)?.page();
     }
     Ok(())

@@ -11,7 +11,7 @@ use super::fetch::unexpected_page;
 use super::search::find_leaf;
 use crate::Result;
 use crate::log::Lsn;
-use crate::pool::Pages;
+use crate::pool::PoolClient;
 use crate::tree::page::cell::{NEWEST, VersionKey};
 use crate::tree::page::node::Node;
 use crate::tree::page::overflow::OverflowRef;
@@ -36,7 +36,7 @@ pub struct Lookup {
 /// version of a large commit whose outcome is in doubt, and returns once that commit is visible.
 #[inline]
 pub fn get(
-    pages: Pages<'_>,
+    pages: PoolClient<'_>,
     gate: &Gate,
     key: &[u8],
     snapshot: Option<Lsn>,

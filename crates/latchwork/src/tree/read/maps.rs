@@ -8,15 +8,15 @@
 
 use super::fetch::{copy_page, unexpected_page};
 use crate::Result;
-use crate::pool::{Glance, Heat, PAGE_SIZE, Page, PageView, Pages};
+use crate::pool::{Heat, OptimisticRead, PAGE_SIZE, Page, PageView, PoolClient};
 use crate::tree::page::address::{MOST_MAPS, map_id};
 use crate::tree::page::bitmap;
 use crate::tree::page::kind::PageKind;
 
 /// Begins an optimistic read of the map of this number.
-pub fn read_map(pages: Pages<'_>, number: u32) -> Result<Glance<'_>> {
+pub fn read_map(pages: PoolClient<'_>, number: u32) -> Result<OptimisticRead<'_>> {
     loop {
-        let read = pages.glance(map_id(number), Heat::Warm)?;
+        let read = pages.read_optimistic(map_id(number), Heat::Warm)?;
         if PageKind::Map.is_kind_of(read.view()) {
             return Ok(read);
         }
@@ -27,7 +27,7 @@ pub fn read_map(pages: Pages<'_>, number: u32) -> Result<Glance<'_>> {
 }
 
 /// Copies the map of this number, as it is now.
-pub fn copy_map(pages: Pages<'_>, number: u32, out: &mut Page) -> Result<()> {
+pub fn copy_map(pages: PoolClient<'_>, number: u32, out: &mut Page) -> Result<()> {
     copy_page(pages, map_id(number), Heat::Warm, out)?;
     if PageKind::Map.is_kind_of(PageView::of(out)) {
         Ok(())
@@ -36,7 +36,7 @@ pub fn copy_map(pages: Pages<'_>, number: u32, out: &mut Page) -> Result<()> {
     }
 }
 
-pub fn map_count(pages: Pages<'_>) -> Result<u32> {
+pub fn map_count(pages: PoolClient<'_>) -> Result<u32> {
     loop {
         let first = read_map(pages, 0)?;
         let count = bitmap::map_count(first.view());
@@ -55,7 +55,7 @@ pub struct PageCounts {
     pub free: u64,
 }
 
-pub fn page_counts(pages: Pages<'_>) -> Result<PageCounts> {
+pub fn page_counts(pages: PoolClient<'_>) -> Result<PageCounts> {
     let (mut spanned, mut in_use) = (0, 0);
     let mut map = [0; PAGE_SIZE];
     for number in 0..map_count(pages)? {

@@ -1,4 +1,4 @@
-//! Reading the tree. Everything here is handed one client's `Pages`, and changes no page.
+//! Reading the tree. Everything here is handed one client's `PoolClient`, and changes no page.
 
 pub mod cursor;
 pub mod fetch;

@@ -8,7 +8,7 @@
 
 use super::fetch::unexpected_page;
 use crate::Result;
-use crate::pool::{Heat, PageId, Pages};
+use crate::pool::{Heat, PageId, PoolClient};
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::overflow::{BYTES_PER_PAGE, HEADER, OverflowRef};
 
@@ -18,11 +18,11 @@ const TRUSTED_LEN: usize = 4 << 20;
 const WARM_SHARE: usize = 64;
 
 /// Puts the bytes of `value` in `out`.
-pub fn read(pages: Pages<'_>, value: OverflowRef, out: &mut Vec<u8>) -> Result<()> {
-    let (extent, cache) = (value.extent(), pages.cache);
-    let heat = if extent.count as usize > cache.capacity() / WARM_SHARE { Heat::Cold } else { Heat::Warm };
+pub fn read(pages: PoolClient<'_>, value: OverflowRef, out: &mut Vec<u8>) -> Result<()> {
+    let (extent, pool) = (value.extent(), pages.pool);
+    let heat = if extent.count as usize > pool.capacity() / WARM_SHARE { Heat::Cold } else { Heat::Warm };
     let believed_len =
-        if value.len > TRUSTED_LEN { value.len.min(cache.file().data().size()? as usize) } else { value.len };
+        if value.len > TRUSTED_LEN { value.len.min(pool.file().data().size()? as usize) } else { value.len };
     out.clear();
     // If this fails or falls short, the vector grows as pages prove to be there.
     let _ = out.try_reserve_exact(believed_len);
@@ -32,10 +32,10 @@ pub fn read(pages: Pages<'_>, value: OverflowRef, out: &mut Vec<u8>) -> Result<(
     Ok(())
 }
 
-fn append_piece(pages: Pages<'_>, id: PageId, len: usize, heat: Heat, out: &mut Vec<u8>) -> Result<()> {
+fn append_piece(pages: PoolClient<'_>, id: PageId, len: usize, heat: Heat, out: &mut Vec<u8>) -> Result<()> {
     let len_before = out.len();
     loop {
-        let read = pages.glance(id, heat)?;
+        let read = pages.read_optimistic(id, heat)?;
         let is_overflow = PageKind::Overflow.is_kind_of(read.view());
         read.view().append_to(HEADER.len()..HEADER.len() + len, out);
         if read.is_valid() {

@@ -9,7 +9,7 @@
 
 use super::fetch::unexpected_page;
 use crate::Result;
-use crate::pool::{Glance, Heat, Pages};
+use crate::pool::{Heat, OptimisticRead, PoolClient};
 use crate::tree::page::address::PageNo;
 use crate::tree::page::cell::VersionKey;
 use crate::tree::page::node::{LEAF, Node};
@@ -28,7 +28,7 @@ pub enum Side {
 }
 
 #[inline]
-pub fn find_leaf<'a>(pages: Pages<'a>, target: VersionKey<'_>) -> Result<Glance<'a>> {
+pub fn find_leaf<'a>(pages: PoolClient<'a>, target: VersionKey<'_>) -> Result<OptimisticRead<'a>> {
     descend(pages, target, LEAF, Side::From, Heat::Warm)
 }
 
@@ -36,14 +36,14 @@ pub fn find_leaf<'a>(pages: Pages<'a>, target: VersionKey<'_>) -> Result<Glance<
 /// as the optimistic read is valid. `leaf_heat` is for a leaf alone: inner pages are always warm.
 #[inline]
 pub fn descend<'a>(
-    pages: Pages<'a>,
+    pages: PoolClient<'a>,
     target: VersionKey<'_>,
     level: u8,
     side: Side,
     leaf_heat: Heat,
-) -> Result<Glance<'a>> {
+) -> Result<OptimisticRead<'a>> {
     'restart: loop {
-        let mut read = pages.glance(PageNo::ROOT.id(), Heat::Warm)?;
+        let mut read = pages.read_optimistic(PageNo::ROOT.id(), Heat::Warm)?;
         let mut expected_level = None;
         loop {
             let node = Node::new(read.view());
@@ -62,7 +62,7 @@ pub fn descend<'a>(
             let Some(child) = child else { return Err(unexpected_page(pages, read.id)) };
             let child_level = found_level - 1;
             let child_read =
-                pages.glance(child.id(), if child_level == LEAF { leaf_heat } else { Heat::Warm });
+                pages.read_optimistic(child.id(), if child_level == LEAF { leaf_heat } else { Heat::Warm });
             // Even an error counts only if the child was still the child: it may be freed.
             if !read.is_valid() {
                 continue 'restart;
@@ -87,12 +87,12 @@ fn child_towards(inner: Node<'_>, target: VersionKey<'_>, side: Side) -> Option<
 }
 
 /// Starts bringing the leaf of `target` into the processor's cache. A wrong guess does no harm.
-pub fn prefetch_leaf(pages: Pages<'_>, target: VersionKey<'_>) -> Result<()> {
+pub fn prefetch_leaf(pages: PoolClient<'_>, target: VersionKey<'_>) -> Result<()> {
     let parent = Node::new(descend(pages, target, LEAF + 1, Side::From, Heat::Warm)?.view());
     if parent.level() == Some(LEAF + 1)
         && let Some(leaf) = child_towards(parent, target, Side::From)
     {
-        pages.cache.prefetch(leaf.id());
+        pages.pool.prefetch(leaf.id());
     }
     Ok(())
 }

@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::os::sync::{AtomicU32, AtomicU64};
 use crate::pool::PageId;
-use crate::shm::{Line, shared_struct};
+use crate::shm::{CacheLine, shared_struct};
 use crate::tree::page::address::PageNo;
 
 /// Pages this far apart share a bit.
@@ -26,7 +26,7 @@ const WORD_BITS: usize = u64::BITS as usize;
 shared_struct! {
     pub struct DeadVersionMap {
         /// Not zero if any bit may be set.
-        any: Line<AtomicU32>,
+        any: CacheLine<AtomicU32>,
         /// One more than the bit that vacuum has cleared and not yet seen to, or zero. `SeqCst` keeps
         /// each store on its side of the change to the bit.
         in_progress: AtomicU32,

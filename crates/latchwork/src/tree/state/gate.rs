@@ -15,13 +15,13 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::latch::RawLatch;
-use crate::log::{Lsn, Wal};
+use crate::log::{Lsn, SharedLog};
 use crate::os::sync::AtomicU64;
 use crate::os::{self, kill_point};
-use crate::shm::{Client, Group, Line, shared_struct};
+use crate::shm::{CacheLine, Client, WaitGroup, shared_struct};
 use crate::tree::redo::record::{RedoKind, STAMP_ALIGNMENT, is_large_commit_stamp};
 
-pub const GATE: Group = Group { index: 6, name: "large commit" };
+pub const GATE: WaitGroup = WaitGroup { index: 6, name: "large commit" };
 
 // The word's low bits. Above them is the count of transitions or, when closed, the boundary.
 const OPEN: u64 = 0;
@@ -34,7 +34,7 @@ const _: () = assert!(PHASE < STAMP_ALIGNMENT, "a boundary leaves the phase's bi
 shared_struct! {
     pub struct Gate {
         /// Every access is `SeqCst`, and so is ordered against the log's reservations.
-        word: Line<AtomicU64>,
+        word: CacheLine<AtomicU64>,
         pub latch: RawLatch,
         /// How often it has opened or begun to close. Relaxed: the latch orders it.
         transitions: AtomicU64,
@@ -94,10 +94,10 @@ impl Gate {
 
     /// The latest position at which every commit is whole. It never moves back.
     #[inline]
-    pub fn visible_end(&self, wal: &Wal) -> Lsn {
+    pub fn visible_end(&self, log: &SharedLog) -> Lsn {
         loop {
             let seen = self.word.load(SeqCst);
-            let end = wal.end();
+            let end = log.end();
             kill_point!("gate.end_read");
             match seen & PHASE {
                 // An end read during a large commit lies inside it, and redo cannot begin there.

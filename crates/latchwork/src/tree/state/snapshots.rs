@@ -17,13 +17,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::gate::Gate;
 use crate::Result;
 use crate::latch::{Mode, RawLatch};
-use crate::log::{Lsn, Wal};
+use crate::log::{Lsn, SharedLog};
 use crate::os::kill_point;
 use crate::os::sync::{AtomicU32, AtomicU64, fence};
-use crate::shm::{Client, Group, Line, Mark, Region, shared_struct};
+use crate::shm::{CacheLine, Client, ReaderSlot, Region, WaitGroup, shared_struct};
 use crate::tree::redo::record::STAMP_ALIGNMENT;
 
-pub const SNAPSHOTS: Group = Group { index: 7, name: "snapshot list" };
+pub const SNAPSHOTS: WaitGroup = WaitGroup { index: 7, name: "snapshot list" };
 
 /// With more positions than this, the floor comes down instead.
 const MOST_LISTED: usize = 8192;
@@ -44,7 +44,7 @@ const COUNTING: u32 = 2;
 shared_struct! {
     pub struct SnapshotList {
         /// Every access is `SeqCst`, and so is ordered against the reader slots and the reservations.
-        in_use: Line<AtomicU32>,
+        in_use: CacheLine<AtomicU32>,
         /// Held to refresh the list.
         latch: RawLatch,
         /// A sequence lock over the fields below: odd while they are being written, or if their
@@ -85,7 +85,7 @@ impl Horizon<'_> {
 
 /// A snapshot, which lasts until its reader slot is released.
 pub struct OpenSnapshot {
-    pub reader_slot: Mark,
+    pub reader_slot: ReaderSlot,
     pub position: Lsn,
 }
 
@@ -100,21 +100,21 @@ pub struct OldestSnapshot {
 pub struct Snapshots<'a> {
     pub list: &'a SnapshotList,
     pub gate: &'a Gate,
-    pub wal: &'a Wal,
+    pub log: &'a SharedLog,
 }
 
 impl Snapshots<'_> {
     pub fn open(self, region: &Region) -> Result<OpenSnapshot> {
         let reader_slot = region.claim_mark()?;
         let (published, in_use) = (region.mark(&reader_slot), &self.list.in_use);
-        let earliest = self.gate.visible_end(self.wal);
+        let earliest = self.gate.visible_end(self.log);
         // Pairs with the loads in `Region::marks`: a refresh sees this, or we see its floor.
         published.store(earliest.0 | FROM_HERE_ON, SeqCst);
         kill_point!("snapshot.opening");
         if in_use.load(SeqCst) != SOME {
             in_use.store(SOME, SeqCst);
         }
-        let position = self.gate.visible_end(self.wal);
+        let position = self.gate.visible_end(self.log);
         debug_assert!(position >= earliest, "a snapshot is before what it published");
         debug_assert!(!self.none_exists(), "a refresh missed a snapshot");
         // Pairs with the loads in `Region::marks`. Either value is right for a refresh to see.
@@ -151,7 +151,7 @@ impl Snapshots<'_> {
     /// slots. True if it did.
     pub fn refresh_horizon_if_due(self, client: Client<'_>) -> Result<bool> {
         // Relaxed: it only decides when to refresh.
-        let logged = self.wal.end() - Lsn(self.list.refreshed_at.load(Relaxed));
+        let logged = self.log.end() - Lsn(self.list.refreshed_at.load(Relaxed));
         let is_due = logged > LOG_BYTES_PER_SLOT * client.region.marks_used() as u64;
         if is_due {
             self.refresh_horizon(client)?;
@@ -162,7 +162,7 @@ impl Snapshots<'_> {
     pub fn refresh_horizon(self, client: Client<'_>) -> Result<()> {
         let in_use = &self.list.in_use;
         let _held = self.list.latch.acquire(client, Mode::Exclusive, SNAPSHOTS)?;
-        let mut floor = self.gate.visible_end(self.wal);
+        let mut floor = self.gate.visible_end(self.log);
         // Pairs with the load in `open`: a snapshot that our pass misses finds this value, and turns
         // it back to `SOME`.
         let is_counting =
@@ -189,7 +189,7 @@ impl Snapshots<'_> {
     /// Writes the list. Its latch is held.
     fn publish(self, floor: Lsn, positions: &[Lsn]) {
         assert!(positions.len() <= MOST_LISTED && positions.is_sorted(), "the list cannot be searched");
-        assert!(floor <= self.wal.end(), "the floor is above a snapshot that is yet to come");
+        assert!(floor <= self.log.end(), "the floor is above a snapshot that is yet to come");
         let list = self.list;
         let sequence = list.sequence.load(Relaxed) | 1;
         list.sequence.store(sequence, Relaxed);
@@ -201,7 +201,7 @@ impl Snapshots<'_> {
         for (listed, position) in list.positions.iter().zip(positions) {
             listed.store(position.0, Relaxed);
         }
-        list.refreshed_at.store(self.wal.end().0, Relaxed);
+        list.refreshed_at.store(self.log.end().0, Relaxed);
         // Pairs with the acquire in `with_horizon`.
         list.sequence.store(sequence + 1, Release);
     }

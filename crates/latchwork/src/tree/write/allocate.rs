@@ -33,7 +33,7 @@ pub fn find_free(context: &WriteContext<'_>, count: u32) -> Result<Option<FreeEx
         let Some(first) = first_fit.search(map, number * PAGES_PER_MAP as u32) else { continue };
         let extent = Extent { first: PageNo(first), count };
         context.hints.skip_to(start, extent);
-        let claimed_in = pages.era();
+        let claimed_in = pages.punch_sequence();
         pages.claim(extent.ids())?;
         kill_point!("tree.claimed");
         return Ok(Some(FreeExtent { extent, claimed_in }));

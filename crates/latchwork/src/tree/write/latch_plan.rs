@@ -9,7 +9,7 @@
 use smallvec::SmallVec;
 
 use crate::Result;
-use crate::pool::{Frame, Glance, Heat, PageId, Pages};
+use crate::pool::{Frame, Heat, OptimisticRead, PageId, PoolClient};
 use crate::shm::HOLDS;
 use crate::tree::page::address::{Extent, MapBits};
 
@@ -60,21 +60,21 @@ impl<'a> LatchPlan<'a> {
 
     /// Adds the page of an optimistic read.
     #[inline]
-    pub fn add(&mut self, read: &Glance<'a>) -> PageHandle {
+    pub fn add(&mut self, read: &OptimisticRead<'a>) -> PageHandle {
         self.push(PlannedPage { id: read.id, frame: read.frame, is_blank: false })
     }
 
     /// Adds a page that is about to be written for the first time, and finds it a frame.
-    pub fn add_blank(&mut self, pages: Pages<'a>, id: PageId, heat: Heat) -> Result<PageHandle> {
+    pub fn add_blank(&mut self, pages: PoolClient<'a>, id: PageId, heat: Heat) -> Result<PageHandle> {
         let frame = pages.latch_blank(id, heat)?.frame;
         Ok(self.push(PlannedPage { id, frame, is_blank: true }))
     }
 
     /// Adds those of the allocation maps that cover `extent` which it lacks.
-    pub fn add_maps(&mut self, pages: Pages<'a>, extent: Extent) -> Result<()> {
+    pub fn add_maps(&mut self, pages: PoolClient<'a>, extent: Extent) -> Result<()> {
         for MapBits { map, .. } in extent.in_maps() {
             if !self.pages.iter().any(|page| page.id == map) {
-                self.add(&pages.glance(map, Heat::Warm)?);
+                self.add(&pages.read_optimistic(map, Heat::Warm)?);
             }
         }
         Ok(())

@@ -79,8 +79,8 @@ fn merge(
     let (Some(left_number), Some(right_number)) = children else {
         return Err(unexpected_page(pages, parent_read.id));
     };
-    let left_read = pages.glance(left_number.id(), Heat::Warm);
-    let right_read = pages.glance(right_number.id(), Heat::Warm);
+    let left_read = pages.read_optimistic(left_number.id(), Heat::Warm);
+    let right_read = pages.read_optimistic(right_number.id(), Heat::Warm);
     // Even an error counts only if they were still its children: either may be freed.
     if !parent_read.is_valid() {
         return Ok(false);
@@ -127,7 +127,7 @@ fn needed_slack(left: Node<'_>, right: Node<'_>, level: u8) -> Option<usize> {
 /// Has a root with one child take that child's contents. True if it did.
 fn shrink_root(context: &WriteContext<'_>) -> Result<bool> {
     let pages = context.pages;
-    let root_read = pages.glance(PageNo::ROOT.id(), Heat::Warm)?;
+    let root_read = pages.read_optimistic(PageNo::ROOT.id(), Heat::Warm)?;
     let root_node = Node::new(root_read.view());
     let Some(child_level) = root_node.level().and_then(|level| level.checked_sub(1)) else {
         return Ok(false);
@@ -137,7 +137,7 @@ fn shrink_root(context: &WriteContext<'_>) -> Result<bool> {
         return Ok(false);
     }
     let child_number = child_number.ok_or_else(|| unexpected_page(pages, root_read.id))?;
-    let child_read = pages.glance(child_number.id(), Heat::Warm);
+    let child_read = pages.read_optimistic(child_number.id(), Heat::Warm);
     if !root_read.is_valid() {
         return Ok(false);
     }

@@ -22,9 +22,9 @@ use smallvec::SmallVec;
 
 use super::latch_plan::{LatchPlan, PageHandle, PlannedPage};
 use crate::latch::Mode;
-use crate::log::{Appended, Lsn, Wal};
+use crate::log::{Appended, Lsn, SharedLog};
 use crate::os::kill_point;
-use crate::pool::{Era, Glance, Latched, Page, PageId, PageView, Pages, State};
+use crate::pool::{Latched, OptimisticRead, Page, PageId, PageView, PoolClient, PunchSequence, State};
 use crate::tree::page::address::{Extent, MapBits};
 use crate::tree::page::bitmap::{self, Allocation};
 use crate::tree::page::kind::PageKind;
@@ -48,8 +48,8 @@ thread_local! {
 
 /// What one client needs to run mini-transactions.
 pub struct WriteContext<'a> {
-    pub pages: Pages<'a>,
-    pub wal: &'a Wal,
+    pub pages: PoolClient<'a>,
+    pub log: &'a SharedLog,
     pub pass: GatePass<'a>,
     pub hints: &'a AllocationHints,
     pub dead_versions: &'a DeadVersionMap,
@@ -60,7 +60,7 @@ pub struct WriteContext<'a> {
 pub struct FreeExtent {
     pub extent: Extent,
     /// The pool's era from before the space was claimed.
-    pub claimed_in: Era,
+    pub claimed_in: PunchSequence,
 }
 
 struct HeldPage<'a> {
@@ -174,7 +174,7 @@ impl<'a> MiniTransaction<'a> {
 
     /// Whether a page is as it was at an optimistic read.
     #[inline(always)]
-    pub fn is_unchanged_since(&self, page: PageHandle, read: &Glance<'_>) -> bool {
+    pub fn is_unchanged_since(&self, page: PageHandle, read: &OptimisticRead<'_>) -> bool {
         let latched = &self.held[page.index()].latched;
         latched.frame.is(read.frame) && latched.version() == read.version
     }
@@ -208,7 +208,7 @@ impl<'a> MiniTransaction<'a> {
         }
         // We hold the maps, so nobody returns the space to the filesystem from here on.
         let pages = self.context.pages;
-        let has_space = claimed_in.lasts_until(pages.era()) || pages.claim(extent.ids()).is_ok();
+        let has_space = claimed_in.lasts_until(pages.punch_sequence()) || pages.claim(extent.ids()).is_ok();
         if has_space {
             self.allocation_changes.push(AllocationChange { extent, to: Allocation::InUse });
         }
@@ -253,17 +253,17 @@ impl<'a> MiniTransaction<'a> {
         announce: impl FnOnce(),
     ) -> Result<Option<Lsn>> {
         let context = self.context;
-        let (wal, client) = (context.wal, context.pages.client);
+        let (log, client) = (context.log, context.pages.client);
         if !self.allocation_changes.is_empty() {
             self.log_allocation_changes();
         }
         if self.changed.is_empty() {
             // It changes nothing, but stands after all that it has read.
-            let end = wal.end();
+            let end = log.end();
             let holds = context.pass.is_valid() && condition();
             self.held.clear();
             // Or else it would be told of an earlier group's failure, however well the disk is now.
-            wal.settle_doubt(client)?;
+            log.settle_doubt(client)?;
             return Ok(holds.then_some(end));
         }
         if self.held.iter().any(|held| held.is_blank) {
@@ -278,7 +278,7 @@ impl<'a> MiniTransaction<'a> {
             }
             holds
         };
-        match wal.try_append(client, self.record.bytes(), accept) {
+        match log.try_append(client, self.record.bytes(), accept) {
             Ok(Appended::At(record)) => {
                 self.apply(record.end)?;
                 Ok(Some(record.end))
@@ -287,7 +287,7 @@ impl<'a> MiniTransaction<'a> {
                 self.for_each_changed(Latched::cancel_change);
                 self.held.clear();
                 if let Appended::NoRoom = not_appended? {
-                    wal.make_room(client, self.record.bytes().len())?;
+                    log.make_room(client, self.record.bytes().len())?;
                 }
                 Ok(None)
             }
@@ -338,7 +338,7 @@ impl<'a> MiniTransaction<'a> {
             debug_assert!(*is_blank || latched.lsn() < end, "a page's position moves back");
             let Some(applied) = section.apply(latched.page_mut()) else {
                 // The pages stay torn, and are never read or written as they are.
-                return Err(context.pages.cache.file().damaged(*id, "is malformed"));
+                return Err(context.pages.pool.file().damaged(*id, "is malformed"));
             };
             if applied.needs_vacuum {
                 context.dead_versions.insert(*id);

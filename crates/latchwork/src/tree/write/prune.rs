@@ -16,7 +16,7 @@ use super::mtr::{MiniTransaction, WriteContext};
 use crate::Result;
 use crate::log::Lsn;
 use crate::os::kill_point;
-use crate::pool::Glance;
+use crate::pool::OptimisticRead;
 use crate::shm::Client;
 use crate::tree::page::address::Extent;
 use crate::tree::page::cell::{Cell, NEWEST};
@@ -33,13 +33,17 @@ const POOR_YIELD: usize = 8;
 type Indexes = ArrayVec<u16, MAX_CELLS>;
 
 /// Removes what no snapshot sees from a page, if it is a leaf. False if there was nothing to remove.
-pub fn prune<'a>(context: &'a WriteContext<'a>, snapshots: Snapshots<'_>, page: &Glance<'a>) -> Result<bool> {
+pub fn prune<'a>(
+    context: &'a WriteContext<'a>,
+    snapshots: Snapshots<'_>,
+    page: &OptimisticRead<'a>,
+) -> Result<bool> {
     remove_versions(context, page, |leaf| dead_versions(leaf, snapshots, context.pages.client))
 }
 
 /// Removes the versions of an unfinished large commit from a page, if it is a leaf. False if there
 /// was nothing to remove.
-pub fn undo<'a>(context: &'a WriteContext<'a>, stamp: Lsn, page: &Glance<'a>) -> Result<bool> {
+pub fn undo<'a>(context: &'a WriteContext<'a>, stamp: Lsn, page: &OptimisticRead<'a>) -> Result<bool> {
     remove_versions(context, page, |leaf| {
         let stamped = (0..leaf.count()).filter(|&index| leaf.cell(index).stamp == stamp);
         Ok(stamped.map(|index| index as u16).collect())
@@ -49,7 +53,7 @@ pub fn undo<'a>(context: &'a WriteContext<'a>, stamp: Lsn, page: &Glance<'a>) ->
 /// Removes some or all of the cells that `choose` names. True means that another call may find more.
 fn remove_versions<'a>(
     context: &'a WriteContext<'a>,
-    read: &Glance<'a>,
+    read: &OptimisticRead<'a>,
     choose: impl Fn(StableNode<'_>) -> Result<Indexes>,
 ) -> Result<bool> {
     let mut plan = LatchPlan::default();
@@ -115,7 +119,7 @@ fn free_overflow_values(
 }
 
 fn dead_versions(leaf: StableNode<'_>, snapshots: Snapshots<'_>, client: Client<'_>) -> Result<Indexes> {
-    let look = || snapshots.with_horizon(client, |horizon| judge(leaf, horizon, snapshots.wal.durable()));
+    let look = || snapshots.with_horizon(client, |horizon| judge(leaf, horizon, snapshots.log.durable()));
     let verdict = look()?;
     let is_poor = verdict.dead.len() <= leaf.count() / POOR_YIELD;
     if is_poor && verdict.any_pinned && snapshots.refresh_horizon_if_due(client)? {

@@ -8,12 +8,12 @@ use crate::os::blocking;
 use crate::{Error, Result};
 
 #[derive(Clone, Default)]
-pub struct Patience {
+pub struct WaitLimits {
     pub timeout: Option<Duration>,
     pub interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
 
-impl Patience {
+impl WaitLimits {
     pub fn within(timeout: Duration) -> Self {
         Self { timeout: Some(timeout), interrupt: None }
     }

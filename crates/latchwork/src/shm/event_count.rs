@@ -1,4 +1,4 @@
-//! A bell: any number of clients sleep on one word, and one call wakes them.
+//! A event count: any number of clients sleep on one word, and one call wakes them.
 //!
 //! A sleeper listens, checks its condition, then sleeps. A ringer changes the condition, then
 //! rings. Listeners leave nothing behind that their death could spoil.
@@ -9,26 +9,26 @@ use super::{SlotId, Wait, shared_struct};
 use crate::Result;
 use crate::os::sync::{AtomicU32, fence, futex_wake};
 
-const LISTENED_TO: u32 = 1;
+const HAS_WAITERS: u32 = 1;
 const RING: u32 = 2;
 
 shared_struct! {
-    pub struct Bell {
-        /// The count of rings that anyone listened to, above the `LISTENED_TO` bit.
+    pub struct EventCount {
+        /// The count of rings that anyone listened to, above the `HAS_WAITERS` bit.
         word: AtomicU32,
     }
 }
 
-impl Bell {
+impl EventCount {
     /// Returns the token to sleep with.
-    pub fn listen(&self) -> u32 {
-        let token = self.word.fetch_or(LISTENED_TO, SeqCst) | LISTENED_TO;
+    pub fn prepare_wait(&self) -> u32 {
+        let token = self.word.fetch_or(HAS_WAITERS, SeqCst) | HAS_WAITERS;
         // Pairs with the fence in `advance`: either it sees our bit, or we see its change.
         fence(SeqCst);
         token
     }
 
-    pub fn has_rung_since(&self, token: u32) -> bool {
+    pub fn has_advanced_since(&self, token: u32) -> bool {
         // Pairs with the update in `advance`.
         self.word.load(SeqCst) != token
     }
@@ -37,16 +37,16 @@ impl Bell {
         wait.sleep(&self.word, token, holder)
     }
 
-    pub fn ring_all(&self) {
-        if self.strike() {
+    pub fn notify_all(&self) {
+        if self.notify_quietly() {
             self.wake_all();
         }
     }
 
     /// Rings without the system call. If it returns true, `wake_all` must follow.
     #[inline]
-    pub fn strike(&self) -> bool {
-        self.advance(!LISTENED_TO)
+    pub fn notify_quietly(&self) -> bool {
+        self.advance(!HAS_WAITERS)
     }
 
     pub fn wake_all(&self) {
@@ -54,7 +54,7 @@ impl Bell {
     }
 
     /// Wakes one sleeper, and turns back those about to sleep.
-    pub fn ring_one(&self) {
+    pub fn notify_one(&self) {
         if self.advance(u32::MAX) {
             futex_wake(&self.word, 1);
         }
@@ -62,9 +62,9 @@ impl Bell {
 
     #[inline]
     fn advance(&self, keep: u32) -> bool {
-        // Pairs with the fence in `listen`.
+        // Pairs with the fence in `prepare_wait`.
         fence(SeqCst);
-        let ring = |word: u32| (word & LISTENED_TO != 0).then_some(word.wrapping_add(RING) & keep);
+        let ring = |word: u32| (word & HAS_WAITERS != 0).then_some(word.wrapping_add(RING) & keep);
         self.word.fetch_update(SeqCst, Relaxed, ring).is_ok()
     }
 }
