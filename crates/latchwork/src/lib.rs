@@ -29,6 +29,7 @@
 mod disk;
 mod error;
 pub mod latch;
+mod latch_order;
 pub mod log;
 #[cfg(all(test, models))]
 mod models;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::disk::Files;
-pub use crate::disk::format::{checksum, checksum_at};
+pub use crate::disk::format::{Features, checksum, checksum_at};
 pub use crate::disk::{Disk, RawFile};
 pub use crate::os::kill::{Fate, arm};
 use crate::{Db, Options, Result, log, pool};
@@ -18,6 +18,8 @@ pub trait TestOptions: Sized {
     fn without_threads(self) -> Self;
     /// Commits without checking what was read, to show that the checker notices.
     fn without_validation(self) -> Self;
+    /// Knows `features` too, as a later release would.
+    fn knowing(self, features: Features) -> Self;
     /// Keeps the files on `disk`, with a region that no other handle shares.
     fn disk(self, disk: Arc<dyn Disk>) -> Self;
 }
@@ -43,6 +45,11 @@ impl TestOptions for Options {
         self
     }
 
+    fn knowing(mut self, features: Features) -> Self {
+        self.tuning.known_features = self.tuning.known_features.with(features);
+        self
+    }
+
     fn disk(mut self, disk: Arc<dyn Disk>) -> Self {
         self.tuning.disk = Some(disk);
         self
@@ -64,4 +71,9 @@ pub fn pool_on(mut options: pool::Options, disk: Arc<dyn Disk>) -> pool::Options
 /// Takes a checkpoint now, and nothing else.
 pub fn checkpoint(db: &Db) -> Result<()> {
     db.engine()?.upkeep.checkpoint_now()
+}
+
+/// Does what a later release must before it uses `features`.
+pub fn enable_features(db: &Db, features: Features) -> Result<()> {
+    db.engine()?.access()?.pages().enable_features(features)
 }

@@ -7,6 +7,9 @@
 //! 24  fields    488 bytes  the kind's own, padded with zeros
 //! ```
 //!
+//! A header that has [`Features`] has a version one higher while any of them is in use, so that a
+//! release which knows nothing of features refuses the file.
+//!
 //! It is one sector, so rewriting it in place is atomic. All numbers are little-endian.
 
 use std::path::Path;
@@ -39,15 +42,70 @@ pub fn checksum_at(contents: u32, place: [u64; 3]) -> u32 {
     contents ^ (place.into_iter().fold(1, mix) >> 32) as u32
 }
 
+/// What a program must know to use a file, one bit for each feature. A bit is never used for another.
+#[derive(Clone, Copy, PartialEq, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Features {
+    /// Without these, a program would misread the file.
+    pub to_read: u64,
+    /// Without these, it can read the file, but would spoil it by writing.
+    pub to_write: u64,
+}
+
+impl Features {
+    /// No feature.
+    pub const NONE: Self = Self { to_read: 0, to_write: 0 };
+
+    /// The features of either.
+    pub fn with(self, other: Self) -> Self {
+        Self { to_read: self.to_read | other.to_read, to_write: self.to_write | other.to_write }
+    }
+
+    /// Those that are not among `other`.
+    pub fn without(self, other: Self) -> Self {
+        Self { to_read: self.to_read & !other.to_read, to_write: self.to_write & !other.to_write }
+    }
+
+    /// Refuses the file at `path`, which uses these, unless a program that knows `known` may read it.
+    pub fn expect_readable(self, known: Self, path: &Path) -> Result<()> {
+        refuse_unknown(self.without(known).to_read, "read it; upgrade latchwork", path)
+    }
+
+    /// Likewise, unless it may write it.
+    pub fn expect_writable(self, known: Self, path: &Path) -> Result<()> {
+        self.expect_readable(known, path)?;
+        refuse_unknown(self.without(known).to_write, "write it; upgrade latchwork, or only read it", path)
+    }
+}
+
+fn refuse_unknown(bits: u64, need: &str, path: &Path) -> Result<()> {
+    if bits == 0 {
+        return Ok(());
+    }
+    let library = env!("CARGO_PKG_VERSION");
+    Err(Error::refused(
+        path,
+        format!("uses features ({bits:#x}) that latchwork {library} would need to know to {need}"),
+    ))
+}
+
 /// The fields of one kind of file's first sector.
 pub trait Header: Sized + FromBytes + IntoBytes + Immutable {
     const MAGIC: &'static [u8; 16];
     const VERSION: u32;
 
+    fn features(&self) -> Features {
+        Features::NONE
+    }
+
+    fn version(&self) -> u32 {
+        Self::VERSION + u32::from(self.features() != Features::NONE)
+    }
+
     fn encode(&self) -> [u8; SECTOR] {
         let mut sector = [0; SECTOR];
         sector[..16].copy_from_slice(Self::MAGIC);
-        sector[16..20].copy_from_slice(&Self::VERSION.to_le_bytes());
+        sector[16..20].copy_from_slice(&self.version().to_le_bytes());
         sector[FIELDS..][..size_of::<Self>()].copy_from_slice(self.as_bytes());
         let sum = checksum(&sector);
         sector[20..FIELDS].copy_from_slice(&sum.to_le_bytes());
@@ -66,14 +124,15 @@ pub trait Header: Sized + FromBytes + IntoBytes + Immutable {
         if checksum(&sector) != stored {
             return Err(Error::damaged(path, 0, "the header fails its checksum"));
         }
-        if version != Self::VERSION {
-            let (library, known) = (env!("CARGO_PKG_VERSION"), Self::VERSION);
+        let header: Self = read(&sector, FIELDS);
+        if version != header.version() {
+            let (library, known) = (env!("CARGO_PKG_VERSION"), header.version());
             let reason = format!(
                 "has format version {version}, but latchwork {library} reads version {known}; upgrade latchwork"
             );
             return Err(Error::refused(path, reason));
         }
-        Ok(read(&sector, FIELDS))
+        Ok(header)
     }
 
     fn load(file: &File) -> Result<Self> {

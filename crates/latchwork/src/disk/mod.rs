@@ -100,6 +100,10 @@ impl Files {
         Self::real_in(&Arc::<OpenDirectory>::default())
     }
 
+    pub fn real_read_only() -> Self {
+        Self(Arc::new(RealDisk::read_only(Arc::default())))
+    }
+
     /// The real disk, on which the files of `directory` are reached through it.
     pub fn real_in(directory: &Arc<OpenDirectory>) -> Self {
         Self(Arc::new(RealDisk::writable(Arc::clone(directory))))

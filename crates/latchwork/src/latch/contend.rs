@@ -11,12 +11,12 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use super::Guard;
 use super::list::{Lists, Waiting, Want};
 use super::raw::{self, Entry, Mode, QUEUED, RESERVED, RawLatch, WAKING, admits, is_free};
+use super::{Guard, order};
 use crate::os::kill_point;
 use crate::os::sync::{self, MILLISECOND, PATIENT_ROUND};
-use crate::shm::{Client, Slot, SlotId, Wait, WaitGroup};
+use crate::shm::{Client, Slot, SlotId, Wait};
 use crate::{Error, Result};
 
 impl Entry<'_> {
@@ -137,28 +137,18 @@ impl Entry<'_> {
 }
 
 impl RawLatch {
-    /// [`acquire_with`](Self::acquire_with), with a pause before the first try.
-    pub(super) fn acquire_patiently<'r>(
-        &'r self,
-        client: Client<'r>,
-        mode: Mode,
-        wait: Wait<'r>,
-    ) -> Result<Guard<'r>> {
-        let hold = self.hold(client)?;
-        let found = hold.contend(mode, wait)?;
-        Ok(Guard::new(hold, mode, found))
-    }
-
-    /// Takes the latch, unless at some tick of the wait it is no longer `wanted`.
+    /// Takes the latch, unless at some tick of the wait it is no longer `wanted`. It pauses before
+    /// its first try, so it suits a client that has just lost a race for the latch.
     pub fn acquire_while<'r>(
         &'r self,
-        client: Client<'r>,
+        wait: Wait<'r>,
         mode: Mode,
-        group: WaitGroup,
         wanted: &dyn Fn() -> bool,
     ) -> Result<Option<Guard<'r>>> {
-        let hold = self.hold(client)?;
-        let found = hold.contend_while(mode, Wait::new(client, group), wanted)?;
+        order::assert_may_wait(wait.client(), wait.group());
+        order::note_rank(self, wait.group());
+        let hold = self.hold(wait.client())?;
+        let found = hold.contend_while(mode, wait, wanted)?;
         Ok(found.map(|found| Guard::new(hold, mode, found)))
     }
 

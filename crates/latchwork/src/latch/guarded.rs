@@ -10,10 +10,11 @@ use std::time::Duration;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::array::{Attachment, Source};
-use super::{Guard, Mode, RawLatch, Ticket};
+use super::file::{Attachment, LatchFile};
+use super::held::{Guard, Ticket};
+use super::raw::{Mode, RawLatch};
 use crate::os::sync::AtomicU64;
-use crate::shm::{Client, Region, Wait, WaitGroup};
+use crate::shm::{Client, Rank, Region, Wait, WaitGroup};
 use crate::{Error, Result};
 
 /// Data that means the same in every process: no pointers, no padding, and valid for any bytes.
@@ -36,15 +37,15 @@ pub(super) struct Cell<T> {
 /// Neither readers nor writers starve. Asking for a latch that the thread already holds, in either
 /// mode, gives [`Error::AlreadyHeld`]. A thread may hold 128 latches of one file at once.
 pub struct Latch<T> {
-    source: Arc<Source>,
+    file: Arc<LatchFile>,
     index: u32,
     group: u8,
     data: PhantomData<T>,
 }
 
 impl<T: Plain> Latch<T> {
-    pub(super) fn new(source: &Arc<Source>, index: usize, group: u8) -> Self {
-        Self { source: Arc::clone(source), index: index as u32, group, data: PhantomData }
+    pub(super) fn new(file: &Arc<LatchFile>, index: usize, group: u8) -> Self {
+        Self { file: Arc::clone(file), index: index as u32, group, data: PhantomData }
     }
 
     #[inline(always)]
@@ -57,9 +58,9 @@ impl<T: Plain> Latch<T> {
 
     #[inline]
     fn enter(&self) -> Result<(&Cell<T>, Client<'_>)> {
-        let attachment = self.source.attachment()?;
+        let attachment = self.file.attachment()?;
         let cell = self.cell(attachment);
-        let client = attachment.region.client()?;
+        let client = Client::current(&attachment.region)?;
         if cell.latch.is_held_by(client) {
             return Err(already_held(client.region));
         }
@@ -68,31 +69,37 @@ impl<T: Plain> Latch<T> {
 
     #[inline(always)]
     fn wait<'r>(&self, client: Client<'r>, timeout: Option<Duration>) -> Wait<'r> {
-        Wait::new(client, WaitGroup { index: self.group, name: "the latch" }).within(timeout)
+        Wait::new(client, self.wait_group()).within(timeout)
+    }
+
+    #[inline(always)]
+    fn wait_group(&self) -> WaitGroup {
+        WaitGroup { index: self.group, name: "the latch", rank: Rank::NONE }
     }
 
     #[inline(always)]
     fn acquire(&self, mode: Mode, timeout: Option<Duration>) -> Result<Held<'_, T>> {
-        if let Some(attachment) = self.source.attached()
-            && let Some(client) = attachment.region.recent_client()
-            && let cell = self.cell(attachment)
-            && let Some(ticket) = cell.latch.take_at_once(client, mode)
+        let mut has_lost = false;
+        if let Some(attachment) = self.file.attached()
+            && let Some(client) = Client::recent(&attachment.region)
         {
-            return Ok(Held { cell, ticket });
+            let cell = self.cell(attachment);
+            if let Some(ticket) = cell.latch.take_at_once(client, mode) {
+                return Ok(Held { cell, ticket });
+            }
+            has_lost = !client.slot.has_holds();
         }
-        self.acquire_slowly(mode, timeout).map(|Held { cell, ticket }| Held { cell, ticket })
+        self.acquire_slowly(mode, timeout, has_lost)
     }
 
     #[inline(never)]
-    fn acquire_slowly(&self, mode: Mode, timeout: Option<Duration>) -> Result<Held<'_, T>> {
-        let recent = self.source.attached().and_then(|attachment| attachment.region.recent_client());
-        let has_lost = recent.is_some_and(|client| !client.slot.has_holds());
+    fn acquire_slowly(&self, mode: Mode, timeout: Option<Duration>, has_lost: bool) -> Result<Held<'_, T>> {
         let (cell, client) = self.enter()?;
         let wait = || self.wait(client, timeout);
         // After a lost race, a second try at once would only pull the latch's line from its holder.
         let guard = match has_lost {
             false => cell.latch.acquire_with(client, mode, wait)?,
-            true => cell.latch.acquire_patiently(client, mode, wait())?,
+            true => cell.latch.acquire_while(wait(), mode, &|| true)?.expect("it is always wanted"),
         };
         Ok(Held::new(cell, guard))
     }
@@ -100,11 +107,11 @@ impl<T: Plain> Latch<T> {
     #[inline]
     fn try_acquire(&self, mode: Mode) -> Result<Option<Held<'_, T>>> {
         let (cell, client) = self.enter()?;
-        let mut guard = cell.latch.try_acquire(client, mode)?;
+        let mut guard = cell.latch.try_acquire(client, mode, self.wait_group())?;
         if guard.is_none() {
             // A caller that only ever tries must still get past a dead holder.
-            client.region.check_liveness(cell.latch.obstacle(client, mode));
-            guard = cell.latch.try_acquire(client, mode)?;
+            client.region.reaper().check_liveness(cell.latch.obstacle(client, mode));
+            guard = cell.latch.try_acquire(client, mode, self.wait_group())?;
         }
         Ok(guard.map(|guard| Held::new(cell, guard)))
     }
@@ -190,7 +197,7 @@ impl<'a, T> Held<'a, T> {
     /// In a forked child, the latch is still the parent's.
     #[inline(always)]
     fn is_inherited(&self) -> bool {
-        self.ticket.region.is_inherited()
+        self.ticket.region().is_inherited()
     }
 
     #[inline(always)]
@@ -226,7 +233,8 @@ impl<T> Drop for ReadGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         if !self.held.is_inherited() {
-            self.held.cell.latch.release(self.held.ticket, Mode::Shared);
+            // SAFETY: this kind of guard takes its latch in this mode, and ends here.
+            unsafe { self.held.cell.latch.release(&self.held.ticket, Mode::Shared) };
         }
     }
 }
@@ -243,13 +251,13 @@ impl<'a, T> WriteGuard<'a, T> {
     #[inline(always)]
     fn new(held: Held<'a, T>) -> Self {
         if held.ticket.is_poisoned {
-            held.cell.latch.lend(held.ticket).forget_dead_writer(&held.cell.progress);
+            held.cell.latch.forget_dead_writer(&held.ticket, &held.cell.progress);
         }
         Self { held, was_panicking: std::thread::panicking() }
     }
 
     /// Whether the writer before this one died or panicked, and so may have left the data half
-    /// changed. Only this writer is told: it should check or mend the data.
+    /// changed. Only this writer is told: it should check or repair the data.
     pub fn is_poisoned(this: &Self) -> bool {
         this.held.ticket.is_poisoned
     }
@@ -257,7 +265,7 @@ impl<'a, T> WriteGuard<'a, T> {
     /// Sets the progress value, and wakes those in [`Latch::wait_for_progress`]. Zero means none.
     pub fn publish(this: &Self, progress: u64) {
         if !this.held.is_inherited() {
-            this.held.cell.latch.lend(this.held.ticket).publish(&this.held.cell.progress, progress);
+            this.held.cell.latch.publish(&this.held.ticket, &this.held.cell.progress, progress);
         }
     }
 }
@@ -288,7 +296,8 @@ impl<T> Drop for WriteGuard<'_, T> {
             if std::thread::panicking() && !self.was_panicking {
                 self.held.cell.latch.set_poisoned(true);
             }
-            self.held.cell.latch.release(self.held.ticket, Mode::Exclusive);
+            // SAFETY: this kind of guard takes its latch in this mode, and ends here.
+            unsafe { self.held.cell.latch.release(&self.held.ticket, Mode::Exclusive) };
         }
     }
 }

@@ -6,15 +6,14 @@
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Release;
 
-use super::raw::{COUNTING, EXCLUSIVE, Entry, Hold, INVOLVED, Mode, POISONED, ROLE, RawLatch, needs_waking};
-use crate::shm::{Client, HOLDS, Region, Slot, SlotId};
+use super::raw::{COUNTING, EXCLUSIVE, Entry, Hold, INVOLVED, Mode, POISONED, RawLatch, needs_waking};
+use crate::shm::{Client, Region, Slot, SlotId};
 
-/// What it takes to release a latch. Its owner must see to that, once.
-#[derive(Clone, Copy)]
+/// The proof that a latch is held, and what it takes to release it. Its owner must see to that.
 pub struct Ticket<'r> {
-    pub region: &'r Region,
+    region: &'r Region,
     slot: &'r Slot,
     /// What taking the latch added to the state word.
     share: u32,
@@ -35,10 +34,18 @@ impl<'r> Ticket<'r> {
     }
 
     #[inline(always)]
-    fn set_role(self, role: u32) {
-        let hold = &self.slot.holds[usize::from(self.index) % HOLDS];
-        // Pairs with the acquire in `recount`. Only this thread writes the entry.
-        hold.store(hold.load(Relaxed) & !ROLE | role, Release);
+    pub fn region(&self) -> &'r Region {
+        self.region
+    }
+
+    #[inline]
+    pub fn client(&self) -> Client<'r> {
+        Client::in_slot(self.region, self.id)
+    }
+
+    #[inline(always)]
+    pub fn mode(&self) -> Mode {
+        if self.share & EXCLUSIVE == 0 { Mode::Shared } else { Mode::Exclusive }
     }
 }
 
@@ -49,7 +56,7 @@ impl RawLatch {
         if !client.slot.take_only_hold() {
             return None;
         }
-        let entry = Entry { latch: self, client, index: 0, name: self.name(client) };
+        let entry = Entry { latch: self, client, index: 0, name: self.name(client.region) };
         entry.set_role(INVOLVED);
         let Some(found) = entry.attempt(mode, false) else {
             client.slot.drop_hold(0);
@@ -58,11 +65,15 @@ impl RawLatch {
         Some(Ticket::new(entry, mode, found))
     }
 
-    /// `mode` is the one in which the latch was taken.
+    /// Releases the latch. `mode` is given so that the compiler knows it.
+    ///
+    /// # Safety
+    /// `ticket` is of this latch in this mode, and neither it nor what the latch guards is used again.
     #[inline(always)]
-    pub fn release(&self, ticket: Ticket<'_>, mode: Mode) {
+    pub unsafe fn release(&self, ticket: &Ticket<'_>, mode: Mode) {
+        debug_assert!(ticket.mode() == mode, "a latch is released in another mode than it was taken");
         if mode == Mode::Shared {
-            ticket.set_role(COUNTING);
+            ticket.slot.set_hold(ticket.index.into(), self.name(ticket.region) | COUNTING);
         }
         // Pairs with the acquire in `attempt`.
         let state = self.state.fetch_sub(ticket.share, Release).wrapping_sub(ticket.share);
@@ -75,15 +86,9 @@ impl RawLatch {
     #[cold]
     #[inline(never)]
     fn wake_after(&self, region: &Region, id: SlotId, index: u8) {
-        let client = region.client_of(id);
-        Entry { latch: self, client, index: index.into(), name: self.name(client) }.set_role(INVOLVED);
+        let client = Client::in_slot(region, id);
+        Entry { latch: self, client, index: index.into(), name: self.name(client.region) }.set_role(INVOLVED);
         self.wake(client);
-    }
-
-    /// A guard that leaves the release to the ticket's owner.
-    #[inline(always)]
-    pub(super) fn lend<'r>(&'r self, ticket: Ticket<'r>) -> ManuallyDrop<Guard<'r>> {
-        ManuallyDrop::new(Guard { latch: self, ticket })
     }
 
     #[inline(always)]
@@ -99,7 +104,7 @@ impl RawLatch {
 
 /// A latch that is held.
 pub struct Guard<'r> {
-    pub(super) latch: &'r RawLatch,
+    latch: &'r RawLatch,
     ticket: Ticket<'r>,
 }
 
@@ -112,12 +117,24 @@ impl<'r> Guard<'r> {
 
     #[inline(always)]
     pub fn into_ticket(self) -> Ticket<'r> {
-        ManuallyDrop::new(self).ticket
+        let guard = ManuallyDrop::new(self);
+        // SAFETY: the guard is never dropped, so this is the ticket's only copy.
+        unsafe { std::ptr::read(&raw const guard.ticket) }
+    }
+
+    #[inline]
+    pub fn ticket(&self) -> &Ticket<'r> {
+        &self.ticket
+    }
+
+    #[inline]
+    pub fn is_of(&self, latch: &RawLatch) -> bool {
+        std::ptr::eq(self.latch, latch)
     }
 
     #[inline]
     pub fn client(&self) -> Client<'r> {
-        self.ticket.region.client_of(self.ticket.id)
+        self.ticket.client()
     }
 
     /// Whether a writer died or panicked holding the latch, and no writer has cleared that since.
@@ -130,6 +147,7 @@ impl<'r> Guard<'r> {
 impl Drop for Guard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.latch.release(self.ticket, if self.ticket.share == 1 { Mode::Shared } else { Mode::Exclusive });
+        // SAFETY: the ticket came with the latch, and ends here.
+        unsafe { self.latch.release(&self.ticket, self.ticket.mode()) };
     }
 }

@@ -80,7 +80,7 @@ impl RawLatch {
         loop {
             match self.try_lists(client) {
                 Ok(lists) => return lists,
-                Err(holder) => client.region.check_liveness(Some(holder)),
+                Err(holder) => client.region.reaper().check_liveness(Some(holder)),
             }
         }
     }
@@ -89,7 +89,9 @@ impl RawLatch {
     pub(super) fn lists_unless_stuck<'r>(&'r self, client: Client<'r>) -> Option<Lists<'r>> {
         const TRIES: usize = 10;
         (0..TRIES).find_map(|_| {
-            self.try_lists(client).inspect_err(|&holder| client.region.check_liveness(Some(holder))).ok()
+            self.try_lists(client)
+                .inspect_err(|&holder| client.region.reaper().check_liveness(Some(holder)))
+                .ok()
         })
     }
 
@@ -171,7 +173,7 @@ impl<'r> Lists<'r> {
         let (head, flag) = self.list(want);
         slot.wants.store(want as u16, Relaxed);
         // Both pair with the acquires in `wake_afresh`, which may be under another latch's lock.
-        slot.queued_on.store(self.latch.name(self.client), Release);
+        slot.queued_on.store(self.latch.name(self.client.region), Release);
         slot.wake.store(Slot::QUEUED, Release);
         let (next, previous) = match head.load(Relaxed) {
             0 => (id, id),
@@ -242,7 +244,7 @@ impl<'r> Lists<'r> {
     pub fn wake_afresh(&mut self) {
         // Pairs with the subtraction in `RawLatch::release`.
         self.latch.state.fetch_and(!(WAKING | RESERVED), AcqRel);
-        let name = self.latch.name(self.client);
+        let name = self.latch.name(self.client.region);
         for (id, slot) in self.client.region.slots() {
             // In this order, against the two stores in `join`: a slot that is queued, and then names
             // this latch, is in one of these lists, since it cannot join or leave them meanwhile.

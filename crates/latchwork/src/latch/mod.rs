@@ -23,42 +23,20 @@
 
 mod array;
 mod contend;
+mod file;
 mod guarded;
 mod held;
 mod list;
+mod order;
 mod progress;
 mod raw;
 mod reset;
-
-use std::time::Duration;
+mod stats;
 
 pub use array::{Array, Shared};
 pub use guarded::{Latch, Plain, ReadGuard, WriteGuard};
 pub(crate) use held::{Guard, Ticket};
+pub(crate) use order::assert_may_wait;
 pub(crate) use raw::{Mode, RawLatch};
-
-use crate::shm::{Region, Settings, WaitLimits};
-
-/// How much clients have slept on one group of latches, summed over all processes.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct GroupStats {
-    /// The group's name.
-    pub name: String,
-    /// How many waits went as far as sleeping.
-    pub waits: u64,
-    /// How long they took in all.
-    pub wait_time: Duration,
-}
-
-impl GroupStats {
-    pub(crate) fn read(region: &Region, index: usize, name: &str) -> Self {
-        let (waits, wait_time) = region.waits(index);
-        Self { name: name.into(), waits, wait_time }
-    }
-}
-
-/// The settings of a region that holds latches.
-pub(crate) fn settings(wait_limits: WaitLimits, huge_pages: bool) -> Settings {
-    Settings { wait_limits, huge_pages, undertaker: reset::reset }
-}
+pub(crate) use reset::settings;
+pub use stats::GroupStats;

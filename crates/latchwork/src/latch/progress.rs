@@ -7,9 +7,9 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::Guard;
 use super::list::{Waiting, Want};
 use super::raw::{self, Entry, Mode, POISONED, RawLatch, WATCHED, is_free};
+use super::{Guard, Ticket, order};
 use crate::Result;
 use crate::os::sync::{self, AtomicU64, fence};
 use crate::shm::{Slot, Wait};
@@ -17,6 +17,8 @@ use crate::shm::{Slot, Wait};
 impl RawLatch {
     /// Takes the latch exclusively, or else waits until it has been released and returns `None`.
     pub fn acquire_or_wait<'r>(&'r self, mut wait: Wait<'r>) -> Result<Option<Guard<'r>>> {
+        order::assert_may_wait(wait.client(), wait.group());
+        order::note_rank(self, wait.group());
         let hold = self.hold(wait.client())?;
         if let Some(found) = hold.attempt(Mode::Exclusive, false) {
             return Ok(Some(Guard::new(hold, Mode::Exclusive, found)));
@@ -41,6 +43,7 @@ impl RawLatch {
         seen: u64,
         wait: &mut Wait<'_>,
     ) -> Result<Option<u64>> {
+        order::assert_may_wait(wait.client(), wait.group());
         let look = || {
             // Pairs with the releases in `RawLatch::release` and `set_poisoned`.
             let state = self.state.load(Acquire);
@@ -60,6 +63,29 @@ impl RawLatch {
                 return Ok(None);
             }
         }
+    }
+
+    /// Sets the progress value, and wakes those who wait on it.
+    pub fn publish(&self, writer: &Ticket<'_>, value: &AtomicU64, progress: u64) {
+        debug_assert!(writer.mode() == Mode::Exclusive, "only a writer sets the progress value");
+        // Pairs with the acquire in `wait_for_progress`.
+        value.store(progress, Release);
+        // Pairs with the fence in `watch`.
+        fence(SeqCst);
+        if self.state.load(Relaxed) & WATCHED != 0
+            && let Some(mut lists) = self.lists_unless_stuck(writer.client())
+        {
+            lists.wake_watchers(false);
+        }
+    }
+
+    /// Clears the poison, and the value that a dead writer may have left.
+    #[inline(always)]
+    pub fn forget_dead_writer(&self, writer: &Ticket<'_>, value: &AtomicU64) {
+        debug_assert!(writer.mode() == Mode::Exclusive, "only a writer sets the progress value");
+        // Pairs with the acquire in `wait_for_progress`.
+        value.store(0, Release);
+        self.set_poisoned(false);
     }
 }
 
@@ -82,28 +108,5 @@ impl Entry<'_> {
         let woken = !slot.is_queued() || !latch.lists(self.client).leave();
         // Relaxed: the waker stored it before the release that `is_queued` pairs with.
         slept.map(|()| woken && slot.wants.load(Relaxed) == Want::RELEASED)
-    }
-}
-
-impl Guard<'_> {
-    /// Sets the progress value, and wakes those who wait on it.
-    pub fn publish(&self, value: &AtomicU64, progress: u64) {
-        // Pairs with the acquire in `wait_for_progress`.
-        value.store(progress, Release);
-        // Pairs with the fence in `watch`.
-        fence(SeqCst);
-        if self.latch.state.load(Relaxed) & WATCHED != 0
-            && let Some(mut lists) = self.latch.lists_unless_stuck(self.client())
-        {
-            lists.wake_watchers(false);
-        }
-    }
-
-    /// Clears the poison, and the value that a dead writer may have left.
-    #[inline(always)]
-    pub fn forget_dead_writer(&self, value: &AtomicU64) {
-        // Pairs with the acquire in `wait_for_progress`.
-        value.store(0, Release);
-        self.latch.set_poisoned(false);
     }
 }

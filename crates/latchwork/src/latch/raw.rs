@@ -6,9 +6,9 @@
 //! 2. A reader's entry says `COUNTING` whenever the entry and the count may disagree.
 
 use std::ops::Deref;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use super::Guard;
+use super::{Guard, order};
 use crate::os::sync::{AtomicU16, AtomicU32};
 use crate::shm::{Client, HOLDS, Region, Slot, SlotId, Wait, WaitGroup, shared_struct};
 use crate::{Error, Result};
@@ -30,7 +30,10 @@ pub(super) const RESERVED: u32 = 1 << 29;
 /// The readers are being counted anew, after one died. Nobody may take the latch.
 pub(super) const FROZEN: u32 = 1 << 30;
 
-// An entry of a slot's `holds`: the latch's offset in the region over four, with one of these.
+/// A latch's name is its offset in the region, in units of this many bytes.
+const NAME_UNIT: usize = 4;
+
+// An entry of a slot's `holds`: the latch's name, with one of these.
 /// Waiting, or writing: the state word says which.
 pub(super) const INVOLVED: u32 = 0;
 pub(super) const COUNTING: u32 = 1;
@@ -50,8 +53,14 @@ shared_struct! {
         pub(super) watchers: AtomicU16,
         /// The low bits of the millisecond in which the latch was last reserved.
         pub(super) reserved_at: AtomicU16,
+        /// Its level in the order of latches, in debug builds; see `order.rs`.
+        pub(super) rank: std::sync::atomic::AtomicU16,
     }
 }
+
+const _: () = assert!(size_of::<RawLatch>() == 16, "files of latches would no longer open");
+const _: () =
+    assert!(align_of::<RawLatch>() / NAME_UNIT > ROLE as usize, "a name leaves the role's bits clear");
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub enum Mode {
@@ -87,6 +96,15 @@ pub(super) fn names(slot: &Slot, name: u32) -> bool {
     slot.has_holds() && slot.holds_in_use().iter().any(|hold| hold.load(Relaxed) & !ROLE == name)
 }
 
+/// The latch that an entry of a slot's `holds` names, if it names one.
+pub(super) fn latch_named_by<'r>(region: &'r Region, entry: &AtomicU32) -> Option<&'r RawLatch> {
+    // Relaxed: the entry is this thread's, or that of a dead client.
+    let (offset, mapping) = ((entry.load(Relaxed) & !ROLE) as usize * NAME_UNIT, region.mapping());
+    // SAFETY: the offset is inside the mapping, and `RawLatch::name` took it from a latch.
+    (offset != 0 && offset + size_of::<RawLatch>() <= mapping.len())
+        .then(|| unsafe { &*mapping.base().add(offset).cast() })
+}
+
 /// A latch's entry in a client's slot.
 #[derive(Clone, Copy)]
 pub(super) struct Entry<'r> {
@@ -111,8 +129,7 @@ impl<'r> Deref for Hold<'r> {
 impl Entry<'_> {
     #[inline(always)]
     pub fn set_role(&self, role: u32) {
-        // Pairs with the acquire in `recount`. The exchange that follows keeps it ahead of itself.
-        self.client.slot.holds[self.index % HOLDS].store(self.name | role, Release);
+        self.client.slot.set_hold(self.index, self.name | role);
     }
 
     /// Takes the latch if it admits us, and returns the state that we found.
@@ -121,6 +138,11 @@ impl Entry<'_> {
         let state = &self.latch.state;
         let mut seen = state.load(Relaxed);
         while admits(seen, mode, woken) {
+            debug_assert!(
+                mode == Mode::Exclusive || seen & HOLDERS < HOLDERS,
+                "the count of readers overflows"
+            );
+            debug_assert!(self.client.slot.has_holds(), "a latch is taken before its slot names it");
             let mut next = match mode {
                 Mode::Exclusive => seen | EXCLUSIVE | u32::from(self.client.id.0),
                 Mode::Shared => {
@@ -156,20 +178,26 @@ impl Drop for Hold<'_> {
 
 impl RawLatch {
     #[inline]
-    pub(super) fn name(&self, client: Client<'_>) -> u32 {
-        (client.region.offset_of(self) / 4) as u32
+    pub(super) fn name(&self, region: &Region) -> u32 {
+        (region.offset_of(self) / NAME_UNIT) as u32
     }
 
     #[inline(always)]
     pub(super) fn hold<'r>(&'r self, client: Client<'r>) -> Result<Hold<'r>> {
         let Some(index) = client.slot.take_hold() else { return Err(too_many_holds(client.region)) };
-        let hold = Hold(Entry { latch: self, client, index, name: self.name(client) });
+        let hold = Hold(Entry { latch: self, client, index, name: self.name(client.region) });
         hold.set_role(INVOLVED);
         Ok(hold)
     }
 
     #[inline(always)]
-    pub fn try_acquire<'r>(&'r self, client: Client<'r>, mode: Mode) -> Result<Option<Guard<'r>>> {
+    pub fn try_acquire<'r>(
+        &'r self,
+        client: Client<'r>,
+        mode: Mode,
+        group: WaitGroup,
+    ) -> Result<Option<Guard<'r>>> {
+        order::note_rank(self, group);
         let hold = self.hold(client)?;
         let Some(found) = hold.attempt(mode, false) else { return Ok(None) };
         Ok(Some(Guard::new(hold, mode, found)))
@@ -177,12 +205,14 @@ impl RawLatch {
 
     #[inline]
     pub fn acquire<'r>(&'r self, client: Client<'r>, mode: Mode, group: WaitGroup) -> Result<Guard<'r>> {
+        order::assert_may_wait(client, group);
+        order::note_rank(self, group);
         self.acquire_with(client, mode, || Wait::new(client, group))
     }
 
     /// Takes the latch, waiting if need be as `wait` says.
     #[inline(always)]
-    pub fn acquire_with<'r>(
+    pub(super) fn acquire_with<'r>(
         &'r self,
         client: Client<'r>,
         mode: Mode,
@@ -199,7 +229,7 @@ impl RawLatch {
     /// Whether `client` holds this latch.
     #[inline(always)]
     pub fn is_held_by(&self, client: Client<'_>) -> bool {
-        names(client.slot, self.name(client))
+        names(client.slot, self.name(client.region))
     }
 
     /// The slot that holds the latch exclusively.

@@ -11,10 +11,16 @@ use super::raw::{
 };
 use crate::os::kill_point;
 use crate::os::sync::{self, AtomicU32, MILLISECOND};
-use crate::shm::{Client, SlotId};
+use crate::shm::{Client, Region, Settings, SlotId, WaitLimits};
+
+/// The settings of a region that holds latches.
+pub fn settings(wait_limits: WaitLimits, huge_pages: bool) -> Settings {
+    Settings { wait_limits, huge_pages, reset_latches: reset }
+}
 
 /// Frees the latches of the `dead`. False if a live client is in the way, for now.
-pub fn reset(dead: &[Client<'_>]) -> bool {
+pub fn reset(region: &Region, dead: &[SlotId]) -> bool {
+    let dead = &dead.iter().map(|&slot| Client::in_slot(region, slot)).collect::<Vec<_>>();
     // First all that needs no waiting, since whoever resets another process may be waiting for it.
     for (client, latch, entry) in entries(dead) {
         // Relaxed: the byte lock orders us after the dead client, and its entry has no other writer.
@@ -38,21 +44,15 @@ fn entries<'a, 'r>(
     dead: &'a [Client<'r>],
 ) -> impl Iterator<Item = (Client<'r>, &'r RawLatch, &'r AtomicU32)> + 'a {
     dead.iter().flat_map(|&client| {
-        client.slot.holds.iter().rev().filter_map(move |entry| {
-            let offset = (entry.load(Relaxed) & !ROLE) as usize * 4;
-            let mapping = client.region.mapping();
-            (offset != 0 && offset + size_of::<RawLatch>() <= mapping.len()).then(|| {
-                // SAFETY: the offset is inside the mapping, and `RawLatch::name` took it from a latch.
-                (client, unsafe { &*mapping.base().add(offset).cast::<RawLatch>() }, entry)
-            })
-        })
+        let entries = client.slot.holds.iter().rev();
+        entries.filter_map(move |entry| Some((client, raw::latch_named_by(client.region, entry)?, entry)))
     })
 }
 
 impl RawLatch {
     fn free_from(&self, dead: Client<'_>, entry: &AtomicU32) -> bool {
         let lists = self.try_lists(dead).or_else(|holder| {
-            dead.region.reap_owner_of(holder);
+            dead.region.reaper().reap_owner_of(holder);
             self.try_lists(dead)
         });
         let Ok(mut lists) = lists else { return false };
@@ -61,7 +61,7 @@ impl RawLatch {
             && let Err(undecided) = self.recount(dead)
         {
             drop(lists);
-            dead.region.reap_owner_of(undecided);
+            dead.region.reaper().reap_owner_of(undecided);
             return false;
         }
         let poison = |state| {
@@ -76,7 +76,7 @@ impl RawLatch {
     /// Sets the count of readers from the slots, or names one that is in mid-change. The latch then
     /// stays frozen, so that the next try finds things at rest.
     fn recount(&self, dead: Client<'_>) -> Result<(), SlotId> {
-        let name = self.name(dead);
+        let name = self.name(dead.region);
         let deadline = sync::now() + 5 * MILLISECOND;
         // From here the count only falls, so an unchanged count means that no reader left.
         // This, and the exchange that thaws it, pair with the exchange in `attempt`.

@@ -14,10 +14,12 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use super::Lsn;
 use super::record::Kind;
 use super::scan::{Record, Scan};
-use super::wal::{LANE, SharedLog};
+
+use super::shared::SharedLog;
 use crate::Result;
 use crate::disk::format::read;
 use crate::latch::Mode;
+use crate::latch_order::LOG_CHAIN;
 use crate::os::kill_point;
 use crate::shm::Client;
 
@@ -34,60 +36,58 @@ pub fn first_of(record: &Record<'_>) -> Option<Lsn> {
     })
 }
 
-impl SharedLog {
-    /// Appends a long record, and returns its last fragment's positions.
-    pub(super) fn append_chain(&self, client: Client<'_>, bytes: &[u8]) -> Result<Range<Lsn>> {
-        let _held = self.state.chain_latch.acquire(client, Mode::Exclusive, LANE)?;
-        // Both pair with the acquires in `needed_from` and `control`. After a death it stays at
-        // the maximum until the next chain, which is safe.
-        self.state.chains_end.store(u64::MAX, Release);
-        let appended = self.append_fragments(client, bytes);
-        self.state.chains_end.store(self.end().0, Release);
-        appended
-    }
+/// Appends a long record, and returns its last fragment's positions.
+pub fn append(log: &SharedLog, client: Client<'_>, bytes: &[u8]) -> Result<Range<Lsn>> {
+    let _held = log.state.chain_latch.acquire(client, Mode::Exclusive, LOG_CHAIN)?;
+    // Both pair with the acquires in `needed_from` and `control`. After a death it stays at
+    // the maximum until the next chain, which is safe.
+    log.state.chains_end.store(u64::MAX, Release);
+    let appended = append_fragments(log, client, bytes);
+    log.state.chains_end.store(log.end().0, Release);
+    appended
+}
 
-    fn append_fragments(&self, client: Client<'_>, mut rest: &[u8]) -> Result<Range<Lsn>> {
-        let (mut first, mut fragment) = (IS_FIRST, Vec::new());
-        loop {
-            let part;
-            (part, rest) = rest.split_at(rest.len().min(self.max_payload().min(LONGEST_FRAGMENT) - PREFIX));
-            fragment.clear();
-            fragment.extend_from_slice(&first.to_le_bytes());
-            fragment.extend_from_slice(part);
-            if rest.is_empty() {
-                return self.append(client, Kind::LastFragment, &fragment);
-            }
-            first = first.min(self.append(client, Kind::Fragment, &fragment)?.start.0);
-            kill_point!("log.in_chain");
+fn append_fragments(log: &SharedLog, client: Client<'_>, mut rest: &[u8]) -> Result<Range<Lsn>> {
+    let (mut first, mut fragment) = (IS_FIRST, Vec::new());
+    loop {
+        let part;
+        (part, rest) = rest.split_at(rest.len().min(log.max_payload().min(LONGEST_FRAGMENT) - PREFIX));
+        fragment.clear();
+        fragment.extend_from_slice(&first.to_le_bytes());
+        fragment.extend_from_slice(part);
+        if rest.is_empty() {
+            return log.append(client, Kind::LastFragment, &fragment);
         }
+        first = first.min(log.append(client, Kind::Fragment, &fragment)?.start.0);
+        kill_point!("log.in_chain");
     }
+}
 
-    /// Reads the record whose chain begins at `first` and ends at `end`.
-    pub(super) fn read_chain(&self, first: Lsn, end: Lsn) -> Result<Vec<u8>> {
-        let (mut scan, mut bytes) = (Scan::from(first), Vec::new());
-        while let Some(record) = scan.next(self, end)? {
-            if first_of(&record) == Some(first) {
-                bytes.extend_from_slice(record.payload.get(PREFIX..).unwrap_or_default());
-            }
+/// Reads the record whose chain begins at `first` and ends at `end`.
+pub fn read_whole(log: &SharedLog, first: Lsn, end: Lsn) -> Result<Vec<u8>> {
+    let (mut scan, mut bytes) = (Scan::from(first), Vec::new());
+    while let Some(record) = scan.next(log, end)? {
+        if first_of(&record) == Some(first) {
+            bytes.extend_from_slice(record.payload.get(PREFIX..).unwrap_or_default());
         }
-        Ok(bytes)
     }
+    Ok(bytes)
+}
 
-    /// The first position that is needed to read the records from `start`, which is durable, on.
-    pub(super) fn needed_from(&self, client: Client<'_>, start: Lsn) -> Result<Lsn> {
-        // Pairs with the releases in `append_chain`.
-        if self.state.chains_end.load(Acquire) <= start.0 {
-            return Ok(start);
-        }
-        // Once no chain is under way, one that spans `start` has its next fragment in the log.
-        drop(self.state.chain_latch.acquire(client, Mode::Shared, LANE)?);
-        self.flush(client, self.end())?;
-        let (mut scan, limit) = (Scan::from(start), self.durable());
-        while let Some(record) = scan.next(self, limit)? {
-            if let Some(first) = first_of(&record) {
-                return Ok(first.min(start));
-            }
-        }
-        Ok(start)
+/// The first position that is needed to read the records from `start`, which is durable, on.
+pub fn needed_from(log: &SharedLog, client: Client<'_>, start: Lsn) -> Result<Lsn> {
+    // Pairs with the releases in `append`.
+    if log.state.chains_end.load(Acquire) <= start.0 {
+        return Ok(start);
     }
+    // Once no chain is under way, one that spans `start` has its next fragment in the log.
+    drop(log.state.chain_latch.acquire(client, Mode::Shared, LOG_CHAIN)?);
+    log.flush(client, log.end())?;
+    let (mut scan, limit) = (Scan::from(start), log.durable());
+    while let Some(record) = scan.next(log, limit)? {
+        if let Some(first) = first_of(&record) {
+            return Ok(first.min(start));
+        }
+    }
+    Ok(start)
 }

@@ -5,9 +5,10 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::chain;
 use super::record::Kind;
 use super::scan::Scan;
-use super::{Directory, LogOffsets, Lsn, Options, Reader, ScannedLog, SharedLog, SyncMethod};
+use super::{LogDirectory, LogOffsets, Lsn, Options, Reader, ScannedLog, SharedLog, SyncMethod};
 use crate::disk::Files;
 use crate::error::Context;
 use crate::os::directory::OpenDirectory;
@@ -46,8 +47,8 @@ impl Contents for Options {
     }
 
     fn lay_out(&self, layout: &mut Layout, [ring_size, method, _]: [u64; 3]) -> (Self::Offsets, SalvageNote) {
-        let (place, note) = LogOffsets::lay_out(layout, ring_size as usize);
-        ((place, METHODS[method as usize % METHODS.len()]), note)
+        let (offsets, note) = LogOffsets::lay_out(layout, ring_size as usize);
+        ((offsets, METHODS[method as usize % METHODS.len()]), note)
     }
 }
 
@@ -64,7 +65,7 @@ impl Attachment {
             .map_err(|error| if error.is_io(ErrorKind::NotADirectory) { not_a_log() } else { error })?;
         let has = |names: &[String], wanted: &str| names.iter().any(|name| name == wanted);
         let ours = |name: &String| {
-            Directory::is_log_file(name) || name.starts_with("log.lock") || name == "lost+found"
+            LogDirectory::is_log_file(name) || name.starts_with("log.lock") || name == "lost+found"
         };
         // A database has a log too, which only the database may write.
         if !has(&names, "log.lock") && !names.iter().all(ours) {
@@ -88,24 +89,24 @@ impl Attachment {
             }
         };
         let wait_limits = WaitLimits { timeout: options.timeout, interrupt: None };
-        let open_lock = OpenLock::take(&path, sharing, latch::settings(wait_limits, true))?;
-        let directory = Directory { files: files.clone(), path: path.clone() };
+        let open_lock = OpenLock::take(&path, sharing, options, latch::settings(wait_limits, true))?;
+        let directory = LogDirectory { files: files.clone(), path: path.clone() };
         let scanned = open_lock.is_first().then(|| {
-            if !has(&files.list(&path)?, Directory::CONTROL) && directory.list()?.is_empty() {
+            if !has(&files.list(&path)?, LogDirectory::CONTROL) && directory.list()?.is_empty() {
                 files.sync_name(&path)?;
                 directory.create(os::random(), options.segment_size)?;
             }
-            ScannedLog::take(directory.clone(), options.sync_method, Some(&open_lock))
+            ScannedLog::scan(directory.clone(), options.sync_method, Some(&open_lock))
         });
         let scanned = scanned.transpose()?;
-        open_lock.enter(options, |region, (place, method)| {
+        open_lock.enter(options, |region, (offsets, method)| {
             let log = match scanned {
-                Some(scanned) => scanned.recover(region, &place)?,
-                None => SharedLog::attach(region, &place, directory, method),
+                Some(scanned) => scanned.recover(region, &offsets)?,
+                None => SharedLog::attach(region, &offsets, directory, method),
             };
             if options.disk.is_none() && os::may_drop_privileges() {
                 // If this fails, the append that needs the files will say so.
-                let _ = region.with_spare_client(|client| log.hold_files_open(client));
+                let _ = Client::with_spare(region, |client| log.space().hold_files_open(client));
             }
             Ok(Self { region: Arc::clone(region), log, options: options.clone() })
         })
@@ -116,8 +117,8 @@ impl Attachment {
         if !region.is_attached() {
             return Ok(());
         }
-        let synced = region.with_spare_client(|client| log.flush(client, log.end()));
-        synced.and(shm::leave::<Options>(region, || region.with_spare_client(|client| log.close(client))))
+        let synced = Client::with_spare(region, |client| log.flush(client, log.end()));
+        synced.and(shm::leave::<Options>(region, || Client::with_spare(region, |client| log.close(client))))
     }
 }
 
@@ -147,7 +148,7 @@ impl Log {
     #[inline]
     pub(super) fn enter(&self) -> Result<(&SharedLog, Client<'_>)> {
         let attachment = self.attachment()?;
-        Ok((&attachment.log, attachment.region.client()?))
+        Ok((&attachment.log, Client::current(&attachment.region)?))
     }
 
     /// Appends a record of up to [`MAX_RECORD_SIZE`] bytes, and returns its position.
@@ -159,7 +160,7 @@ impl Log {
         let (log, client) = self.enter()?;
         let appended = match record.len() {
             len if len <= log.max_payload() => log.append(client, Kind::Whole, record),
-            ..=MAX_RECORD_SIZE => log.append_chain(client, record),
+            ..=MAX_RECORD_SIZE => chain::append(log, client, record),
             len => Err(Error::too_large(client.region.path(), "record", len, MAX_RECORD_SIZE)),
         };
         appended.map(|range| range.start)
@@ -221,10 +222,10 @@ impl Log {
                 })?;
             }
             // About as much as was used since the last drop will be used before the next.
-            log.drop_before(
+            log.space().drop_before(
                 client,
                 position,
-                log.needed_from(client, position)?,
+                chain::needed_from(log, client, position)?,
                 (2 * (position - start)).min(1 << 30),
             )
         })();

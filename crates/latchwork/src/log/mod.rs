@@ -17,10 +17,10 @@
 //!
 //! A process may be killed at any point: its record is then there whole, or not at all.
 
-mod append;
 mod chain;
-mod flush;
+mod group_commit;
 mod handle;
+mod lanes;
 mod options;
 mod reader;
 mod record;
@@ -29,16 +29,18 @@ mod ring;
 mod salvage;
 mod scan;
 mod segments;
+mod shared;
 mod space;
-mod wal;
+mod state;
 
-pub(crate) use append::Appended;
 pub use handle::{Log, MAX_RECORD_SIZE};
+pub(crate) use lanes::Appended;
 pub use options::{Options, SyncMethod};
 pub use reader::Reader;
 pub(crate) use recover::ScannedLog;
 pub(crate) use salvage::worth_saving;
-pub(crate) use segments::Directory;
-pub(crate) use wal::{LANE, LogOffsets, SPACE, SYNC, SharedLog};
+pub(crate) use segments::LogDirectory;
+pub(crate) use shared::SharedLog;
+pub(crate) use state::LogOffsets;
 
 pub use crate::position::Lsn;

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::group_commit::GroupCommit;
 use super::record::Kind;
 use super::scan::Scan;
 use super::{Log, Lsn, chain};
@@ -33,13 +34,13 @@ impl Reader {
     /// Sleeps until the durable end is past this reader.
     pub fn wait(&self) -> Result<()> {
         let (log, client) = self.log.enter()?;
-        log.wait_until_durable_past(client, self.next_position(), None).map(drop)
+        GroupCommit(log).wait_until_durable_past(client, self.next_position(), None).map(drop)
     }
 
     /// [`wait`](Self::wait), for at most `timeout`. False if that ended first.
     pub fn wait_for(&self, timeout: Duration) -> Result<bool> {
         let (log, client) = self.log.enter()?;
-        log.wait_until_durable_past(client, self.next_position(), Some(timeout))
+        GroupCommit(log).wait_until_durable_past(client, self.next_position(), Some(timeout))
     }
 
     fn read(&mut self) -> Result<Option<(Lsn, Vec<u8>)>> {
@@ -52,7 +53,8 @@ impl Reader {
                 (Kind::Whole, _) => return Ok(Some((record.start, record.payload.to_vec()))),
                 (Kind::LastFragment, Some(first)) => {
                     let (start, end) = (record.start, record.end);
-                    let bytes = log.read_chain(first, end).inspect_err(|_| self.scan.position = start)?;
+                    let bytes =
+                        chain::read_whole(log, first, end).inspect_err(|_| self.scan.position = start)?;
                     return Ok(Some((start, bytes)));
                 }
                 _ => {}

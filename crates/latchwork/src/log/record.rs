@@ -17,7 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::Lsn;
 use crate::disk::format::{checksum, checksum_at};
 
-pub const HEADER: usize = size_of::<Header>();
+pub const HEADER: usize = size_of::<RecordHeader>();
 pub const ALIGNMENT: usize = 8;
 const LEN_BITS: u32 = 29;
 
@@ -32,7 +32,7 @@ pub enum Kind {
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Header {
+pub struct RecordHeader {
     size: u32,
     pub epoch: u32,
     lag: u32,
@@ -52,9 +52,10 @@ pub fn footprint(len: usize) -> usize {
     HEADER + len.next_multiple_of(ALIGNMENT)
 }
 
-impl Header {
+impl RecordHeader {
     #[inline]
     pub fn new(salt: Salt, at: Lsn, kind: Kind, len: usize, payload_sum: u32, synced: Lsn) -> Self {
+        debug_assert!(len < 1 << LEN_BITS && at.0.is_multiple_of(ALIGNMENT as u64), "no header can say that");
         let size = len as u32 | (kind as u32) << LEN_BITS;
         let lag = u32::try_from(at.0.saturating_sub(synced.0)).unwrap_or(u32::MAX);
         let mut header = Self { size, epoch: salt.epoch, lag, checksum: 0 };
@@ -73,6 +74,13 @@ impl Header {
         checksum_at(payload_sum, [identity ^ u64::from(self.epoch), at.0, fields])
     }
 
+    /// Whether it has no kind at all, as in space that was never written.
+    #[inline]
+    pub fn is_blank(&self) -> bool {
+        self.size >> LEN_BITS == 0
+    }
+
+    /// `None` for a kind that this release does not know.
     #[inline]
     pub fn kind(&self) -> Option<Kind> {
         let kinds = [Kind::Whole, Kind::Padding, Kind::Fragment, Kind::LastFragment];
@@ -99,8 +107,9 @@ impl Header {
     pub fn parse(bytes: &[u8], identity: u64, at: Lsn) -> Option<Self> {
         let (header, rest) = Self::read_from_prefix(bytes).ok()?;
         let payload = &rest.get(..header.footprint() - HEADER)?[..header.len()];
-        let payload_sum = if header.kind()? == Kind::Padding { 0 } else { checksum(payload) };
-        (header.sum(identity, at, payload_sum) == header.checksum).then_some(header)
+        let payload_sum = if header.kind() == Some(Kind::Padding) { 0 } else { checksum(payload) };
+        // One of an unknown kind is intact too, so that it is reported, and not cut as a torn tail.
+        (!header.is_blank() && header.sum(identity, at, payload_sum) == header.checksum).then_some(header)
     }
 }
 
@@ -111,9 +120,9 @@ impl Header {
 pub fn holes(bytes: &[u8], start: Lsn, salt: Salt) -> Vec<Range<Lsn>> {
     const LONGEST: usize = 1 << (LEN_BITS - 1);
     let record_at = |offset: usize| {
-        let (header, _) = Header::read_from_prefix(&bytes[offset..]).ok()?;
+        let (header, _) = RecordHeader::read_from_prefix(&bytes[offset..]).ok()?;
         (header.epoch == salt.epoch)
-            .then(|| Header::parse(&bytes[offset..], salt.identity, start + offset))?
+            .then(|| RecordHeader::parse(&bytes[offset..], salt.identity, start + offset))?
     };
     let (mut holes, mut offset) = (Vec::new(), 0);
     while offset + HEADER <= bytes.len() {
@@ -130,4 +139,74 @@ pub fn holes(bytes: &[u8], start: Lsn, salt: Salt) -> Vec<Range<Lsn>> {
         }
     }
     holes
+}
+
+#[cfg(all(test, not(models)))]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+    use crate::seeds::for_each_seed;
+
+    const SALT: Salt = Salt { identity: 0x1234_5678_9abc, epoch: 7 };
+    const START: Lsn = Lsn(4096);
+
+    fn push_record(log: &mut Vec<u8>, kind: Kind, payload: &[u8]) -> Range<Lsn> {
+        let start = START + log.len();
+        log.extend(RecordHeader::new(SALT, start, kind, payload.len(), checksum(payload), START).as_bytes());
+        log.extend(payload);
+        log.resize(log.len().next_multiple_of(ALIGNMENT), 0);
+        start..START + log.len()
+    }
+
+    fn random_bytes(rng: &mut Rng, len: usize) -> Vec<u8> {
+        std::iter::repeat_with(|| rng.u8(..)).take(len).collect()
+    }
+
+    #[test]
+    fn a_record_is_intact_only_whole_and_in_its_own_place() {
+        let mut log = Vec::new();
+        push_record(&mut log, Kind::Whole, b"sixteen bytes ok");
+        let header = RecordHeader::parse(&log, SALT.identity, START).unwrap();
+        assert_eq!((header.kind(), header.len(), header.synced(START)), (Some(Kind::Whole), 16, START));
+        assert!(RecordHeader::parse(&log, SALT.identity + 1, START).is_none());
+        assert!(RecordHeader::parse(&log, SALT.identity, START + ALIGNMENT).is_none());
+        assert!(RecordHeader::parse(&log[..log.len() - 1], SALT.identity, START).is_none());
+        for bit in 0..8 * log.len() {
+            let mut flipped = log.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            assert!(RecordHeader::parse(&flipped, SALT.identity, START).is_none(), "bit {bit}");
+        }
+    }
+
+    #[test]
+    fn a_record_of_an_unknown_kind_is_no_hole() {
+        let mut header = RecordHeader { size: 7 << LEN_BITS, epoch: SALT.epoch, lag: 0, checksum: 0 };
+        header.checksum = header.sum(SALT.identity, START, checksum(&[]));
+        assert_eq!(RecordHeader::parse(header.as_bytes(), SALT.identity, START).unwrap().kind(), None);
+        assert_eq!(holes(header.as_bytes(), START, SALT), []);
+    }
+
+    #[test]
+    fn holes_are_exactly_what_is_no_record_and_padding_fills_them() {
+        for_each_seed(200, |rng| {
+            let (mut log, mut expected) = (Vec::new(), Vec::<Range<Lsn>>::new());
+            for _ in 0..rng.usize(1..20) {
+                let len = rng.usize(..100);
+                let record = push_record(&mut log, Kind::Whole, &random_bytes(rng, len));
+                if rng.u8(..3) == 0 {
+                    let header = if rng.bool() { random_bytes(rng, HEADER) } else { vec![0; HEADER] };
+                    log[(record.start - START) as usize..][..HEADER].copy_from_slice(&header);
+                    let before = expected.pop_if(|hole| hole.end == record.start);
+                    expected.push(before.map_or(record.start, |hole| hole.start)..record.end);
+                }
+            }
+            assert_eq!(holes(&log, START, SALT), expected);
+            for hole in expected {
+                log[(hole.start - START) as usize..][..HEADER]
+                    .copy_from_slice(RecordHeader::padding(SALT, &hole).as_bytes());
+            }
+            assert_eq!(holes(&log, START, SALT), []);
+        });
+    }
 }

@@ -5,14 +5,17 @@
 //! 2. What is not proved synced is written again, since it may be in the page cache alone.
 //! 3. A new epoch is durable before anything is appended, so what was cut can never return.
 //! 4. No byte is cut, or written back unchecked, on the strength of one read.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::record::{ALIGNMENT, Kind, Salt};
 use super::scan::Window;
-use super::segments::{Control, Directory, Segments};
-use super::wal::{LogOffsets, SharedLog};
+use super::segments::{Control, LogDirectory, Segments};
+
+use super::shared::SharedLog;
+use super::state::LogOffsets;
 use super::{Lsn, SyncMethod, salvage};
 use crate::disk::{ALIGN, Buffer};
 use crate::os::{self, kill_point};
@@ -38,7 +41,7 @@ pub struct ScannedLog {
 impl ScannedLog {
     /// Finds the end of the log in `directory`. With `open_lock`, that includes what its last
     /// users left in their ring.
-    pub fn take(directory: Directory, method: SyncMethod, open_lock: Option<&OpenLock>) -> Result<Self> {
+    pub fn scan(directory: LogDirectory, method: SyncMethod, open_lock: Option<&OpenLock>) -> Result<Self> {
         let control = directory.read_control()?;
         let segments = Segments::new(directory, control.identity, control.segment_size, method);
         let (synced, window) = (Lsn(control.synced), Window::default());
@@ -206,8 +209,9 @@ impl ScannedLog {
         }
         let log = SharedLog::attach(region, place, segments.directory.clone(), self.method);
         let last_block = end.align_down(ALIGN);
-        log.ring.write(last_block, &tail[(last_block - from) as usize..(end - from) as usize]);
-        segments.write_control(&log.control(log.start(), false))?;
+        // SAFETY: nobody else is attached.
+        unsafe { log.ring.write(last_block, &tail[(last_block - from) as usize..(end - from) as usize]) };
+        segments.write_control(&log.space().control(log.start(), false))?;
         Ok(log)
     }
 }

@@ -3,7 +3,8 @@
 //! Rules:
 //! 1. Bytes are written only by the holder of the lane that reserved them.
 //! 2. They are read only once no lane is still filling them.
-//! 3. They are reserved again only once durable, and only the holder of the write latch reads them.
+//! 3. They are reserved again only once durable, so the holder of the write latch, or of every
+//!    lane, may read all above the durable end.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -27,11 +28,13 @@ impl Ring {
         (offset, len.min(self.size() - offset))
     }
 
+    /// # Safety
+    /// Nobody else touches these positions meanwhile, and no slice from `read` covers them: rule 1.
     #[inline]
-    pub fn write(&self, at: Lsn, bytes: &[u8]) {
+    pub unsafe fn write(&self, at: Lsn, bytes: &[u8]) {
         let (offset, before_wrap) = self.place(at, bytes.len());
         let copy = |offset, part: &[u8]| {
-            // SAFETY: `at` checks the bounds, and by rule 1 nobody else touches these bytes.
+            // SAFETY: `at` checks the bounds, and the caller answers for the rest.
             unsafe { self.0.at(offset, part.len()).copy_from_nonoverlapping(part.as_ptr(), part.len()) }
         };
         if before_wrap == bytes.len() {
@@ -43,10 +46,13 @@ impl Ring {
     }
 
     /// The bytes of `range`, in the two parts that a wrap makes of them.
-    pub fn read(&self, range: Range<Lsn>) -> [&[u8]; 2] {
+    ///
+    /// # Safety
+    /// Nobody writes these positions while the slices live: rules 2 and 3.
+    pub unsafe fn read(&self, range: Range<Lsn>) -> [&[u8]; 2] {
         let len = (range.end - range.start) as usize;
         let (offset, before_wrap) = self.place(range.start, len);
-        // SAFETY: `at` checks the bounds, and by rules 2 and 3 nobody writes these bytes.
+        // SAFETY: `at` checks the bounds, and the caller answers for the rest.
         [(offset, before_wrap), (0, len - before_wrap)]
             .map(|(offset, len)| unsafe { std::slice::from_raw_parts(self.0.at(offset, len), len) })
     }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Lsn;
-use super::record::{self, ALIGNMENT, HEADER, Header, Salt};
+use super::record::{self, ALIGNMENT, HEADER, RecordHeader, Salt};
 use super::segments::RING_SIZES;
 use crate::shm::{Abandoned, Integrity};
 use crate::{Error, Result};
@@ -88,7 +88,7 @@ pub fn tail_after(region: &Abandoned, end: Lsn, salt: Salt) -> Result<Option<Vec
         // Each is a dead appender's, and no later record depends on it.
         (Some(_), Integrity::Intact) => {
             for hole in &holes {
-                let padding = Header::padding(salt, hole);
+                let padding = RecordHeader::padding(salt, hole);
                 bytes[(hole.start - end) as usize..][..HEADER].copy_from_slice(padding.as_bytes());
             }
         }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use zerocopy::FromBytes;
 
 use super::Lsn;
-use super::record::{HEADER, Header, Kind};
+use super::record::{HEADER, Kind, RecordHeader};
 use super::segments::{RING_SIZES, Segments};
-use super::wal::SharedLog;
+
+use super::state::LogCore;
 use crate::Result;
 use crate::disk::{ALIGN, Buffer, File};
 
@@ -64,8 +65,8 @@ impl Window {
     }
 
     /// The header at `at`, unchecked.
-    pub fn peek(&mut self, segments: &Segments, at: Lsn, limit: Lsn) -> Result<Option<Header>> {
-        Ok(Header::read_from_bytes(self.bytes(segments, at, HEADER, limit)?).ok())
+    pub fn peek(&mut self, segments: &Segments, at: Lsn, limit: Lsn) -> Result<Option<RecordHeader>> {
+        Ok(RecordHeader::read_from_bytes(self.bytes(segments, at, HEADER, limit)?).ok())
     }
 
     /// The intact record at `at`, if there is one that ends by `limit`.
@@ -75,13 +76,13 @@ impl Window {
         identity: u64,
         at: Lsn,
         limit: Lsn,
-    ) -> Result<Option<Header>> {
+    ) -> Result<Option<RecordHeader>> {
         let longest = *RING_SIZES.end() as usize / 2;
-        let plausible = |header: &Header| {
-            header.kind().is_some() && header.len() <= longest && at + header.footprint() <= limit
+        let plausible = |header: &RecordHeader| {
+            !header.is_blank() && header.len() <= longest && at + header.footprint() <= limit
         };
         let Some(header) = self.peek(segments, at, limit)?.filter(plausible) else { return Ok(None) };
-        Ok(Header::parse(self.bytes(segments, at, header.footprint(), limit)?, identity, at))
+        Ok(RecordHeader::parse(self.bytes(segments, at, header.footprint(), limit)?, identity, at))
     }
 }
 
@@ -105,7 +106,7 @@ impl Scan {
     }
 
     /// The next record that begins before `limit`, which is the end of a durable record.
-    pub fn next(&mut self, log: &SharedLog, limit: Lsn) -> Result<Option<Record<'_>>> {
+    pub fn next(&mut self, log: &LogCore, limit: Lsn) -> Result<Option<Record<'_>>> {
         let (segments, start) = (&log.segments, self.position);
         if start >= limit {
             return Ok(None);
@@ -124,23 +125,5 @@ impl Scan {
         self.position = start + header.footprint();
         let payload = self.window.bytes(segments, start + HEADER, header.len(), limit)?;
         Ok(Some(Record { kind, start, end: self.position, payload }))
-    }
-}
-
-impl SharedLog {
-    /// Calls `visit` with the end and the payload of each record from `from` up to `to`.
-    pub fn replay(
-        &self,
-        from: Lsn,
-        to: Lsn,
-        mut visit: impl FnMut(Lsn, &[u8]) -> Result<bool>,
-    ) -> Result<()> {
-        let mut scan = Scan::from(from);
-        while let Some(record) = scan.next(self, to)? {
-            if record.kind == Kind::Whole && !visit(record.end, record.payload)? {
-                return Err(self.segments.damaged(record.start, "the log record does not fit the data file"));
-            }
-        }
-        Ok(())
     }
 }

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Lsn, SyncMethod};
-use crate::disk::format::Header;
+use crate::disk::format::{Features, Header};
 use crate::disk::{ALIGN, File, Files};
 use crate::os::kill_point;
 use crate::{Error, Result};
@@ -40,11 +40,17 @@ pub struct Control {
     pub closed: u32,
     /// The segments durably reach this far, so files that end sooner have lost something.
     pub prepared: u64,
+    /// None is known yet.
+    pub features: Features,
 }
 
 impl Header for Control {
     const MAGIC: &'static [u8; 16] = b"latchwork log\0\0\0";
     const VERSION: u32 = 1;
+
+    fn features(&self) -> Features {
+        self.features
+    }
 }
 
 #[derive(PartialEq, FromBytes, IntoBytes, Immutable)]
@@ -61,12 +67,12 @@ impl Header for SegmentHeader {
 
 /// The directory that holds a log.
 #[derive(Clone)]
-pub struct Directory {
+pub struct LogDirectory {
     pub files: Files,
     pub path: PathBuf,
 }
 
-impl Directory {
+impl LogDirectory {
     pub const CONTROL: &str = "log.control";
     pub const DRAFT: &str = "log.new";
 
@@ -96,6 +102,7 @@ impl Directory {
             epoch: 0,
             closed: 1,
             prepared: 0,
+            features: Features::NONE,
         };
         self.files.create_whole(&self.control_path(), &self.draft_path(), &control.encode())?;
         self.files.sync_dir(&self.path)
@@ -104,6 +111,7 @@ impl Directory {
     pub fn read_control(&self) -> Result<Control> {
         let file = self.files.open(&self.control_path(), false)?;
         let control = Control::load(&file)?;
+        control.features.expect_writable(Features::NONE, file.path())?;
         let sane = SEGMENT_SIZES.contains(&control.segment_size)
             && control.segment_size.is_multiple_of(SEGMENT_HEADER)
             && RING_SIZES.contains(&control.ring_size)
@@ -145,7 +153,7 @@ fn segment_number(name: &str) -> Option<u64> {
 
 /// One process's access to the segments.
 pub struct Segments {
-    pub directory: Directory,
+    pub directory: LogDirectory,
     pub size: u64,
     identity: u64,
     method: SyncMethod,
@@ -157,7 +165,7 @@ pub struct Segments {
 }
 
 impl Segments {
-    pub fn new(directory: Directory, identity: u64, size: u64, method: SyncMethod) -> Self {
+    pub fn new(directory: LogDirectory, identity: u64, size: u64, method: SyncMethod) -> Self {
         Self { directory, size, identity, method, kept: Mutex::default(), control: OnceLock::new() }
     }
 

@@ -7,14 +7,18 @@
 //! 3. The control file says that a segment is dropped before the segment goes.
 //! 4. Nothing is changed unless the files are still in place.
 
+use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::Lsn;
 use super::segments::{Control, SEGMENT_HEADER};
-use super::wal::{SPACE, SharedLog};
+
+use super::state::LogCore;
 use crate::Result;
+use crate::disk::format::Features;
 use crate::disk::{ALIGN, Buffer};
 use crate::latch::Mode;
+use crate::latch_order::LOG_SPACE;
 use crate::os::kill_point;
 use crate::shm::{Client, Wait};
 
@@ -24,16 +28,24 @@ const LARGEST_STEP: u64 = 4 << 20;
 /// For a group of this size, writing zeros first costs more than the metadata that it saves.
 const LARGE_GROUP: u64 = 128 << 10;
 
-impl SharedLog {
-    fn prepared(&self) -> Lsn {
-        // Pairs with the store in `prepare`.
-        Lsn(self.state.positions.prepared.load(Acquire))
-    }
+/// The space in the files of a log.
+#[derive(Clone, Copy)]
+pub struct LogSpace<'l>(pub(super) &'l LogCore);
 
+impl Deref for LogSpace<'_> {
+    type Target = LogCore;
+
+    #[inline]
+    fn deref(&self) -> &LogCore {
+        self.0
+    }
+}
+
+impl LogSpace<'_> {
     /// Gives the files room up to `needed`.
     pub(super) fn prepare(&self, client: Client<'_>, needed: Lsn) -> Result<()> {
         while self.prepared() < needed {
-            if let Some(_held) = self.state.space_latch.acquire_or_wait(Wait::new(client, SPACE))? {
+            if let Some(_held) = self.state.space_latch.acquire_or_wait(Wait::new(client, LOG_SPACE))? {
                 let from = self.prepared();
                 if from < needed {
                     client.region.expect_files_in_place()?;
@@ -43,7 +55,7 @@ impl SharedLog {
                     let reached = self
                         .extend(from, step)
                         .or_else(|error| if least < step { self.extend(from, least) } else { Err(error) })?;
-                    // Pairs with the acquires in `limit` and `prepared`.
+                    // Pairs with the acquire in `LogCore::prepared`.
                     self.state.positions.prepared.store(reached.0, Release);
                     // It only helps recovery to tell damage from a torn tail, whenever it gets there.
                     let _ = self.segments.write_control_unsynced(&self.control(self.start(), false));
@@ -68,7 +80,7 @@ impl SharedLog {
     }
 
     /// Whether appenders will soon have to wait for `prepare_ahead`.
-    pub fn is_short_of_space(&self) -> bool {
+    pub fn is_short(&self) -> bool {
         self.prepared() < self.comfortable_end()
     }
 
@@ -112,11 +124,12 @@ impl SharedLog {
     /// Drops the records before `start`, which is durable, and the segments before `keep_from`. Of
     /// those, enough for `spare` bytes are recycled.
     pub fn drop_before(&self, client: Client<'_>, start: Lsn, keep_from: Lsn, spare: u64) -> Result<()> {
-        let _held = self.state.space_latch.acquire(client, Mode::Exclusive, SPACE)?;
+        let _held = self.state.space_latch.acquire(client, Mode::Exclusive, LOG_SPACE)?;
         client.region.expect_files_in_place()?;
         let start = start.max(self.start());
+        assert!(keep_from <= start && start <= self.durable(), "records that are needed would be dropped");
         self.segments.write_control(&self.control(start, false))?;
-        // Pairs with the acquire in `SharedLog::start`.
+        // Pairs with the acquire in `LogCore::start`.
         self.state.start.store(start.0, Release);
         kill_point!("log.dropping");
         self.recycle(keep_from, spare)
@@ -124,7 +137,7 @@ impl SharedLog {
 
     /// Removes the recycled segments that are not about to be used.
     pub fn shed_spares(&self, client: Client<'_>) -> Result<()> {
-        let _held = self.state.space_latch.acquire(client, Mode::Exclusive, SPACE)?;
+        let _held = self.state.space_latch.acquire(client, Mode::Exclusive, LOG_SPACE)?;
         client.region.expect_files_in_place()?;
         self.recycle(Lsn(0), 0)
     }
@@ -158,12 +171,13 @@ impl SharedLog {
             epoch: self.salt.epoch,
             closed: closed.into(),
             prepared: self.prepared().0,
+            features: Features::NONE,
         }
     }
 
-    /// Syncs, and records that the log ends here. Nobody else is attached.
-    pub fn close(&self, client: Client<'_>) -> Result<()> {
-        self.flush(client, self.end())?;
+    /// Records that the log ends here. Nobody else is attached.
+    pub(super) fn record_closed(&self) -> Result<()> {
+        assert!(self.durable() == self.end(), "a log is closed with records that are not durable");
         self.segments.write_control(&self.control(self.start(), true))?;
         match self.recycle(Lsn(0), 0) {
             // The process has dropped its privileges. Spare segments do no harm.

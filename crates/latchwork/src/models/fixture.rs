@@ -40,17 +40,18 @@ impl World {
     /// Makes a region with a slot for each thread, and returns the places that `lay_out` chose.
     pub fn new<P>(lay_out: impl Fn(&mut Layout) -> P) -> (Self, P) {
         let settings = crate::latch::settings(WaitLimits::default(), false);
-        let open_lock = OpenLock::take(Path::new("model"), Sharing::Private, settings).unwrap();
-        let entered = open_lock.enter(&LaidOutBy(lay_out), |region, places| Ok((Arc::clone(region), places)));
+        let contents = LaidOutBy(lay_out);
+        let open_lock = OpenLock::take(Path::new("model"), Sharing::Private, &contents, settings).unwrap();
+        let entered = open_lock.enter(&contents, |region, places| Ok((Arc::clone(region), places)));
         let (region, places) = entered.unwrap();
-        as_each_thread(|| assert!(region.client().is_ok()));
+        as_each_thread(|| assert!(Client::current(region).is_ok()));
         // It takes the lease, so no execution spends its steps on looking for deaths.
-        region.check_liveness(None);
+        region.reaper().check_liveness(None);
         (Self { region, disk: Arc::default(), saved: Vec::new() }, places)
     }
 
     pub fn client(&self) -> Client<'_> {
-        self.region.client().unwrap()
+        Client::current(&self.region).unwrap()
     }
 
     pub fn files(&self) -> Files {

@@ -11,7 +11,7 @@ use super::tests;
 use crate::Error;
 use crate::latch::{Mode, RawLatch, Shared, WriteGuard};
 use crate::os::sync::AtomicU64;
-use crate::shm::{WaitGroup, WaitLimits};
+use crate::shm::{Rank, WaitGroup, WaitLimits};
 
 tests! {
     loom_two_writers_take_turns: take_turns(Loom(3), &[&[write, write], &[write]]);
@@ -250,7 +250,7 @@ fn release_after_reuse(checker: Checker) {
 
 /// The readers are counted anew after one has died, while another comes and goes.
 fn dead_reader(checker: Checker) {
-    const GROUP: WaitGroup = WaitGroup { index: 0, name: "model" };
+    const GROUP: WaitGroup = WaitGroup { index: 0, name: "model", rank: Rank::NONE };
     let set_up = || {
         let (world, place) = World::new(|layout| layout.one::<RawLatch>());
         let latch = place.within(world.region.mapping());
@@ -260,8 +260,8 @@ fn dead_reader(checker: Checker) {
         let dead = world.client();
         std::mem::forget(latch.acquire(dead, Mode::Shared, GROUP).unwrap());
         let reader = || drop(latch.acquire(world.client(), Mode::Shared, GROUP).unwrap());
-        let reset = crate::latch::settings(WaitLimits::default(), false).undertaker;
-        together([reader], || assert!(reset(&[dead])));
+        let reset = crate::latch::settings(WaitLimits::default(), false).reset_latches;
+        together([reader], || assert!(reset(&world.region, &[dead.id])));
         assert!(latch.is_available(), "the count of readers is wrong");
     });
 }

@@ -7,7 +7,7 @@ use super::checker::Checker::{self, Loom, Shuttle};
 use super::execution::{THREADS, current_thread, stall_in, together};
 use super::fixture::{Event, Witness, World};
 use super::tests;
-use crate::log::{Appended, Directory, LogOffsets, Lsn, ScannedLog, SharedLog, SyncMethod};
+use crate::log::{Appended, LogDirectory, LogOffsets, Lsn, ScannedLog, SharedLog, SyncMethod};
 
 tests! {
     loom_leader_waits_for_lanes: run(Loom(2), Ring::Empty, &[&[Append(SMALL)], &[Commit(SMALL)]]);
@@ -73,9 +73,9 @@ struct Fixture {
 
 fn set_up(ring: Ring) -> Fixture {
     let (mut world, place) = World::new(|layout| LogOffsets::lay_out(layout, RING).0);
-    let directory = Directory { files: world.files(), path: "log".into() };
+    let directory = LogDirectory { files: world.files(), path: "log".into() };
     directory.create(1, 1 << 20).unwrap();
-    let scanned = ScannedLog::take(directory, SyncMethod::Direct, None).unwrap();
+    let scanned = ScannedLog::scan(directory, SyncMethod::Direct, None).unwrap();
     let log = scanned.recover(&world.region, &place).unwrap();
     let client = world.client();
     // The files get all their room now, since `World::restore` would not take it back.
@@ -146,7 +146,7 @@ fn late_followers(checker: Checker) {
         let follow = |stalled: &Arc<Event>| {
             first_begun.wait();
             let (stalled, second_begun) = (stalled.clone(), second_begun.clone());
-            stall_in("shm/bell.rs", move || {
+            stall_in("shm/event_count.rs", move || {
                 stalled.set();
                 second_begun.wait();
             });

@@ -68,8 +68,8 @@ impl LogHooks for NoLog {
         Ok(())
     }
 
-    fn end(&self) -> Lsn {
-        Lsn(u64::MAX)
+    fn end(&self) -> Option<Lsn> {
+        None
     }
 
     fn rebuild(&self, _client: Client<'_>, _redo: Lsn, _pages: &mut [TornPage]) -> Result<()> {
@@ -92,10 +92,10 @@ fn set_up(frames: usize, heat: Heat, first: &[Action]) -> Fixture {
     let (files, path) = (world.files(), Path::new("pages"));
     let mut blocks = vec![[0; BLOCK]; PAGES[PAGES.len() - 1] as usize + 1];
     blocks.iter_mut().zip(0..).for_each(|(block, number)| page_of(block)[NUMBER] = number);
-    PageFile::draft(&files, path, &PageFileHeader::new(1, false), &mut blocks).unwrap();
+    PageFile::draft(&files, path, &PageFileHeader::new(1, 0), &mut blocks).unwrap();
     PageFile::publish(&files, path).unwrap();
     let (file, header) = PageFile::open(&files, path).unwrap();
-    let pool = SharedPool::attach(&world.region, &place, file);
+    let pool = SharedPool::attach(&world.region, &place, file, Default::default());
     let mut fixture = Fixture { world, pool, heat, latched: Default::default(), changes: Default::default() };
     fixture.pages().recover(&header).unwrap();
     first.iter().for_each(|&action| fixture.perform(action));
@@ -105,7 +105,7 @@ fn set_up(frames: usize, heat: Heat, first: &[Action]) -> Fixture {
 
 impl Fixture {
     fn pages(&self) -> PoolClient<'_> {
-        PoolClient { pool: &self.pool, client: self.world.client(), hooks: &NoLog, may_run_dry: false }
+        PoolClient { pool: &self.pool, client: self.world.client(), hooks: &NoLog }
     }
 
     fn perform(&self, action: Action) {

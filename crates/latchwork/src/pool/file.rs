@@ -18,7 +18,7 @@ use std::sync::OnceLock;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{BLOCK, Block, PageId};
-use crate::disk::format::{Header, SECTOR, checksum, checksum_at, read, write};
+use crate::disk::format::{Features, Header, SECTOR, checksum, checksum_at, read, write};
 use crate::disk::{Buffer, File, Files};
 use crate::os::files::parent;
 use crate::os::kill_point;
@@ -28,6 +28,7 @@ use crate::{Error, Result};
 pub const MOST_IN_BATCH: usize = 1024;
 const INDEX: usize = 2 * BLOCK;
 const ENTRY: usize = 12;
+const _: () = assert!(SECTOR + MOST_IN_BATCH * ENTRY <= INDEX);
 
 /// What the file's owner keeps in the header, written with each checkpoint.
 pub type OwnerData = [u8; 384];
@@ -37,29 +38,32 @@ pub type OwnerData = [u8; 384];
 #[repr(C)]
 pub struct PageFileHeader {
     pub identity: u64,
-    /// Not zero if a store owns the file, so that the pool on its own keeps out.
-    pub is_store: u64,
+    /// Which kind of program owns the file, so that others keep out. The fields after `sequence` are
+    /// the owner's to set.
+    pub owner: u64,
     pub sequence: u64,
-    /// For the pool on its own: how many pages there are.
+    /// How many pages there are, if the owner counts them here.
     pub page_count: u64,
     /// Every change before this log position is in the file.
     pub redo: u64,
     /// The log was durable up to here, and no page in the file is newer.
     pub log_end: u64,
-    pub note: OwnerData,
+    pub owner_data: OwnerData,
+    pub features: Features,
 }
 
 impl PageFileHeader {
     /// The header of a new file.
-    pub fn new(identity: u64, is_store: bool) -> Self {
+    pub fn new(identity: u64, owner: u64) -> Self {
         Self {
             identity,
-            is_store: is_store.into(),
+            owner,
             sequence: 1,
             page_count: 0,
             redo: 0,
             log_end: 0,
-            note: [0; _],
+            owner_data: [0; _],
+            features: Features::NONE,
         }
     }
 }
@@ -67,6 +71,10 @@ impl PageFileHeader {
 impl Header for PageFileHeader {
     const MAGIC: &'static [u8; 16] = b"latchwork pages\0";
     const VERSION: u32 = 1;
+
+    fn features(&self) -> Features {
+        self.features
+    }
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -161,15 +169,11 @@ impl PageFile {
         &self.data
     }
 
-    pub fn identity(&self) -> u64 {
-        self.identity
-    }
-
     pub fn damaged(&self, id: PageId, detail: &str) -> Error {
         self.data.damaged(offset_of(id), format!("page {} {detail}", id.0))
     }
 
-    pub(super) fn read(&self, id: PageId, block: &mut Block, log_end: Lsn) -> Result<()> {
+    pub(super) fn read(&self, id: PageId, block: &mut Block, log_end: Option<Lsn>) -> Result<()> {
         // One bad read proves no damage, and the quick kind may not even be of our file.
         let quickly = self.data.read_unproven_at(block, offset_of(id));
         match quickly.and_then(|len| self.expect_intact(id, &block[..len], log_end)) {
@@ -182,14 +186,17 @@ impl PageFile {
         }
     }
 
-    fn expect_intact(&self, id: PageId, bytes: &[u8], log_end: Lsn) -> Result<()> {
+    fn expect_intact(&self, id: PageId, bytes: &[u8], log_end: Option<Lsn>) -> Result<()> {
         let Ok(block) = <&Block>::try_from(bytes) else {
             return Err(self.damaged(id, "is past the end of the file"));
         };
         if read::<u32>(block, 0) != sum(self.identity, id, block) {
             return Err(self.damaged(id, "fails its checksum"));
         }
-        if super::lsn_of(block) > log_end {
+        if read::<u32>(block, 4) != 0 {
+            return Err(self.damaged(id, "has flags that this release does not know"));
+        }
+        if log_end.is_some_and(|end| super::lsn_of(block) > end) {
             return Err(self.damaged(id, "is newer than the log, as if the files were of two moments"));
         }
         Ok(())
@@ -204,6 +211,12 @@ impl PageFile {
             Some(file) => Ok(file),
             None => self.files.open(&self.double_path(), true).map(|file| self.double.get_or_init(|| file)),
         }
+    }
+
+    /// Gives back the space of the pages from `first` on, so that they read as zeros.
+    pub(super) fn discard_from(&self, first: PageId) -> Result<()> {
+        let (start, size) = (offset_of(first), self.data.size()?);
+        if size > start { self.data.punch(start, size - start) } else { Ok(()) }
     }
 
     /// Opens the double-write file now, for a process that may soon lose the right to.
@@ -225,10 +238,7 @@ impl PageFile {
     /// of which it needs nothing, now ends at `log_end`.
     pub fn trim(files: &Files, path: &Path, pages: u64, log_end: Lsn) -> Result<()> {
         let (file, header) = Self::open(files, path)?;
-        let (used, size) = (offset_of(PageId(pages)), file.data.size()?);
-        if size > used {
-            file.data.punch(used, size - used)?;
-        }
+        file.discard_from(PageId(pages))?;
         file.write_header(&PageFileHeader { redo: log_end.0, log_end: log_end.0, ..header })?;
         files.create_empty(&file.double_path()).map(drop)
     }
@@ -249,6 +259,7 @@ impl PageFile {
             write(index, SECTOR + at * ENTRY + 8, sum);
         }
         let count = batch.ids.len();
+        assert!((1..=MOST_IN_BATCH).contains(&count), "recovery would not read such a batch");
         let index_checksum = checksum(&index[SECTOR..][..count * ENTRY]);
         let header = BatchHeader { identity: self.identity, sequence, count: count as u32, index_checksum };
         index[..SECTOR].copy_from_slice(&header.encode());
@@ -257,9 +268,12 @@ impl PageFile {
         double.sync()
     }
 
-    /// Writes a sealed batch in place, durably, each run of neighbours with one call.
-    pub(super) fn write_in_place(&self, batch: &Batch) -> Result<()> {
-        self.raise_log_end(batch.latest_change())?;
+    /// Writes a sealed batch in place, durably, each run of neighbours with one call. If the header
+    /// `tracks_log_end`, that is raised first.
+    pub(super) fn write_in_place(&self, batch: &Batch, tracks_log_end: bool) -> Result<()> {
+        if tracks_log_end {
+            self.raise_log_end(batch.latest_change())?;
+        }
         let mut blocks = batch.blocks();
         for run in batch.ids.chunk_by(|before, after| before.0 + 1 == after.0) {
             let now;
@@ -270,10 +284,10 @@ impl PageFile {
         self.data.sync()
     }
 
-    /// Keeps a store's header true to its pages, so that an older log beside them is refused.
+    /// Keeps the header true to its pages, so that an older log beside them is refused.
     fn raise_log_end(&self, position: Lsn) -> Result<()> {
         let header = self.header()?;
-        if header.is_store == 0 || header.log_end >= position.0 {
+        if header.log_end >= position.0 {
             return Ok(());
         }
         self.data.write_at(&PageFileHeader { log_end: position.0, ..header }.encode(), 0)
@@ -321,7 +335,8 @@ impl PageFile {
         PageFileHeader::load(&self.data)
     }
 
-    pub fn write_header(&self, header: &PageFileHeader) -> Result<()> {
+    #[track_caller]
+    pub(super) fn write_header(&self, header: &PageFileHeader) -> Result<()> {
         self.data.write_at(&header.encode(), 0)?;
         self.data.sync()
     }

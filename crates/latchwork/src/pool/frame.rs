@@ -6,19 +6,21 @@
 //!    repeats. So whoever reads the same `READY` version before and after has read one state.
 //! 3. A frame is dirty while its version differs from the one last written or read. It is thus
 //!    dirty before its change is logged, and becomes clean only if unchanged since it was copied.
-//! 4. A `CHANGING` frame whose latch is free is torn: its writer died. Only `mend` touches it.
+//! 4. A `CHANGING` frame whose latch is free is torn: its writer died. Only single-page
+//!    recovery touches it.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{BLOCK, BLOCK_HEADER, Block, Page, PageId, PageView};
+use super::block::{self, BLOCK, BLOCK_HEADER, Block, Page, PageId, lsn_of, page_in};
+use super::view::PageView;
 use crate::latch::{Guard, Mode, RawLatch, Ticket};
 use crate::os::sync::{AtomicU32, AtomicU64, fence};
 use crate::position::Lsn;
 use crate::shm::{Bytes, Client, shared_struct};
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub enum State {
+pub enum FrameState {
     /// The bytes are not the page's: it has yet to be read from the file.
     Unread = 0,
     Ready = 1,
@@ -31,16 +33,16 @@ pub struct Version(u64);
 
 impl Version {
     #[inline]
-    pub fn state(self) -> State {
+    pub fn state(self) -> FrameState {
         match self.0 & 3 {
-            0 => State::Unread,
-            1 => State::Ready,
-            _ => State::Changing,
+            0 => FrameState::Unread,
+            1 => FrameState::Ready,
+            _ => FrameState::Changing,
         }
     }
 
     #[inline]
-    fn next(self, state: State) -> Self {
+    fn next(self, state: FrameState) -> Self {
         Self((self.0 | 3) + 1 + state as u64)
     }
 }
@@ -95,7 +97,7 @@ impl Descriptor {
     pub fn is_dirty(&self) -> bool {
         let version = self.version();
         // Pairs with the release in `set_clean`.
-        version.state() != State::Unread && version.0 != self.clean_version.load(Acquire)
+        version.state() != FrameState::Unread && version.0 != self.clean_version.load(Acquire)
     }
 
     /// Records that the file holds the page as it was at `version`.
@@ -118,14 +120,19 @@ impl Descriptor {
 /// A frame, as this process has it mapped.
 #[derive(Clone, Copy)]
 pub struct Frame<'a> {
-    pub descriptor: &'a Descriptor,
+    descriptor: &'a Descriptor,
     block: *mut u8,
 }
 
 impl<'a> Frame<'a> {
     #[inline]
-    pub(super) fn new(descriptor: &'a Descriptor, blocks: &'a Bytes, index: usize) -> Self {
-        Self { descriptor, block: blocks.at(index * STRIDE, BLOCK) }
+    pub(super) fn new(descriptors: &'a [Descriptor], blocks: &'a Bytes, index: usize) -> Self {
+        Self { descriptor: &descriptors[index], block: blocks.at(index * STRIDE, BLOCK) }
+    }
+
+    #[inline(always)]
+    pub fn descriptor(self) -> &'a Descriptor {
+        self.descriptor
     }
 
     #[inline]
@@ -153,22 +160,33 @@ impl<'a> Frame<'a> {
         unsafe { out.as_mut_ptr().copy_from_nonoverlapping(self.block, BLOCK) };
     }
 
-    /// Puts `block` in place of a torn page, or forgets the page. The write-back latch is held.
-    pub(super) fn restore(self, block: Option<&Block>) {
+    /// # Safety
+    /// The latch is held, and the frame is not torn, for as long as the reference lives.
+    #[inline(always)]
+    unsafe fn block(&self) -> &Block {
+        // SAFETY: the block is mapped, and by rules 1 and 4 nobody else writes it.
+        unsafe { &*self.block.cast() }
+    }
+
+    /// Puts `block` in place of a torn page, or forgets the page.
+    ///
+    /// # Safety
+    /// The frame is torn, and has been since the caller took the write-back latch, which it holds.
+    pub(super) unsafe fn restore(self, block: Option<&Block>) {
+        assert!(self.descriptor.version().state() == FrameState::Changing, "a whole page is overwritten");
         if let Some(block) = block {
             // SAFETY: by rule 4 nobody else writes the block or holds a reference to it.
             unsafe { self.block.copy_from_nonoverlapping(block.as_ptr(), BLOCK) };
         }
-        let state = if block.is_some() { State::Ready } else { State::Unread };
+        let state = if block.is_some() { FrameState::Ready } else { FrameState::Unread };
         self.descriptor.set_version(self.descriptor.version().next(state));
     }
 }
 
-/// A ready frame whose latch is held shared, until `release`.
-#[derive(Clone, Copy)]
+/// A ready frame whose latch is held shared. It is a [`Latched`] that stays in registers.
 pub(super) struct Reading<'a> {
     frame: Frame<'a>,
-    pub ticket: Ticket<'a>,
+    ticket: Ticket<'a>,
 }
 
 impl<'a> Reading<'a> {
@@ -177,50 +195,60 @@ impl<'a> Reading<'a> {
     pub fn at_once(frame: Frame<'a>, client: Client<'a>, id: PageId) -> Option<Self> {
         let descriptor = frame.descriptor;
         let reading = Self { frame, ticket: descriptor.latch.take_at_once(client, Mode::Shared)? };
-        if descriptor.version().state() == State::Ready && descriptor.page() == Some(id) {
-            return Some(reading);
+        (descriptor.version().state() == FrameState::Ready && descriptor.page() == Some(id))
+            .then_some(reading)
+    }
+
+    #[inline(always)]
+    pub fn block(&self) -> &Block {
+        // SAFETY: we hold the latch, and the frame is ready.
+        unsafe { self.frame.block() }
+    }
+}
+
+impl Drop for Reading<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // In a forked child, the latch is still the parent's.
+        if !self.ticket.region().is_inherited() {
+            // SAFETY: both ways of making this take the frame's latch shared, and it ends here.
+            unsafe { self.frame.descriptor.latch.release(&self.ticket, Mode::Shared) };
         }
-        reading.release();
-        None
-    }
-
-    #[inline(always)]
-    pub fn page(&self) -> &Page {
-        // SAFETY: the latch is held and the frame is not torn, so nobody writes the page.
-        unsafe { &*self.frame.block.add(BLOCK_HEADER).cast() }
-    }
-
-    /// The position of the last logged change.
-    pub fn lsn(&self) -> Lsn {
-        // SAFETY: as in `page`, for the whole block.
-        super::lsn_of(unsafe { &*self.frame.block.cast() })
-    }
-
-    #[inline(always)]
-    pub fn release(self) {
-        self.frame.descriptor.latch.release(self.ticket, Mode::Shared);
     }
 }
 
 /// A frame whose latch is held, and which is not torn.
 pub struct Latched<'a> {
-    pub frame: Frame<'a>,
-    exclusive: bool,
+    frame: Frame<'a>,
     /// The state before `begin_change`.
-    before: State,
-    pub(super) guard: Guard<'a>,
+    before: FrameState,
+    guard: Guard<'a>,
 }
 
 impl<'a> Latched<'a> {
     /// `None` if the frame is torn.
     #[inline]
-    pub(super) fn new(frame: Frame<'a>, guard: Guard<'a>, exclusive: bool) -> Option<Self> {
+    pub(super) fn new(frame: Frame<'a>, guard: Guard<'a>) -> Option<Self> {
+        assert!(guard.is_of(&frame.descriptor.latch), "a frame is used under another's latch");
         let before = frame.descriptor.version().state();
-        (before != State::Changing).then_some(Self { frame, exclusive, before, guard })
+        (before != FrameState::Changing).then_some(Self { frame, before, guard })
     }
 
-    /// Leaves the release to the caller. The frame is ready.
+    #[inline]
+    pub fn frame(&self) -> Frame<'a> {
+        self.frame
+    }
+
+    #[inline(always)]
+    pub(super) fn is_inherited(&self) -> bool {
+        self.guard.ticket().region().is_inherited()
+    }
+
     pub(super) fn into_reading(self) -> Reading<'a> {
+        assert!(
+            self.mode() == Mode::Shared && self.version().state() == FrameState::Ready,
+            "it is not only read"
+        );
         Reading { frame: self.frame, ticket: self.guard.into_ticket() }
     }
 
@@ -231,24 +259,28 @@ impl<'a> Latched<'a> {
 
     #[inline]
     pub(super) fn mode(&self) -> Mode {
-        if self.exclusive { Mode::Exclusive } else { Mode::Shared }
+        self.guard.ticket().mode()
+    }
+
+    #[inline]
+    fn block(&self) -> &Block {
+        // SAFETY: we hold the latch, and the frame is not torn.
+        unsafe { self.frame.block() }
     }
 
     #[inline]
     pub fn page(&self) -> &Page {
-        // SAFETY: the latch is held and the frame is not torn, so nobody else writes the page.
-        unsafe { &*self.frame.block.add(BLOCK_HEADER).cast() }
+        page_in(self.block())
     }
 
     /// The position of the last logged change.
     pub fn lsn(&self) -> Lsn {
-        // SAFETY: as in `page`; the header's second word is aligned.
-        Lsn(unsafe { self.frame.block.cast::<u64>().add(1).read() })
+        lsn_of(self.block())
     }
 
     #[inline]
-    pub(super) fn set_state(&mut self, state: State) {
-        assert!(self.exclusive, "a frame changed under a shared latch");
+    pub(super) fn set_state(&mut self, state: FrameState) {
+        assert!(self.mode() == Mode::Exclusive, "a frame changed under a shared latch");
         self.frame.descriptor.set_version(self.version().next(state));
         // Pairs with the fence in `is_still`, and keeps the changes behind the version for a
         // survivor that finds them half made.
@@ -260,7 +292,7 @@ impl<'a> Latched<'a> {
     #[inline]
     pub fn begin_change(&mut self) {
         self.before = self.version().state();
-        self.set_state(State::Changing);
+        self.set_state(FrameState::Changing);
     }
 
     /// Ends a change that changed nothing.
@@ -270,18 +302,22 @@ impl<'a> Latched<'a> {
 
     #[inline]
     pub fn end_change(&mut self) {
-        self.set_state(State::Ready);
+        debug_assert!(self.version().state() == FrameState::Changing, "a change ends that never began");
+        self.set_state(FrameState::Ready);
     }
 
     /// Ends the reading of the page from the file.
     pub(super) fn end_read(&mut self) {
-        self.frame.descriptor.set_clean(self.version().next(State::Ready));
-        self.set_state(State::Ready);
+        self.frame.descriptor.set_clean(self.version().next(FrameState::Ready));
+        self.set_state(FrameState::Ready);
     }
 
     #[inline]
     pub(super) fn block_mut(&mut self) -> &mut Block {
-        assert!(self.exclusive && self.version().state() != State::Ready, "a page changed unannounced");
+        assert!(
+            self.mode() == Mode::Exclusive && self.version().state() != FrameState::Ready,
+            "a page changed unannounced"
+        );
         // SAFETY: the latch is exclusive. Optimistic readers hold no reference, and will discard
         // what they read.
         unsafe { &mut *self.frame.block.cast() }
@@ -289,11 +325,11 @@ impl<'a> Latched<'a> {
 
     #[inline]
     pub fn page_mut(&mut self) -> &mut Page {
-        super::page_of(self.block_mut())
+        block::page_of(self.block_mut())
     }
 
     #[inline]
     pub fn set_lsn(&mut self, lsn: Lsn) {
-        super::set_lsn(self.block_mut(), lsn);
+        block::set_lsn(self.block_mut(), lsn);
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
+use super::block::{lsn_of, page_in};
 use super::frame::{Latched, Reading};
 use super::options::{from_stored, to_stored};
 use super::{PAGE_SIZE, PageId};
@@ -28,7 +29,7 @@ impl<'a> ReadGuard<'a> {
 
     /// The position last given to [`WriteGuard::set_lsn`] for this page.
     pub fn lsn(&self) -> Option<Lsn> {
-        from_stored(self.reading.lsn())
+        from_stored(lsn_of(self.reading.block()))
     }
 }
 
@@ -37,17 +38,7 @@ impl Deref for ReadGuard<'_> {
 
     #[inline(always)]
     fn deref(&self) -> &Self::Target {
-        self.reading.page()
-    }
-}
-
-impl Drop for ReadGuard<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        // In a forked child, the latch is still the parent's.
-        if !self.reading.ticket.region.is_inherited() {
-            self.reading.release();
-        }
+        page_in(self.reading.block())
     }
 }
 
@@ -114,7 +105,7 @@ impl DerefMut for WriteGuard<'_> {
 impl Drop for WriteGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.held().guard.client().region.is_inherited() {
+        if self.held().is_inherited() {
             // In a forked child, the latch is still the parent's.
             std::mem::forget(self.latched.take());
         } else if self.was_panicking || !std::thread::panicking() {

@@ -5,26 +5,34 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
 use super::file::side_path;
 use super::frame::Reading;
-use super::options::Hooks;
+use super::options::{Hooks, PageCount};
+use super::table::PageTable;
 use super::{
-    BLOCK, CacheSize, Heat, Options, PAGE, PageFile, PageFileHeader, PageId, PageView, PoolClient,
-    PoolOffsets, ReadGuard, SharedPool, WriteGuard,
+    BLOCK, CacheSize, EvictionPolicy, HITS, Heat, MISSES, Options, PageFile, PageFileHeader, PageId,
+    PageView, PoolClient, PoolOffsets, ReadGuard, SharedPool, WriteGuard,
 };
 use crate::disk::Files;
-use crate::disk::format::Header;
+use crate::disk::format::{Features, Header};
 use crate::error::Context;
 use crate::latch::{self, Mode};
+use crate::latch_order::PAGE_COUNT;
 use crate::os::directory::OpenDirectory;
 use crate::os::fork::PerProcess;
-use crate::position::Lsn;
 use crate::shm::{
-    self, Client, Contents, Counter, DEFAULT_MAX_CLIENTS, Layout, LockLocation, OpenLock, Region,
-    SalvageNote, Sharing, WaitLimits,
+    self, Activity, CacheLine, Client, Contents, DEFAULT_MAX_CLIENTS, Layout, LockLocation, Offset, OpenLock,
+    Region, SalvageNote, Sharing, WaitLimits,
 };
 use crate::{Error, Result, os};
+
+/// In the header of a file that no other program owns.
+const NO_OWNER: u64 = 0;
+/// User code may keep its guards for good, and need never flush.
+const EVICTION: EvictionPolicy =
+    EvictionPolicy { longest_pinned: Some(Duration::from_millis(250)), writes_stragglers: true };
 
 /// A file of pages, and the cache that all its users share. Clones share one attachment, and work
 /// in a forked child.
@@ -61,7 +69,7 @@ struct Attachment {
 }
 
 impl Contents for Options {
-    type Offsets = PoolOffsets;
+    type Offsets = (Offset<CacheLine<PageCount>>, PoolOffsets);
 
     fn max_clients(&self) -> usize {
         DEFAULT_MAX_CLIENTS
@@ -72,8 +80,11 @@ impl Contents for Options {
         [bytes, is_default, 0]
     }
 
-    fn lay_out(&self, layout: &mut Layout, [bytes, is_default, _]: [u64; 3]) -> (PoolOffsets, SalvageNote) {
-        (PoolOffsets::lay_out(layout, CacheSize::from_words([bytes, is_default])), SalvageNote::default())
+    fn lay_out(&self, layout: &mut Layout, [bytes, is_default, _]: [u64; 3]) -> (Self::Offsets, SalvageNote) {
+        (
+            (layout.one(), PoolOffsets::lay_out(layout, CacheSize::from_words([bytes, is_default]))),
+            SalvageNote::default(),
+        )
     }
 }
 
@@ -92,7 +103,7 @@ impl Attachment {
             let Some(file) = files.open_if_exists(path, false)? else { return Ok(false) };
             let mut magic = [0; 16];
             file.read_at(&mut magic, 0)?;
-            if &magic != PageFileHeader::MAGIC || PageFile::open(&files, path)?.1.is_store != 0 {
+            if &magic != PageFileHeader::MAGIC || PageFile::open(&files, path)?.1.owner != NO_OWNER {
                 Err(not_a_pool())
             } else {
                 Ok(true)
@@ -112,52 +123,74 @@ impl Attachment {
             }
         };
         let wait_limits = WaitLimits { timeout: options.timeout, interrupt: None };
-        let open_lock = OpenLock::take(path, sharing, latch::settings(wait_limits, options.huge_pages))?;
+        let open_lock =
+            OpenLock::take(path, sharing, options, latch::settings(wait_limits, options.huge_pages))?;
         let first = open_lock.is_first();
         if first && !exists()? {
             // What is left of a file that was removed.
             files.create_empty(&side_path(path, ".double"))?;
-            PageFile::draft(&files, path, &PageFileHeader::new(os::random(), false), &mut [])?;
+            PageFile::draft(&files, path, &PageFileHeader::new(os::random(), NO_OWNER), &mut [])?;
             PageFile::publish(&files, path)?;
         }
         let (file, header) = PageFile::open(&files, path)?;
-        let hooks = Hooks(options.clone());
-        let (region, pool) = open_lock.enter(options, |region, place| {
-            let pool = SharedPool::attach(region, &place, file);
+        header.features.expect_writable(Features::NONE, path)?;
+        let (region, pool, hooks) = open_lock.enter(options, |region, (count, offsets)| {
+            let pool = SharedPool::attach(region, &offsets, file, EVICTION);
+            let hooks = Hooks { options: options.clone(), count: count.within(region.mapping()) };
             if first {
-                region.with_spare_client(|client| pages(&pool, &hooks, client).recover(&header))?;
+                Client::with_spare(region, |client| {
+                    PoolClient { pool: &pool, client, hooks: &hooks }.recover(&header)
+                })?;
+                // Pages that no flush counted are gone, and must not return when a new one is recovered.
+                pool.file.discard_from(PageId(header.page_count))?;
+                // Relaxed: nobody else is attached until the open lock ends.
+                hooks.count.now.store(header.page_count, Relaxed);
+                hooks.count.flushed.store(header.page_count, Relaxed);
             }
             if os::may_drop_privileges() {
                 pool.file.hold_files_open()?;
             }
-            Ok((Arc::clone(region), pool))
+            Ok((Arc::clone(region), pool, hooks))
         })?;
         Ok(Self { region, pool, hooks })
     }
 
+    #[inline]
+    fn pages<'a>(&'a self, client: Client<'a>) -> PoolClient<'a> {
+        PoolClient { pool: &self.pool, client, hooks: &self.hooks }
+    }
+
+    #[inline]
+    fn enter(&self) -> Result<PoolClient<'_>> {
+        Ok(self.pages(Client::current(&self.region)?))
+    }
+
+    #[inline]
+    fn page_count(&self) -> u64 {
+        // Pairs with the release in `allocate`.
+        self.hooks.count.now.load(Acquire)
+    }
+
+    #[cold]
+    fn no_such_page(&self, id: PageId) -> Error {
+        let reason =
+            format!("there is no page {id}; the file has {}, and `allocate` adds more", self.page_count());
+        Error::invalid(self.region.path(), reason)
+    }
+
+    fn flush(&self, pages: PoolClient<'_>) -> Result<()> {
+        let count = self.page_count();
+        pages.write_all(&|| true)?;
+        pages.write_header(|header| header.page_count = header.page_count.max(count))?;
+        self.hooks.count.flushed.fetch_max(count, Relaxed);
+        Ok(())
+    }
+
     fn close(&self) -> Result<()> {
-        let region = &self.region;
-        shm::leave::<Options>(region, || {
-            region.with_spare_client(|client| flush(pages(&self.pool, &self.hooks, client)))
+        shm::leave::<Options>(&self.region, || {
+            Client::with_spare(&self.region, |client| self.flush(self.pages(client)))
         })
     }
-}
-
-#[inline]
-fn pages<'a>(pool: &'a SharedPool, hooks: &'a Hooks, client: Client<'a>) -> PoolClient<'a> {
-    PoolClient { pool, client, hooks: hooks, may_run_dry: true }
-}
-
-#[inline]
-fn page_count(pool: &SharedPool) -> u64 {
-    // Pairs with the release in `allocate`.
-    pool.state.extent.page_count.load(Acquire)
-}
-
-fn flush(pages: PoolClient<'_>) -> Result<()> {
-    let count = page_count(pages.pool);
-    pages.write_all(&|| true)?;
-    pages.checkpoint(Lsn(0), Lsn(0), Some(count), [0; _])
 }
 
 impl Drop for Attachment {
@@ -178,42 +211,36 @@ impl Pool {
         Ok(Self(Arc::new(PerProcess::new(Attachment::open(path, options)?))))
     }
 
-    #[inline(always)]
-    fn enter(&self) -> Result<PoolClient<'_>> {
-        let attachment =
-            self.0.get(|inherited| Attachment::open(inherited.region.path(), &inherited.hooks.0))?;
-        Ok(pages(&attachment.pool, &attachment.hooks, attachment.region.client()?))
+    #[inline]
+    fn attachment(&self) -> Result<&Attachment> {
+        self.0.get(|inherited| Attachment::open(inherited.region.path(), &inherited.hooks.options))
     }
 
-    #[inline(always)]
+    #[inline]
     fn enter_for(&self, id: PageId) -> Result<PoolClient<'_>> {
-        let pages = self.enter()?;
-        if id.0 < page_count(pages.pool) {
-            Ok(pages)
-        } else {
-            Err(no_such_page(pages.client.region, pages.pool, id))
-        }
+        let attachment = self.attachment()?;
+        if id.0 < attachment.page_count() { attachment.enter() } else { Err(attachment.no_such_page(id)) }
     }
 
     /// Adds a page of zeros at the end of the file.
     pub fn allocate(&self) -> Result<WriteGuard<'_>> {
-        let pages = self.enter()?;
+        let attachment = self.attachment()?;
+        let (pages, count) = (attachment.enter()?, &attachment.hooks.count);
         pages.check_writable()?;
-        let state = &pages.pool.state;
-        let _held = state.grow_latch.acquire(pages.client, Mode::Exclusive, PAGE)?;
-        let id = PageId(page_count(pages.pool));
-        pages.claim(id..PageId(id.0 + 1))?;
+        let _held = count.latch.acquire(pages.client, Mode::Exclusive, PAGE_COUNT)?;
+        let id = PageId(attachment.page_count());
+        pages.space().claim(id..PageId(id.0 + 1))?;
         let mut page = WriteGuard::new(id, pages.latch_blank(id, Heat::Warm)?);
         page.latched().block_mut().fill(0);
         // After the page is dirty, so that a flush which counts it also writes it. Pairs with the
         // acquire in `page_count`.
-        state.extent.page_count.store(id.0 + 1, Release);
+        count.now.store(id.0 + 1, Release);
         Ok(page)
     }
 
     /// How many pages there are.
     pub fn page_count(&self) -> Result<u64> {
-        Ok(page_count(self.enter()?.pool))
+        Ok(self.attachment()?.page_count())
     }
 
     /// Waits until nobody is writing the page, and lends it.
@@ -222,13 +249,13 @@ impl Pool {
     /// page already, it gives [`Error::AlreadyHeld`].
     #[inline(always)]
     pub fn read(&self, id: PageId) -> Result<ReadGuard<'_>> {
-        if let Some(Attachment { region, pool, hooks }) = self.0.current()
-            && let Some(client) = region.recent_client()
-            && id.0 < page_count(pool)
-            && let Some(frame) = pool.look_up(id)
+        if let Some(attachment) = self.0.current()
+            && let Some(client) = Client::recent(&attachment.region)
+            && id.0 < attachment.page_count()
+            && let Some(frame) = PageTable(&attachment.pool).look_up(id)
             && let Some(reading) = Reading::at_once(frame, client, id)
         {
-            pages(pool, hooks, client).note_hit(frame, Heat::Warm);
+            attachment.pages(client).note_hit(frame, Heat::Warm);
             return Ok(ReadGuard::new(id, reading));
         }
         Ok(ReadGuard::new(id, self.read_slowly(id, Heat::Warm)?))
@@ -271,19 +298,20 @@ impl Pool {
 
     /// Makes every change so far durable. It waits for pages that are being written.
     pub fn flush(&self) -> Result<()> {
-        flush(self.enter()?)
+        let attachment = self.attachment()?;
+        attachment.flush(attachment.enter()?)
     }
 
     /// The counters.
     pub fn stats(&self) -> Result<Stats> {
-        let PoolClient { pool, client: Client { region, .. }, .. } = self.enter()?;
+        let Attachment { region, pool, .. } = self.attachment()?;
         Ok(Stats {
             cache_size: (pool.capacity() * BLOCK) as u64,
             cache_used: (pool.frames_used() * BLOCK) as u64,
-            hits: region.total(Counter::Hits),
-            misses: region.total(Counter::Misses),
-            pages_written: pool.state.pages_written.load(Relaxed),
-            pages_reverted: pool.state.pages_recovered.load(Relaxed),
+            hits: Activity(region).total(HITS),
+            misses: Activity(region).total(MISSES),
+            pages_written: pool.pages_written(),
+            pages_reverted: pool.pages_recovered(),
             huge_pages: region.has_huge_pages(),
         })
     }
@@ -296,13 +324,6 @@ impl Pool {
             .and_then(PerProcess::into_current)
             .map_or(Ok(()), |attachment| attachment.close())
     }
-}
-
-#[cold]
-fn no_such_page(region: &Region, pool: &SharedPool, id: PageId) -> Error {
-    let reason =
-        format!("there is no page {id}; the file has {}, and `allocate` adds more", page_count(pool));
-    Error::invalid(region.path(), reason)
 }
 
 impl fmt::Debug for Pool {

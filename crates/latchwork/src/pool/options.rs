@@ -3,13 +3,16 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::cache::{DEFAULT_CACHE_SIZE, LogHooks, MAX_CACHE_SIZE, MIN_CACHE_SIZE, TornPage};
+use super::shared::{DEFAULT_CACHE_SIZE, LogHooks, MAX_CACHE_SIZE, MIN_CACHE_SIZE, TornPage};
 use super::{Page, PageId, Pool};
 use crate::disk::Files;
+use crate::latch::RawLatch;
+use crate::os::sync::AtomicU64;
 use crate::position::Lsn;
-use crate::shm::Client;
+use crate::shm::{CacheLine, Client, Mapped, shared_struct};
 use crate::{Error, Result};
 
 type SyncLog = dyn Fn(Lsn) -> Result<()> + Send + Sync;
@@ -106,24 +109,42 @@ pub(super) fn from_stored(stored: Lsn) -> Option<Lsn> {
     stored.0.checked_sub(1).map(Lsn)
 }
 
+shared_struct! {
+    /// How many pages the pool on its own has.
+    pub struct PageCount {
+        pub now: AtomicU64,
+        /// As of the last flush. Relaxed: a page past it is torn only long after it was added.
+        pub flushed: AtomicU64,
+        /// Held to add a page.
+        pub latch: RawLatch,
+    }
+}
+
 /// The user's hooks, as the pool calls them.
-pub(super) struct Hooks(pub Options);
+pub(super) struct Hooks {
+    pub options: Options,
+    pub count: Mapped<CacheLine<PageCount>>,
+}
 
 impl LogHooks for Hooks {
     fn sync_to(&self, _client: Client<'_>, stored: Lsn) -> Result<()> {
-        self.0
+        self.options
             .sync_log
             .as_ref()
             .zip(from_stored(stored))
             .map_or(Ok(()), |(sync_to, position)| sync_to(position))
     }
 
-    fn end(&self) -> Lsn {
-        Lsn(u64::MAX)
+    fn end(&self) -> Option<Lsn> {
+        None
     }
 
     fn rebuild(&self, _client: Client<'_>, _redo: Lsn, pages: &mut [TornPage]) -> Result<()> {
-        let Some(redo) = &self.0.rebuild else { return Ok(()) };
+        // A page that was added since the last flush began as zeros.
+        for page in pages.iter_mut().filter(|page| page.is_blank) {
+            page.is_whole = page.id.0 >= self.count.flushed.load(Relaxed);
+        }
+        let Some(redo) = &self.options.rebuild else { return Ok(()) };
         for page in pages {
             if !page.is_whole {
                 page.lacks_changes = true;

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::cache::PoolClient;
 use super::file::offset_of;
+use super::table::PageTable;
+use super::write_back::WriteBack;
 use super::{BLOCK, PageId};
 use crate::Result;
 use crate::os::kill_point;
@@ -14,16 +15,16 @@ const UNIT: u64 = 32;
 const MOST_AHEAD: u64 = 32;
 
 /// The last claim, kept to save system calls: from the top, its first unit (32 bits), its length in
-/// units (16), and its era (16). Every access is `SeqCst`, to stay on its side of a system call.
+/// units (16), and its punch sequence (16). Every access is `SeqCst`, to stay on its side of a system call.
 #[derive(Clone, Copy)]
 struct Claimed(u64);
 
-/// Changes before and after each hole that is made. A claim holds for as long as its era does.
+/// Changes before and after each hole that is made. A claim holds for as long as this stays the same.
 #[derive(Clone, Copy)]
 pub struct PunchSequence(u16);
 
 impl PunchSequence {
-    /// An era is odd while a hole is being made, or if its maker died. No claim holds in it.
+    /// It is odd while a hole is being made, or if its maker died. No claim holds then.
     pub fn lasts_until(self, now: PunchSequence) -> bool {
         self.0 == now.0 && self.0.is_multiple_of(2)
     }
@@ -49,16 +50,20 @@ impl Claimed {
     }
 }
 
-impl PoolClient<'_> {
+/// One client's access to the space in the page file.
+#[derive(Clone, Copy)]
+pub struct FileSpace<'a>(pub WriteBack<'a>);
+
+impl FileSpace<'_> {
     /// Gives `pages` space in the file, so that writing them back cannot meet a full disk.
     pub fn claim(self, pages: Range<PageId>) -> Result<()> {
-        let claimed = &self.pool.state.extent.claimed;
+        let claimed = &self.0.pool.state.sizes.claimed;
         let (first, end) = (pages.start.0 / UNIT, pages.end.0.div_ceil(UNIT));
         let last = Claimed(claimed.load(SeqCst));
         if last.covers(first..end) {
             return Ok(());
         }
-        let file = &self.pool.file;
+        let file = &self.0.pool.file;
         let allocate = |end: u64| {
             file.data()
                 .allocate(offset_of(PageId(first * UNIT)), (end - first) * UNIT * BLOCK as u64)
@@ -67,7 +72,7 @@ impl PoolClient<'_> {
         // A growing file grows by an eighth. Within it, holes that were given back stay holes.
         let grows = offset_of(PageId(end * UNIT)) > file.data().size()?;
         let ahead = if grows { (end / 8).min(MOST_AHEAD) } else { 0 };
-        file.claim_double(self.batch_size().min(((end + ahead) * UNIT) as usize))?;
+        file.claim_double(self.0.batch_size().min(((end + ahead) * UNIT) as usize))?;
         let end =
             allocate(end + ahead).or_else(|error| if ahead > 0 { allocate(end) } else { Err(error) })?;
         let ours = Claimed::new(first..end, last.punch_sequence()).0;
@@ -78,21 +83,21 @@ impl PoolClient<'_> {
     }
 
     pub fn punch_sequence(self) -> PunchSequence {
-        Claimed(self.pool.state.extent.claimed.load(SeqCst)).punch_sequence()
+        Claimed(self.0.pool.state.sizes.claimed.load(SeqCst)).punch_sequence()
     }
 
     fn advance_punch_sequence(self, is_punching: bool) {
         let next = |now| Some(Claimed::new(0..0, Claimed(now).punch_sequence().next(is_punching)).0);
-        let _ = self.pool.state.extent.claimed.fetch_update(SeqCst, SeqCst, next);
+        let _ = self.0.pool.state.sizes.claimed.fetch_update(SeqCst, SeqCst, next);
     }
 
     /// Gives the space of unused `pages` back to the filesystem.
     pub fn punch(self, pages: Range<PageId>) -> Result<()> {
         let (start, end) = (offset_of(pages.start), offset_of(pages.end));
-        self.client.region.expect_lease()?;
+        self.0.client.region.expect_lease()?;
         self.advance_punch_sequence(true);
         kill_point!("pool.punching");
-        let punched = self.pool.file.data().punch(start, end - start);
+        let punched = self.0.pool.file.data().punch(start, end - start);
         kill_point!("pool.punched");
         self.advance_punch_sequence(false);
         punched
@@ -100,11 +105,11 @@ impl PoolClient<'_> {
 
     /// Checks the file's copy of a page, unless a newer one is waiting to replace it.
     pub fn verify(self, id: PageId) -> Result<()> {
-        let check = || match self.look_up_surely(id)? {
-            Some(frame) if frame.descriptor.is_dirty() => Ok(()),
-            _ => self.pool.file.read(id, &mut [0; BLOCK], self.hooks.end()),
+        let check = || match PageTable(self.0.pool).look_up_surely(self.0.client, id)? {
+            Some(frame) if frame.descriptor().is_dirty() => Ok(()),
+            _ => self.0.pool.file.read(id, &mut [0; BLOCK], self.0.hooks.end()),
         };
         // The page may have been in mid-write.
-        check().or_else(|_| self.writer().and_then(|_held| check()))
+        check().or_else(|_| self.0.lock().and_then(|_held| check()))
     }
 }

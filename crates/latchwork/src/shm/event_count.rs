@@ -1,20 +1,22 @@
-//! A event count: any number of clients sleep on one word, and one call wakes them.
+//! An event count: any number of clients sleep on one word, and one call wakes them.
 //!
-//! A sleeper listens, checks its condition, then sleeps. A ringer changes the condition, then
-//! rings. Listeners leave nothing behind that their death could spoil.
+//! A waiter prepares, checks its condition, then sleeps. A notifier changes the condition, then
+//! notifies. Waiters leave nothing behind that their death could spoil.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::{SlotId, Wait, shared_struct};
+use super::layout::shared_struct;
+use super::slot::SlotId;
+use super::wait::Wait;
 use crate::Result;
 use crate::os::sync::{AtomicU32, fence, futex_wake};
 
 const HAS_WAITERS: u32 = 1;
-const RING: u32 = 2;
+const ONE_EVENT: u32 = 2;
 
 shared_struct! {
     pub struct EventCount {
-        /// The count of rings that anyone listened to, above the `HAS_WAITERS` bit.
+        /// The count of events that anyone waited for, above the `HAS_WAITERS` bit.
         word: AtomicU32,
     }
 }
@@ -34,18 +36,19 @@ impl EventCount {
     }
 
     pub fn sleep(&self, token: u32, wait: &mut Wait<'_>, holder: Option<SlotId>) -> Result<bool> {
+        debug_assert!(token & HAS_WAITERS != 0, "nobody would wake a waiter that did not prepare");
         wait.sleep(&self.word, token, holder)
     }
 
     pub fn notify_all(&self) {
-        if self.notify_quietly() {
+        if self.notify_without_waking() {
             self.wake_all();
         }
     }
 
-    /// Rings without the system call. If it returns true, `wake_all` must follow.
+    /// Notifies without the system call. If it returns true, `wake_all` must follow.
     #[inline]
-    pub fn notify_quietly(&self) -> bool {
+    pub fn notify_without_waking(&self) -> bool {
         self.advance(!HAS_WAITERS)
     }
 
@@ -60,11 +63,12 @@ impl EventCount {
         }
     }
 
+    /// Counts an event, and keeps the bits in `kept`, if there are waiters.
     #[inline]
-    fn advance(&self, keep: u32) -> bool {
+    fn advance(&self, kept: u32) -> bool {
         // Pairs with the fence in `prepare_wait`.
         fence(SeqCst);
-        let ring = |word: u32| (word & HAS_WAITERS != 0).then_some(word.wrapping_add(RING) & keep);
-        self.word.fetch_update(SeqCst, Relaxed, ring).is_ok()
+        let count = |word: u32| (word & HAS_WAITERS != 0).then_some(word.wrapping_add(ONE_EVENT) & kept);
+        self.word.fetch_update(SeqCst, Relaxed, count).is_ok()
     }
 }

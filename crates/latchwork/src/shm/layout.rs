@@ -13,20 +13,50 @@ use crate::os::sync::{AtomicU16, AtomicU32, AtomicU64};
 ///
 /// # Safety
 /// It is made of atomics alone, so any bytes are a valid value and other processes may change them.
-pub unsafe trait Shareable: Sync {}
+pub unsafe trait Shareable: Sync {
+    /// Changes with the type's definition, and with that of any type in it.
+    const FINGERPRINT: u64;
+}
 
-// SAFETY: an atomic.
-unsafe impl Shareable for AtomicU16 {}
-// SAFETY: an atomic.
-unsafe impl Shareable for AtomicU32 {}
-// SAFETY: an atomic.
-unsafe impl Shareable for AtomicU64 {}
-// SAFETY: two atomics.
-unsafe impl Shareable for Election {}
+/// Adds `word` to a fingerprint.
+pub const fn mix(fingerprint: u64, word: u64) -> u64 {
+    (fingerprint.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+/// Adds `name` to a fingerprint. A library's hasher would not run at compile time.
+pub const fn mix_name(mut fingerprint: u64, name: &str) -> u64 {
+    let mut rest = name.as_bytes();
+    while let [first, later @ ..] = rest {
+        (fingerprint, rest) = (mix(fingerprint, *first as u64), later);
+    }
+    fingerprint
+}
+
+macro_rules! made_of_atomics {
+    ($($type:ident),*) => {$(
+        // SAFETY: each is one or two atomics.
+        unsafe impl Shareable for $type {
+            const FINGERPRINT: u64 = mix_name(size_of::<Self>() as u64, stringify!($type));
+        }
+    )*};
+}
+made_of_atomics!(AtomicU16, AtomicU32, AtomicU64, Election);
+
+// SAFETY: an atomic. Outside the models' build it is the type above.
+#[cfg(all(test, models))]
+unsafe impl Shareable for std::sync::atomic::AtomicU16 {
+    const FINGERPRINT: u64 = 0;
+}
+
 // SAFETY: made of shareable elements alone.
-unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
+unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {
+    const FINGERPRINT: u64 = mix(T::FINGERPRINT, N as u64);
+}
+
 // SAFETY: made of one shareable field.
-unsafe impl<T: Shareable> Shareable for CacheLine<T> {}
+unsafe impl<T: Shareable> Shareable for CacheLine<T> {
+    const FINGERPRINT: u64 = mix(T::FINGERPRINT, size_of::<Self>() as u64);
+}
 
 /// A value with a cache line to itself.
 #[repr(C, align(64))]
@@ -52,7 +82,16 @@ macro_rules! shared_struct {
 
         #[allow(unsafe_code)]
         // SAFETY: the bounds make every field shareable.
-        unsafe impl $crate::shm::Shareable for $name where $($type: $crate::shm::Shareable),* {}
+        unsafe impl $crate::shm::Shareable for $name where $($type: $crate::shm::Shareable),* {
+            const FINGERPRINT: u64 = {
+                let mut fingerprint = size_of::<Self>() as u64;
+                $(
+                    fingerprint = $crate::shm::mix_name(fingerprint, stringify!($field));
+                    fingerprint = $crate::shm::mix(fingerprint, <$type as $crate::shm::Shareable>::FINGERPRINT);
+                )*
+                fingerprint
+            };
+        }
     };
 }
 pub(crate) use shared_struct;
@@ -63,6 +102,8 @@ pub struct Layout {
     pub(super) size: usize,
     /// What must have real space before the region is used. The rest is claimed as it is needed.
     pub(super) eager: Vec<Range<usize>>,
+    /// Of the type, the offset and the length of each part.
+    pub(super) fingerprint: u64,
 }
 
 /// Where a part lies in a region.
@@ -84,6 +125,7 @@ impl Layout {
 
     /// `count` elements, of which only the first `eager` have space until more is claimed.
     pub fn many_lazy<T: Shareable>(&mut self, count: usize, eager: usize) -> Offset<[T]> {
+        self.fingerprint = mix(self.fingerprint, T::FINGERPRINT);
         let offset = self.take(count * size_of::<T>(), eager * size_of::<T>(), align_of::<T>());
         Offset { offset, count, part: PhantomData }
     }
@@ -96,6 +138,7 @@ impl Layout {
     fn take(&mut self, len: usize, eager: usize, align: usize) -> usize {
         let offset = self.size.next_multiple_of(align.max(64));
         self.size = offset + len;
+        self.fingerprint = mix(mix(self.fingerprint, offset as u64), len as u64);
         match self.eager.last_mut() {
             Some(last) if offset - last.end < 4096 => last.end = offset + eager.min(len),
             _ => self.eager.push(offset..offset + eager.min(len)),
@@ -180,5 +223,36 @@ impl Bytes {
     #[inline]
     pub fn len(&self) -> usize {
         self.len
+    }
+}
+
+#[cfg(all(test, not(models)))]
+mod tests {
+    use super::*;
+
+    fn fingerprint<T: Shareable>(ring_bytes: usize) -> u64 {
+        let mut layout = Layout::default();
+        layout.one::<[CacheLine<T>; 2]>();
+        layout.bytes(ring_bytes, 0, 64);
+        layout.fingerprint
+    }
+
+    #[test]
+    #[allow(dead_code, reason = "only the definitions count")]
+    fn any_change_to_a_layout_changes_its_fingerprint() {
+        shared_struct! { struct Original { first: AtomicU32, second: AtomicU32 } }
+        shared_struct! { struct Same { first: AtomicU32, second: AtomicU32 } }
+        shared_struct! { struct Swapped { second: AtomicU32, first: AtomicU32 } }
+        shared_struct! { struct Narrower { first: AtomicU32, second: AtomicU16 } }
+        shared_struct! { struct Longer { first: AtomicU32, second: AtomicU32, third: AtomicU32 } }
+        let original = fingerprint::<Original>(4096);
+        assert_eq!(fingerprint::<Same>(4096), original);
+        let changed = [
+            fingerprint::<Swapped>(4096),
+            fingerprint::<Narrower>(4096),
+            fingerprint::<Longer>(4096),
+            fingerprint::<Original>(4160),
+        ];
+        assert!(!changed.contains(&original), "{changed:?}");
     }
 }

@@ -8,18 +8,20 @@
 //! 4. Whoever may only read takes no lock at all, and so can never hold a writer up.
 
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::abandoned::{self, Abandoned, Search, WorthSaving};
-use super::layout::Layout;
+use super::layout::{self, Layout};
 use super::lease::{self, Lease};
 use super::lock_file::{self, LockFile};
-use super::region::{Basics, Region, Settings};
+use super::region::{Region, Settings, TableOffsets};
 use super::region_file::{self, RegionFile, RegionHeader, RegionShape, SalvageNote, Unmapped};
 use super::wait_limits::WaitLimits;
 use super::{budget, locate};
+use crate::disk::format::Features;
 use crate::error::Context;
 use crate::os::directory::OpenDirectory;
 use crate::os::lock::Kind;
@@ -28,8 +30,9 @@ use crate::os::map::HUGE_PAGE;
 use crate::os::{self, files, kill_point};
 use crate::{Error, Result};
 
-/// Raised whenever anything in a region moves or changes its meaning.
-const LAYOUT_VERSION: u64 = 2;
+/// Raised when a word of a region changes its meaning, or a protocol its steps, though no shared
+/// struct changes. Everything else changes the layout version by itself.
+const PROTOCOL: u64 = 1;
 
 /// With whom a region is shared, and how they find it.
 pub enum Sharing {
@@ -61,6 +64,12 @@ pub trait Contents {
     /// For a sweep of abandoned regions, if this kind has a salvage note.
     const WORTH_SAVING: Option<WorthSaving> = None;
 
+    /// The features of the files that this program knows. All the processes of a region must agree,
+    /// since one could begin to use a feature at any time.
+    fn known_features(&self) -> Features {
+        Features::NONE
+    }
+
     fn max_clients(&self) -> usize;
     /// The sizes for a new region. What the user left open should take no more than `budget` bytes.
     fn sizes(&self, budget: u64) -> [u64; 3];
@@ -79,19 +88,21 @@ pub struct OpenLock {
     found: Option<Unmapped>,
     /// That of the region which the first opener makes.
     nonce: u64,
+    layout_version: u64,
     /// The lease from before ours, until the open has succeeded.
     lease_before: Option<Lease>,
 }
 
 impl OpenLock {
     /// Waits for the open lock, and learns whether anyone is attached. Errors name `path`.
-    pub fn take(path: &Path, sharing: Sharing, settings: Settings) -> Result<Self> {
+    pub fn take(path: &Path, sharing: Sharing, contents: &impl Contents, settings: Settings) -> Result<Self> {
+        let layout_version = layout_version(contents);
         let wait_limits = &settings.wait_limits;
         let (mut nonce, mut lease_before) = (os::random() | 2, None);
         let (lock, is_first, found) = match &sharing {
             Sharing::Named(location) => {
                 let lock = open_lock_file(&location.directory, &location.lock, path)?;
-                let found = find_users(&lock, wait_limits, path)?;
+                let found = find_users(&lock, layout_version, wait_limits, path)?;
                 if found.is_none() {
                     if location.owns_directory {
                         lock_file::expect_no_users_of(&location.directory, &location.lock)?;
@@ -111,7 +122,17 @@ impl OpenLock {
             Sharing::Private => (None, true, None),
         };
         let lock = lock.map(Arc::new);
-        Ok(Self { path: path.into(), sharing, settings, lock, is_first, found, nonce, lease_before })
+        Ok(Self {
+            path: path.into(),
+            sharing,
+            settings,
+            lock,
+            is_first,
+            found,
+            nonce,
+            layout_version,
+            lease_before,
+        })
     }
 
     /// Whether nobody else is attached, so that the files must be recovered.
@@ -150,12 +171,12 @@ impl OpenLock {
             None => self.create(contents)?,
         };
         let naming = self.lock.clone().filter(|_| matches!(self.sharing, Sharing::Named(_)));
-        let region = Region::map(&self.path, file, naming, plan.basics, plan.layout, self.settings.clone())?;
+        let region = Region::map(&self.path, file, naming, plan.tables, plan.layout, self.settings.clone())?;
         let entered = self.join(&region).and_then(|()| attach(&region, plan.offsets));
         let published = if entered.is_ok() { self.publish(&region) } else { Ok(()) };
         if entered.is_err() || published.is_err() {
             // Before the open lock ends, so that nobody takes us for a live user.
-            region.withdraw();
+            region.reaper().leave_place();
             if self.is_first {
                 remove_region(&region);
             }
@@ -211,9 +232,9 @@ impl OpenLock {
     /// Takes this process's place in the region.
     fn join(&self, region: &Region) -> Result<()> {
         if self.is_first {
-            region.forget_everyone();
+            region.reaper().forget_everyone();
         }
-        region.enrol()?;
+        region.take_place()?;
         if let (Sharing::Named(location), Some(lock)) = (&self.sharing, &self.lock) {
             lock.show_user(location.owns_directory)?;
             if self.is_first {
@@ -237,7 +258,7 @@ impl OpenLock {
             // The region that a copied lock file names is the original's.
             let last =
                 lock.header()?.filter(|last| last.lock_id == lock.id).map(|last| lock.region_path(&last));
-            lock.name_region(&region.file, LAYOUT_VERSION)?;
+            lock.name_region(&region.file, self.layout_version)?;
             self.lease_before = None;
             let beside = [0, 1].map(|parity| region_file::path_beside(&lock.path, parity));
             for path in beside.into_iter().chain(last).filter(|path| region.location() != Some(path)) {
@@ -265,7 +286,7 @@ impl Drop for OpenLock {
 struct Plan<C: Contents> {
     shape: RegionShape,
     layout: Layout,
-    basics: Basics,
+    tables: TableOffsets,
     offsets: C::Offsets,
     salvage_note: SalvageNote,
 }
@@ -273,21 +294,21 @@ struct Plan<C: Contents> {
 impl<C: Contents> Plan<C> {
     fn new(contents: &C, shape: RegionShape, is_lasting: bool) -> Self {
         let mut layout = Layout::default();
-        let basics = Basics::lay_out(&mut layout, shape.max_clients as usize);
+        let tables = TableOffsets::lay_out(&mut layout, shape.max_clients as usize);
         let (offsets, salvage_note) = contents.lay_out(&mut layout, shape.sizes);
         if layout.size > 4 * HUGE_PAGE && !is_lasting {
             layout.size = layout.size.next_multiple_of(HUGE_PAGE);
         }
-        Self { shape, layout, basics, offsets, salvage_note }
+        Self { shape, layout, tables, offsets, salvage_note }
     }
 
     /// The plan of a new region that should take at most `memory`, and must respect `ulimit -f`.
     fn within(contents: &C, memory: u64, is_lasting: bool) -> Self {
         const ROUNDING: u64 = 2 * HUGE_PAGE as u64;
-        let (max_clients, mut basics) = (contents.max_clients(), Layout::default());
-        Basics::lay_out(&mut basics, max_clients);
+        let (max_clients, mut tables) = (contents.max_clients(), Layout::default());
+        TableOffsets::lay_out(&mut tables, max_clients);
         let whole = files::size_limit().map_or(memory, |limit| memory.min(limit.saturating_sub(ROUNDING)));
-        let sizes = contents.sizes(whole.saturating_sub(basics.size as u64));
+        let sizes = contents.sizes(whole.saturating_sub(tables.size as u64));
         Self::new(contents, RegionShape { max_clients: max_clients as u64, sizes }, is_lasting)
     }
 
@@ -295,6 +316,18 @@ impl<C: Contents> Plan<C> {
         let Self { shape, salvage_note, .. } = *self;
         RegionHeader { nonce, size: self.layout.size as u64, reserved: 0, shape, salvage_note }
     }
+}
+
+/// Processes share a region only if this is equal. It is a hash of the definition and the offset of
+/// every shared struct, in a region of one fixed shape, so no change to them can be forgotten.
+fn layout_version(contents: &impl Contents) -> u64 {
+    const REFERENCE: RegionShape = RegionShape { max_clients: 1000, sizes: [16 << 20, 16 << 20, 0] };
+    /// It is shown in messages, and must differ from release 0.1.0's, which is 1.
+    const NINE_DIGITS: Range<u64> = 100_000_000..1_000_000_000;
+    let Features { to_read, to_write } = contents.known_features();
+    let layout = Plan::new(contents, REFERENCE, false).layout.fingerprint;
+    let hash = [PROTOCOL, to_read, to_write].into_iter().fold(layout, layout::mix);
+    NINE_DIGITS.start + hash % (NINE_DIGITS.end - NINE_DIGITS.start)
 }
 
 /// Refuses `path` if `directory` is, or would be made, on a network filesystem.
@@ -333,14 +366,19 @@ fn lock_to_open(lock: &LockFile, wait_limits: &WaitLimits, owner: &Path) -> Resu
 }
 
 /// Takes the open lock, and opens the region of those who are attached, if anyone is.
-fn find_users(lock: &LockFile, wait_limits: &WaitLimits, owner: &Path) -> Result<Option<Unmapped>> {
+fn find_users(
+    lock: &LockFile,
+    layout_version: u64,
+    wait_limits: &WaitLimits,
+    owner: &Path,
+) -> Result<Option<Unmapped>> {
     /// A dying process lets go of its files one by one.
     const DYING: Duration = Duration::from_millis(100);
     loop {
         if !lock_to_open(lock, wait_limits, owner)? && !has_unshown_users(lock)? {
             return Ok(None);
         }
-        let error = match open_live_region(lock, owner) {
+        let error = match open_live_region(lock, layout_version, owner) {
             Ok(region) => return Ok(Some(region)),
             Err(error) => error,
         };
@@ -363,15 +401,15 @@ fn has_unshown_users(lock: &LockFile) -> Result<bool> {
     }
 }
 
-fn open_live_region(lock: &LockFile, owner: &Path) -> Result<Unmapped> {
+fn open_live_region(lock: &LockFile, layout_version: u64, owner: &Path) -> Result<Unmapped> {
     kill_point!("open.joining");
     let header = lock.header()?.ok_or_else(|| {
         let reason = "was overwritten while in use; close every process that has it open, then open it again";
         Error::refused(&lock.path, reason)
     })?;
-    if header.layout_version != LAYOUT_VERSION {
+    if header.layout_version != layout_version {
         let reason = format!(
-            "is in use by latchwork {} (region layout {}), and this is latchwork {} (layout {LAYOUT_VERSION}); close those processes first, or use one version",
+            "is in use by latchwork {} (region layout {}), and this is latchwork {} (layout {layout_version}); close those processes first, or use one version",
             String::from_utf8_lossy(&header.library_version).trim_end_matches('\0'),
             header.layout_version,
             env!("CARGO_PKG_VERSION"),
@@ -422,7 +460,7 @@ pub fn leave<C: Contents>(region: &Region, finish: impl FnOnce() -> Result<()>) 
         Some(lock) => finish_if_last(region, lock, finish),
         None => finish().map(|()| Left::InOrder),
     };
-    region.withdraw();
+    region.reaper().leave_place();
     region.lock.as_deref().inspect(|lock| lock.hide_user());
     if let (Ok(Left::FilesGone), Some(path)) = (&result, region.location()) {
         // They may only have been renamed, so what is worth saving stays for their next opener.
@@ -447,7 +485,7 @@ fn finish_if_last(region: &Region, lock: &LockFile, finish: impl FnOnce() -> Res
         Err(Error::Refused { .. }) => return Ok(Left::FilesGone),
         Err(error) => return Err(error),
     }
-    region.reap_all();
+    region.reaper().reap_all();
     kill_point!("close.last");
     finish()?;
     kill_point!("close.finished");

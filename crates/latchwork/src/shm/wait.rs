@@ -1,12 +1,15 @@
-//! Sleeping. Every sleep is timed, so that the sleeper can notice a death, a timeout or a Ctrl-C.
+//! Sleeping. Every sleep ends at a tick, at which the sleeper can notice a death, a timeout or a Ctrl-C.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::client::bump;
-use super::{Client, Region, SlotId, WAIT_GROUPS, WaitGroup};
+use super::activity::Activity;
+use super::client::Client;
+use super::slot::{SlotId, WaitGroup};
 use crate::os::sync::{self, AtomicU32, MILLISECOND, SECOND, now};
 use crate::{Error, Result};
+
+const SHORTEST_TICK: u64 = 5 * MILLISECOND;
+const TICK_PER_CLIENT: u64 = MILLISECOND / 10;
 
 /// One wait, of any number of sleeps. It costs nothing until the first.
 pub struct Wait<'r> {
@@ -16,7 +19,7 @@ pub struct Wait<'r> {
     /// When the first sleep began, or zero.
     began: u64,
     next_tick: u64,
-    /// Whether it waits for news rather than for another client, so that nobody is to blame.
+    /// Whether it waits for an event rather than for another client, so that nobody is to blame.
     idle: bool,
     reported: bool,
 }
@@ -33,10 +36,14 @@ impl<'r> Wait<'r> {
         self
     }
 
-    /// Makes this a wait for news, which may rightly never come.
+    /// Makes this a wait for an event, which may rightly never come.
     pub fn idle(mut self) -> Self {
         self.idle = true;
         self
+    }
+
+    pub fn group(&self) -> WaitGroup {
+        self.group
     }
 
     pub fn client(&self) -> Client<'r> {
@@ -68,8 +75,8 @@ impl<'r> Wait<'r> {
         let deadline =
             self.timeout.map_or(u64::MAX, |timeout| self.began.saturating_add(sync::nanos(timeout)));
         if time >= deadline {
-            region.check_liveness(holder);
-            let holder = holder.and_then(|slot| region.pid_of(slot));
+            region.reaper().check_liveness(holder);
+            let holder = holder.and_then(|slot| Activity(region).pid_of(slot));
             return Err(Error::Timeout {
                 path: region.path().into(),
                 what: self.group.name,
@@ -78,11 +85,9 @@ impl<'r> Wait<'r> {
             });
         }
         if time < self.next_tick {
-            // Relaxed: these two are for display, and hints to the liveness check.
-            slot.waiting_for.store(holder.map_or(0, |holder| holder.0), Relaxed);
-            slot.waiting_in.store(if self.idle { 0 } else { u16::from(self.group.index) + 1 }, Relaxed);
+            slot.show_sleep(Some(self.group).filter(|_| !self.idle), holder);
             sleep(self.next_tick.min(deadline) - time);
-            slot.waiting_in.store(0, Relaxed);
+            slot.show_sleep(None, None);
             return Ok(false);
         }
         self.next_tick = time + self.tick(self.began, time);
@@ -92,9 +97,9 @@ impl<'r> Wait<'r> {
         if !self.idle {
             // Without them no death could be noticed, and the wait might never end.
             region.expect_descriptors()?;
-            region.check_liveness(holder);
+            region.reaper().check_liveness(holder);
             if time - self.began > SECOND && !std::mem::replace(&mut self.reported, true) {
-                let holder = holder.and_then(|slot| region.pid_of(slot));
+                let holder = holder.and_then(|slot| Activity(region).pid_of(slot));
                 tracing::warn!(path = %region.path().display(), what = self.group.name, holder, "long wait");
             }
         }
@@ -108,8 +113,8 @@ impl<'r> Wait<'r> {
         if self.idle {
             return if region.settings.wait_limits.interrupt.is_some() { SECOND / 10 } else { SECOND };
         }
-        let crowd = region.slots.used() as u64 * (MILLISECOND / 10);
-        5 * MILLISECOND + crowd + ((time - began) / 8).min(SECOND / 10)
+        let crowd = region.slots.used() as u64 * TICK_PER_CLIENT;
+        SHORTEST_TICK + crowd + ((time - began) / 8).min(SECOND / 10)
     }
 }
 
@@ -117,34 +122,7 @@ impl Drop for Wait<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.began != 0 && !self.idle {
-            let [count, nanos] = &self.client.slot.waits[usize::from(self.group.index) % WAIT_GROUPS];
-            bump(count, 1);
-            bump(nanos, now() - self.began);
+            self.client.slot.count_wait(self.group, now() - self.began);
         }
-    }
-}
-
-impl Region {
-    pub fn timeout(&self) -> Option<Duration> {
-        self.settings.wait_limits.timeout
-    }
-
-    /// Whether the user wants long work given up.
-    pub fn is_interrupted(&self) -> bool {
-        self.settings.wait_limits.is_interrupted()
-    }
-
-    /// How often clients have slept on the group at `index`, and for how long in all.
-    pub fn waits(&self, index: usize) -> (u64, Duration) {
-        let sum = |field: usize| self.slots().map(|(_, slot)| slot.waits[index][field].load(Relaxed)).sum();
-        (sum(0), Duration::from_nanos(sum(1)))
-    }
-
-    /// Each sleeping client's process, the index of its group, and the process that it waits for.
-    pub fn sleepers(&self) -> impl Iterator<Item = (u32, usize, Option<u32>)> {
-        self.slots().filter_map(|(id, slot)| {
-            let group = usize::from(slot.waiting_in.load(Relaxed)).checked_sub(1)?;
-            Some((self.pid_of(id)?, group, self.pid_of(SlotId(slot.waiting_for.load(Relaxed)))))
-        })
     }
 }

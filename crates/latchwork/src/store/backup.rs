@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use super::directory::{DATA, Directory, LOCK};
+use super::directory::{DATA, DbDirectory, LOCK};
 use super::{Db, Durability, Options};
 use crate::disk::Files;
 use crate::error::Context;
@@ -26,7 +26,7 @@ pub fn write(source: &Db, destination: &Path) -> Result<()> {
     let files = source.original().options.tuning.disk.clone().map_or_else(Files::real, Files);
     files.create_dir(parent(destination))?;
     let draft = parent(destination).join(format!("{}.partial-{:08x}", name.display(), os::random() as u32));
-    let draft = Directory { files: files.clone(), path: draft };
+    let draft = DbDirectory { files: files.clone(), path: draft };
     let written = files.create_dir(&draft.path).and_then(|()| copy(source, &draft)).and_then(|()| {
         files
             .rename(&draft.path, destination)
@@ -38,7 +38,7 @@ pub fn write(source: &Db, destination: &Path) -> Result<()> {
     written.and_then(|()| files.sync_name(destination))
 }
 
-fn copy(source: &Db, draft: &Directory) -> Result<()> {
+fn copy(source: &Db, draft: &DbDirectory) -> Result<()> {
     let (engine, snapshot) = (source.engine()?, source.snapshot()?);
     // The copy is no more readable than the original. Only the real disk has modes.
     if engine.options.tuning.disk.is_none() {
@@ -73,7 +73,7 @@ fn copy(source: &Db, draft: &Directory) -> Result<()> {
 
 /// Takes from the closed draft all but its `pages`, and adds the files that an open would make, so
 /// that it opens on a full disk too.
-fn trim(draft: &Directory, pages: u64) -> Result<()> {
+fn trim(draft: &DbDirectory, pages: u64) -> Result<()> {
     let log_end = draft.log().skip_to_next_segment()?;
     PageFile::trim(&draft.files, &draft.join(DATA), pages, log_end)?;
     draft.files.create_empty(&draft.join(LOCK))?.write_at(&[0; LOCK_FILE_SIZE], 0)?;

@@ -5,8 +5,8 @@
 //! entry in the first commit that puts a key in it, and loses it when it is dropped.
 
 use std::hash::Hasher;
+use std::path::Path;
 
-use super::engine::Engine;
 use super::keys::{self, PREFIX};
 use super::{Iter, Snapshot};
 use crate::tree::{Access, Value};
@@ -26,30 +26,28 @@ pub fn entry_key(table: u64) -> [u8; 2 * PREFIX] {
     (u128::from(CATALOG) << 64 | u128::from(table)).to_be_bytes()
 }
 
-impl Engine {
-    pub fn check_name(&self, name: &str) -> Result<()> {
-        match name.len() {
-            0 => Err(Error::invalid(self.path(), "the table's name is empty; give it one")),
-            1..=MAX_NAME_SIZE => Ok(()),
-            len => Err(Error::too_large(self.path(), "the table's name", len, MAX_NAME_SIZE)),
-        }
+pub fn check_name(path: &Path, name: &str) -> Result<()> {
+    match name.len() {
+        0 => Err(Error::invalid(path, "the table's name is empty; give it one")),
+        1..=MAX_NAME_SIZE => Ok(()),
+        len => Err(Error::too_large(path, "the table's name", len, MAX_NAME_SIZE)),
     }
+}
 
-    /// Whether the table `name`, with the prefix `table`, is in the catalog now.
-    pub fn is_listed(&self, access: Access<'_>, table: u64, name: &str) -> Result<bool> {
-        let mut listed = Vec::new();
-        if let Value::Absent = access.get(&entry_key(table), None, &mut listed)?.value {
-            return Ok(false);
-        }
-        if listed != name.as_bytes() {
-            let other = String::from_utf8_lossy(&listed);
-            return Err(Error::invalid(
-                self.path(),
-                format!("the table names {name:?} and {other:?} have the same hash; choose another name"),
-            ));
-        }
-        Ok(true)
+/// Whether the table `name`, with the prefix `table`, is in the catalog now.
+pub fn is_listed(access: Access<'_>, table: u64, name: &str) -> Result<bool> {
+    let mut listed = Vec::new();
+    if let Value::Absent = access.get(&entry_key(table), None, &mut listed)?.value {
+        return Ok(false);
     }
+    if listed != name.as_bytes() {
+        let other = String::from_utf8_lossy(&listed);
+        return Err(Error::invalid(
+            access.client.region.path(),
+            format!("the table names {name:?} and {other:?} have the same hash; choose another name"),
+        ));
+    }
+    Ok(true)
 }
 
 /// The names of the tables, in order.

@@ -5,13 +5,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::close::close;
-use super::commit::{Request, Transacting};
+use super::commit::{self, Request};
 use super::engine::Engine;
 use super::open::open;
-use super::{CheckReport, Options, Snapshot, Stats, Table, Transaction, backup, keys};
+use super::transacting::Transacting;
+use super::{CheckReport, Options, Snapshot, Stats, Table, Transaction, backup, catalog, inspect, keys};
 use crate::log::Lsn;
 use crate::os::fork::PerProcess;
 use crate::os::sync;
+use crate::shm::Client;
 use crate::{Error, Result};
 
 /// `transact` queues for a turn after this many conflicts.
@@ -81,9 +83,9 @@ impl Db {
     /// comes to exist when a key is first put in it.
     pub fn table(&self, name: &str) -> Result<Table> {
         let engine = self.engine()?;
-        engine.check_name(name)?;
+        catalog::check_name(engine.path(), name)?;
         let table = Table::new(self, name);
-        engine.with_spare_access(|access| engine.is_listed(access, table.id(), name))?;
+        engine.with_spare_access(|access| catalog::is_listed(access, table.id(), name))?;
         Ok(table)
     }
 
@@ -97,7 +99,7 @@ impl Db {
             snapshot: Lsn(0),
             durability: table.durability(),
         };
-        self.engine()?.commit(&request)?;
+        commit::commit(self.engine()?, &request)?;
         Ok(table)
     }
 
@@ -110,7 +112,7 @@ impl Db {
     /// stay usable: they see an empty table.
     pub fn drop_table(&self, name: &str) -> Result<bool> {
         let table = self.table(name)?;
-        Ok(self.engine()?.clear(&table, &keys::bounds(table.id(), &..), true)?.1)
+        Ok(commit::clear(self.engine()?, &table, &keys::bounds(table.id(), &..), true)?.1)
     }
 
     /// The database as it is now, for as long as the snapshot is kept. It holds no writer up.
@@ -135,12 +137,13 @@ impl Db {
         let (mut turn, mut conflicts, mut pause) = (None, 0, 2);
         loop {
             if conflicts >= CONFLICTS_BEFORE_TURN && turn.is_none() {
-                turn = engine.turn.take(engine.region.client()?, conflicts - CONFLICTS_BEFORE_TURN)?;
+                turn =
+                    engine.turn.take(Client::current(&engine.region)?, conflicts - CONFLICTS_BEFORE_TURN)?;
             }
             turn.iter_mut().for_each(|turn| turn.renew());
             let mut transaction = Transaction::new(self, true)?;
             let outcome = {
-                let _inside = Transacting::enter(engine);
+                let _inside = Transacting::enter(&engine.region);
                 work(&mut transaction)
             };
             match transaction.install(outcome.is_ok()) {
@@ -176,13 +179,13 @@ impl Db {
 
     /// Sizes, counters, and who is attached. It reads no table, so it is cheap.
     pub fn stats(&self) -> Result<Stats> {
-        self.engine()?.stats()
+        inspect::stats(self.engine()?)
     }
 
     /// Verifies every checksum, the order of keys, every link, and that each page is used exactly
     /// once or free. Others may use the database; commits wait during the pass over its tree.
     pub fn check(&self) -> Result<CheckReport> {
-        self.engine()?.check()
+        inspect::check(self.engine()?)
     }
 
     /// Writes a consistent, compact copy to the new directory `destination`, while writers go on.
@@ -194,10 +197,10 @@ impl Db {
     /// Gives the space of deleted data and of old log back to the filesystem now. This also happens
     /// by itself, a moment after writing stops. What an open snapshot sees stays.
     ///
-    /// It waits for a large commit that is under way, and the next one waits while it tidies.
+    /// It waits for a large commit that is under way, and the next one waits while it vacuums.
     pub fn reclaim(&self) -> Result<()> {
         let engine = self.engine()?;
-        engine.check_writable()?;
+        commit::check_writable(engine)?;
         engine.upkeep.reclaim()
     }
 }

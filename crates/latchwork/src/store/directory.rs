@@ -8,11 +8,14 @@ use std::path::PathBuf;
 
 use crate::disk::Files;
 use crate::disk::format::Header;
-use crate::log::{self, Lsn, ScannedLog};
+use crate::log::{LogDirectory, Lsn, ScannedLog};
 use crate::os::kill_point;
 use crate::pool::{PageFile, PageFileHeader};
 use crate::tree::Tree;
 use crate::{Error, Result};
+
+/// In the header of the data file: a database owns it.
+const OWNER: u64 = 1;
 
 pub const LOCK: &str = "latchwork.lock";
 pub const DATA: &str = "data";
@@ -22,22 +25,22 @@ const DOUBLE: &str = "data.double";
 
 /// Whether a file of this name, in a database's directory, is the database's.
 pub fn is_database_file(name: &str) -> bool {
-    [DATA, DRAFT, DOUBLE].contains(&name) || name.starts_with(LOCK) || log::Directory::is_log_file(name)
+    [DATA, DRAFT, DOUBLE].contains(&name) || name.starts_with(LOCK) || LogDirectory::is_log_file(name)
 }
 
 #[derive(Clone)]
-pub struct Directory {
+pub struct DbDirectory {
     pub files: Files,
     pub path: PathBuf,
 }
 
-impl Directory {
+impl DbDirectory {
     pub fn join(&self, name: &str) -> PathBuf {
         self.path.join(name)
     }
 
-    pub fn log(&self) -> log::Directory {
-        log::Directory { files: self.files.clone(), path: self.path.clone() }
+    pub fn log(&self) -> LogDirectory {
+        LogDirectory { files: self.files.clone(), path: self.path.clone() }
     }
 
     /// Whether it holds a database. It is an error if it holds anything else. Changes nothing.
@@ -61,7 +64,7 @@ impl Directory {
             let mut magic = [0; 16];
             let is_ours = data.read_at(&mut magic, 0).is_ok() && &magic == PageFileHeader::MAGIC;
             // With its companions there, it is ours and damaged, which opening it will say.
-            return if is_ours || has(LOCK) || has(log::Directory::CONTROL) {
+            return if is_ours || has(LOCK) || has(LogDirectory::CONTROL) {
                 Ok(true)
             } else {
                 Err(self.foreign("it holds other files"))
@@ -73,12 +76,11 @@ impl Directory {
             name.starts_with(LOCK)
                 || *name == "lost+found"
                 || being_made
-                    && [DRAFT, DOUBLE, log::Directory::DRAFT, log::Directory::CONTROL]
-                        .contains(&name.as_str())
+                    && [DRAFT, DOUBLE, LogDirectory::DRAFT, LogDirectory::CONTROL].contains(&name.as_str())
         };
         match names.iter().find(|name| !is_ours(name)) {
             None => Ok(false),
-            Some(_) if has(log::Directory::CONTROL) && !has("log.lock") => {
+            Some(_) if has(LogDirectory::CONTROL) && !has("log.lock") => {
                 Err(Error::damaged(&self.join(DATA), 0, "the file is missing"))
             }
             Some(name) => Err(self.foreign(&format!("it holds other files, such as {name:?}"))),
@@ -103,7 +105,7 @@ impl Directory {
         let (files, data, identity) = (&self.files, self.join(DATA), self.files.0.new_identity());
         files.sync_name(&self.path)?;
         // An earlier try may have got as far as the log, which must not outlast its draft.
-        for left in [log::Directory::DRAFT, log::Directory::CONTROL].map(|name| self.join(name)) {
+        for left in [LogDirectory::DRAFT, LogDirectory::CONTROL].map(|name| self.join(name)) {
             if files.open_if_exists(&left, false)?.is_some() {
                 files.remove(&left)?;
             }
@@ -111,7 +113,7 @@ impl Directory {
         if files.open_if_exists(&self.join(DRAFT), false)?.is_some() {
             files.sync_dir(&self.path)?;
         }
-        PageFile::draft(files, &data, &PageFileHeader::new(identity, true), &mut Tree::first_pages())?;
+        PageFile::draft(files, &data, &PageFileHeader::new(identity, OWNER), &mut Tree::first_pages())?;
         files.sync_dir(&self.path)?;
         kill_point!("create.drafted");
         self.log().create(identity, segment_size)?;
@@ -121,7 +123,7 @@ impl Directory {
 
     /// Refuses a data file and a log that are not of one database at one moment.
     pub fn expect_one_moment(&self, header: &PageFileHeader, scanned: &ScannedLog) -> Result<()> {
-        let fault = if header.is_store == 0 {
+        let fault = if header.owner != OWNER {
             "is a pool's file, not a database's"
         } else if header.identity != scanned.identity() {
             "belongs to another database than the log beside it"

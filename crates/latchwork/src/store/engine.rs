@@ -15,7 +15,7 @@ use super::worker::Worker;
 use crate::disk::Sentinel;
 use crate::error::Context;
 use crate::log::Lsn;
-use crate::shm::Mapped;
+use crate::shm::{Client, Mapped};
 use crate::{Error, Result};
 
 pub struct Engine {
@@ -69,6 +69,10 @@ impl Engine {
     /// Waits until a `Durable` commit that has been read is on disk.
     #[inline]
     pub fn wait_for_sync(&self, end: Lsn) -> Result<()> {
-        if end <= self.tree.log.durable() { Ok(()) } else { self.tree.log.flush(self.region.client()?, end) }
+        if end <= self.tree.log.durable() {
+            Ok(())
+        } else {
+            self.tree.log.flush(Client::current(&self.region)?, end)
+        }
     }
 }

@@ -133,7 +133,7 @@ impl Job for Flusher {
         let flushed = self.storage.with_spare_access(|access| {
             self.sync_now(access.client)?;
             // If this fails, the commit that needs the space will say so.
-            let _ = access.tree.log.prepare_ahead(access.client);
+            let _ = access.tree.log.space().prepare_ahead(access.client);
             access.pages().grow_ahead();
             Ok(())
         });

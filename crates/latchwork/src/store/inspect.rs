@@ -3,34 +3,12 @@
 use std::path::PathBuf;
 
 use super::catalog::CATALOG;
+use super::commit::{COMMITS, CONFLICTS};
 use super::engine::Engine;
-use super::turn::TURN;
-use super::upkeep::UPKEEP;
 use crate::latch::GroupStats;
-use crate::shm::{Counter, WaitGroup};
-use crate::{Result, log, pool, tree};
-
-/// Each at its own index.
-const WAIT_GROUPS: [WaitGroup; 10] = [
-    log::LANE,
-    log::SYNC,
-    log::SPACE,
-    pool::PAGE,
-    pool::PARTITION,
-    pool::WRITE_BACK,
-    tree::GATE,
-    tree::SNAPSHOTS,
-    UPKEEP,
-    TURN,
-];
-
-const _: () = {
-    let mut index = 0;
-    while index < WAIT_GROUPS.len() {
-        assert!(WAIT_GROUPS[index].index as usize == index);
-        index += 1;
-    }
-};
+use crate::pool::{self, HITS, MISSES};
+use crate::shm::{Activity, Sleeper};
+use crate::{Result, latch_order, tree};
 
 /// A database's sizes and activity. Counters cover all processes, since the first of those now
 /// attached opened it.
@@ -125,53 +103,51 @@ impl CheckReport {
     }
 }
 
-impl Engine {
-    pub fn stats(&self) -> Result<Stats> {
-        let (region, tree, pool) = (&self.region, &self.tree, &self.tree.pool);
-        region.reap_some();
-        let tree::PageCounts { spanned: pages, free: free_pages } =
-            self.with_spare_access(|access| access.page_counts())?;
-        let holder = |tree::OldestSnapshot { pid, position }| SnapshotHolder {
-            pid,
-            log_bytes_behind: tree.log.end() - position,
-        };
-        let blocked = |(pid, group, holder): (_, usize, _)| {
-            Some(Blocked { pid, group: WAIT_GROUPS.get(group)?.name.into(), holder })
-        };
-        Ok(Stats {
-            data_bytes: pool.file().disk_use()?,
-            log_bytes: tree.log.disk_use()?,
-            pages,
-            free_pages,
-            log_since_checkpoint: tree.log.end() - pool.redo(),
-            cache_size: (pool.capacity() * pool::BLOCK) as u64,
-            cache_used: (pool.frames_used() * pool::BLOCK) as u64,
-            cache_hits: region.total(Counter::Hits),
-            cache_misses: region.total(Counter::Misses),
-            commits: region.total(Counter::Commits),
-            conflicts: region.total(Counter::Conflicts),
-            syncs: tree.log.syncs(),
-            resets: region.resets(),
-            checkpoints: pool.checkpoints(),
-            max_clients: region.max_clients() as u64,
-            region: region.location().map(Into::into),
-            huge_pages: region.has_huge_pages(),
-            oldest_snapshot: tree.oldest_snapshot(region).map(holder),
-            processes: region.pids(),
-            waits: WAIT_GROUPS
-                .iter()
-                .map(|group| GroupStats::read(region, group.index.into(), group.name))
-                .collect(),
-            blocked: region.sleepers().filter_map(blocked).collect(),
-        })
-    }
+pub fn stats(engine: &Engine) -> Result<Stats> {
+    let (region, tree, pool) = (&engine.region, &engine.tree, &engine.tree.pool);
+    region.reaper().reap_some();
+    let tree::PageCounts { spanned: pages, free: free_pages } =
+        engine.with_spare_access(|access| access.page_counts())?;
+    let holder = |tree::OldestSnapshot { pid, position }| SnapshotHolder {
+        pid,
+        log_bytes_behind: tree.log.end() - position,
+    };
+    let blocked = |Sleeper { pid, group_index, holder }| {
+        Some(Blocked { pid, group: latch_order::COUNTED.get(group_index)?.name.into(), holder })
+    };
+    Ok(Stats {
+        data_bytes: pool.file().disk_use()?,
+        log_bytes: tree.log.space().disk_use()?,
+        pages,
+        free_pages,
+        log_since_checkpoint: tree.log.end() - pool.redo(),
+        cache_size: (pool.capacity() * pool::BLOCK) as u64,
+        cache_used: (pool.frames_used() * pool::BLOCK) as u64,
+        cache_hits: Activity(region).total(HITS),
+        cache_misses: Activity(region).total(MISSES),
+        commits: Activity(region).total(COMMITS),
+        conflicts: Activity(region).total(CONFLICTS),
+        syncs: tree.log.syncs(),
+        resets: region.resets(),
+        checkpoints: pool.checkpoints(),
+        max_clients: region.max_clients() as u64,
+        region: region.location().map(Into::into),
+        huge_pages: region.has_huge_pages(),
+        oldest_snapshot: tree.oldest_snapshot(region).map(holder),
+        processes: Activity(region).pids(),
+        waits: latch_order::COUNTED
+            .iter()
+            .map(|group| GroupStats::read(region, group.index.into(), group.name))
+            .collect(),
+        blocked: Activity(region).sleepers().filter_map(blocked).collect(),
+    })
+}
 
-    pub fn check(&self) -> Result<CheckReport> {
-        let access = self.access()?;
-        let tree::Findings { entries, problems } = access.check(&(CATALOG + 1).to_be_bytes())?;
-        let tree::PageCounts { spanned: pages, free: free_pages } = access
-            .page_counts()
-            .or_else(|error| if problems.is_empty() { Err(error) } else { Ok(Default::default()) })?;
-        Ok(CheckReport { pages, free_pages, entries, problems })
-    }
+pub fn check(engine: &Engine) -> Result<CheckReport> {
+    let access = engine.access()?;
+    let tree::Findings { entries, problems } = access.check(&(CATALOG + 1).to_be_bytes())?;
+    let tree::PageCounts { spanned: pages, free: free_pages } = access
+        .page_counts()
+        .or_else(|error| if problems.is_empty() { Err(error) } else { Ok(Default::default()) })?;
+    Ok(CheckReport { pages, free_pages, entries, problems })
 }

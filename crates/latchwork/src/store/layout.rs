@@ -5,6 +5,7 @@ use super::options::Options;
 use super::turn::Turn;
 use super::upkeep::UpkeepState;
 use super::watches::Watches;
+use crate::disk::format::Features;
 use crate::log::{self, LogOffsets};
 use crate::os::election::Election;
 use crate::pool::{CacheSize, PoolOffsets};
@@ -21,7 +22,7 @@ pub struct Offsets {
     pub supervisors: Offset<CacheLine<Election>>,
     pub turn: Offset<Turn>,
     pub watches: Offset<Watches>,
-    pub tree: Offset<tree::State>,
+    pub tree: Offset<tree::TreeState>,
     pub log: LogOffsets,
     pub pool: PoolOffsets,
 }
@@ -30,6 +31,10 @@ impl Contents for Options {
     type Offsets = Offsets;
     const WORTH_SAVING: Option<WorthSaving> = Some(log::worth_saving);
 
+    fn known_features(&self) -> Features {
+        self.tuning.known_features
+    }
+
     fn max_clients(&self) -> usize {
         self.max_clients
     }
@@ -37,7 +42,7 @@ impl Contents for Options {
     fn sizes(&self, budget: u64) -> [u64; 3] {
         let fitting_ring = 1 << (budget / RING_SHARE).max(LEAST_RING_SIZE).ilog2();
         let ring_size = (self.tuning.ring_size as u64).min(fitting_ring);
-        let fixed = ring_size + (size_of::<tree::State>() + size_of::<Watches>()) as u64;
+        let fixed = ring_size + (size_of::<tree::TreeState>() + size_of::<Watches>()) as u64;
         let [cache_bytes, is_default] =
             CacheSize::new(self.cache_size, budget.saturating_sub(fixed)).to_words();
         [ring_size, cache_bytes, is_default]

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::directory::{self, DATA, Directory, LOCK};
+use super::directory::{self, DATA, DbDirectory, LOCK};
 use super::engine::Engine;
 use super::flusher::Flusher;
 use super::layout::Offsets;
@@ -18,8 +18,8 @@ use crate::disk::{Files, Overlay, RealDisk, Sentinel, Unchanged};
 use crate::error::Context;
 use crate::log::{ScannedLog, SharedLog, SyncMethod};
 use crate::os::directory::OpenDirectory;
-use crate::pool::{PageFile, PageFileHeader, SharedPool};
-use crate::shm::{self, LockLocation, OpenLock, Region, Sharing};
+use crate::pool::{EvictionPolicy, PageFile, PageFileHeader, SharedPool};
+use crate::shm::{self, Client, LockLocation, OpenLock, Region, Sharing};
 use crate::tree::Tree;
 use crate::{Error, Result, latch, os};
 
@@ -27,13 +27,12 @@ const SYNC_METHOD: SyncMethod = SyncMethod::Direct;
 
 pub fn open(path: &Path, options: &Options) -> Result<Arc<Engine>> {
     if let Some(disk) = &options.tuning.disk {
-        let directory = Directory { files: Files(Arc::clone(disk)), path: path.into() };
+        let directory = DbDirectory { files: Files(Arc::clone(disk)), path: path.into() };
         find_or_make_directory(&directory, options)?;
         return attach(&directory, Sharing::Private, options, None);
     }
     // Through read-only descriptors, so that nothing foreign is touched.
-    let looking = Files(Arc::new(RealDisk::read_only(Arc::<OpenDirectory>::default())));
-    find_or_make_directory(&Directory { files: looking, path: path.into() }, options)?;
+    find_or_make_directory(&DbDirectory { files: Files::real_read_only(), path: path.into() }, options)?;
 
     let path = path.canonicalize().during("open", path)?;
     let location = LockLocation {
@@ -45,7 +44,10 @@ pub fn open(path: &Path, options: &Options) -> Result<Arc<Engine>> {
     if let Some((uid, gid)) = options.owner.filter(|_| !options.read_only) {
         give_away(&location.directory, &path, uid, gid)?;
     }
-    let directory = Directory { files: Files::real_in(&location.directory), path };
+    let directory = DbDirectory { files: Files::real_in(&location.directory), path };
+    if is_only_readable(&directory, options)? {
+        return observe(&directory, &location, options);
+    }
     match attach(&directory, Sharing::Named(location.clone()), options, None) {
         Ok(engine) => {
             hold_files_open_if_privileged(&engine);
@@ -59,7 +61,7 @@ pub fn open(path: &Path, options: &Options) -> Result<Arc<Engine>> {
 }
 
 /// Makes sure that the directory exists, and holds a database or nothing.
-fn find_or_make_directory(directory: &Directory, options: &Options) -> Result<()> {
+fn find_or_make_directory(directory: &DbDirectory, options: &Options) -> Result<()> {
     if directory.path.as_os_str().is_empty() {
         return Err(Error::invalid(
             Path::new("\"\""),
@@ -77,7 +79,7 @@ fn find_or_make_directory(directory: &Directory, options: &Options) -> Result<()
     directory.files.create_dir(&directory.path)
 }
 
-fn expect_may_create(directory: &Directory, options: &Options) -> Result<()> {
+fn expect_may_create(directory: &DbDirectory, options: &Options) -> Result<()> {
     if options.create && !options.read_only {
         Ok(())
     } else {
@@ -100,21 +102,39 @@ fn give_away(directory: &OpenDirectory, path: &Path, uid: u32, gid: u32) -> Resu
     Ok(())
 }
 
+/// Whether a read-only handle must not join or recover, which both write, for want of a feature.
+fn is_only_readable(directory: &DbDirectory, options: &Options) -> Result<bool> {
+    if !options.read_only {
+        return Ok(false);
+    }
+    let (_, header) = PageFile::open(&Files::real_read_only(), &directory.join(DATA))?;
+    Ok(header.features.without(options.tuning.known_features).to_write != 0)
+}
+
 /// Joins the database's users or, as the first, makes or recovers it.
 fn attach(
-    directory: &Directory,
+    directory: &DbDirectory,
     sharing: Sharing,
     options: &Options,
     sentinel: Option<Arc<Sentinel>>,
 ) -> Result<Arc<Engine>> {
     let is_shared = matches!(sharing, Sharing::Named(_));
-    let open_lock =
-        OpenLock::take(&directory.path, sharing, latch::settings(options.wait_limits.clone(), true))?;
+    let open_lock = OpenLock::take(
+        &directory.path,
+        sharing,
+        options,
+        latch::settings(options.wait_limits.clone(), true),
+    )?;
     if open_lock.is_first() && !directory.holds_database()? {
         expect_may_create(directory, options)?;
         directory.create(options.tuning.segment_size)?;
     }
     let (file, header) = PageFile::open(&directory.files, &directory.join(DATA))?;
+    // Any process that could begin to use another feature has another layout version, and is refused.
+    match sentinel {
+        Some(_) => header.features.expect_readable(options.tuning.known_features, &directory.path)?,
+        None => header.features.expect_writable(options.tuning.known_features, &directory.path)?,
+    }
     let scanned =
         open_lock.is_first().then(|| find_end_of_log(directory, &open_lock, &header)).transpose()?;
     let engine = open_lock.enter(options, |region, offsets| {
@@ -131,18 +151,18 @@ fn attach(
 
 /// Reads the log to its end, with what dead users left in their ring. Nothing is changed yet.
 fn find_end_of_log(
-    directory: &Directory,
+    directory: &DbDirectory,
     open_lock: &OpenLock,
     header: &PageFileHeader,
 ) -> Result<ScannedLog> {
-    let scanned = ScannedLog::take(directory.log(), SYNC_METHOD, Some(open_lock))?;
+    let scanned = ScannedLog::scan(directory.log(), SYNC_METHOD, Some(open_lock))?;
     directory.expect_one_moment(header, &scanned)?;
     Ok(scanned)
 }
 
 /// With a `scanned`, which the first opener has, this makes the log durable and redoes it.
 fn attach_tree(
-    directory: &Directory,
+    directory: &DbDirectory,
     region: &Arc<Region>,
     offsets: &Offsets,
     (file, header): (PageFile, &PageFileHeader),
@@ -157,9 +177,14 @@ fn attach_tree(
         let reason = "was replaced while the database was open; close every process that has it open";
         return Err(Error::refused(&directory.join(DATA), reason));
     }
-    let tree = Tree::attach(region, &offsets.tree, log, SharedPool::attach(region, &offsets.pool, file));
+    let tree = Tree::attach(
+        region,
+        &offsets.tree,
+        log,
+        SharedPool::attach(region, &offsets.pool, file, EvictionPolicy::default()),
+    );
     if is_first {
-        region.with_spare_client(|client| tree.access(client).recover(header))?;
+        Client::with_spare(region, |client| tree.access(client).recover(header))?;
     }
     Ok(tree)
 }
@@ -196,7 +221,7 @@ fn hold_files_open_if_privileged(engine: &Engine) {
         // If either fails, the write that needs the file will say so.
         let _ = engine.tree.pool.file().hold_files_open();
         if !engine.options.read_only {
-            let _ = engine.with_spare_access(|access| engine.tree.log.hold_files_open(access.client));
+            let _ = engine.with_spare_access(|access| engine.tree.log.space().hold_files_open(access.client));
         }
     }
 }
@@ -210,7 +235,7 @@ fn is_for_lack_of_writing(error: &Error) -> bool {
 
 /// Opens files that cannot be written: recovery's changes go to memory, and no lock is taken. Every
 /// writer begins with a new epoch in the log's control file, so that is the sentinel.
-fn observe(directory: &Directory, location: &LockLocation, options: &Options) -> Result<Arc<Engine>> {
+fn observe(directory: &DbDirectory, location: &LockLocation, options: &Options) -> Result<Arc<Engine>> {
     const TRIES: usize = 3;
     let control = directory.log().control_path();
     for _ in 0..TRIES {
@@ -218,7 +243,7 @@ fn observe(directory: &Directory, location: &LockLocation, options: &Options) ->
         // Before we look for users, so that any who come later change it.
         let sentinel = Arc::new(Sentinel::new(&below, &control).during("open", &control)?);
         let files = Files(Arc::new(Overlay::new(Unchanged { below, sentinel: Arc::clone(&sentinel) })));
-        let overlaid = Directory { files, path: directory.path.clone() };
+        let overlaid = DbDirectory { files, path: directory.path.clone() };
         let attached =
             attach(&overlaid, Sharing::Observer(location.clone()), options, Some(Arc::clone(&sentinel)));
         if !sentinel.has_changed().during("read", &control)? {

@@ -6,8 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Db;
+use super::{Db, features};
 use crate::disk::Disk;
+use crate::disk::format::Features;
 use crate::shm::{DEFAULT_MAX_CLIENTS, MOST_CLIENTS, WaitLimits};
 use crate::{Error, Result, pool};
 
@@ -47,6 +48,7 @@ pub(crate) struct Tuning {
     pub checkpoint_interval: RangeInclusive<u64>,
     pub threads: bool,
     pub validation: bool,
+    pub known_features: Features,
     pub disk: Option<Arc<dyn Disk>>,
 }
 
@@ -67,6 +69,7 @@ impl Default for Options {
                 checkpoint_interval: 16 << 20..=256 << 20,
                 threads: true,
                 validation: true,
+                known_features: features::KNOWN,
                 disk: None,
             },
         }

@@ -7,7 +7,7 @@ use super::engine::Engine;
 use super::keys::{self, Bounds, FullKey, KeyRange};
 use super::{Db, Entry, Iter, Table, catalog};
 use crate::log::Lsn;
-use crate::shm::ReaderSlot;
+use crate::shm::{ReaderSlot, ReaderSlots};
 use crate::tree::{Lookup, OpenSnapshot, Value};
 use crate::{Error, Result};
 
@@ -28,7 +28,7 @@ struct Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.engine.region.release_mark(&self.reader_slot);
+        ReaderSlots(&self.engine.region).release(&self.reader_slot);
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::os::election::Election;
-use crate::shm::{CacheLine, Mapped, Region};
+use crate::shm::{CacheLine, Client, Mapped, Region};
 use crate::tree::{Access, Tree};
 
 pub struct Storage {
@@ -18,11 +18,11 @@ impl Storage {
     /// This thread's access. The caller has checked that the region is not inherited.
     #[inline]
     pub fn access(&self) -> Result<Access<'_>> {
-        Ok(self.tree.access(self.region.client()?))
+        Ok(self.tree.access(Client::current(&self.region)?))
     }
 
     /// Runs the library's own `work`, which does not count against `max_clients`.
     pub fn with_spare_access<T>(&self, work: impl FnOnce(Access<'_>) -> Result<T>) -> Result<T> {
-        self.region.with_spare_client(|client| work(self.tree.access(client)))
+        Client::with_spare(&self.region, |client| work(self.tree.access(client)))
     }
 }

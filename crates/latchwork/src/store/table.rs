@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::commit::Request;
+use super::commit::{self, Request};
 use super::keys::{self, FullKey, KeyRange, MAX_KEY_SIZE, MAX_VALUE_SIZE};
 use super::{Db, Durability, Entry, Iter, Watcher, catalog, counter};
 use crate::log::Lsn;
@@ -167,13 +167,16 @@ impl Table {
     fn write(&self, key: &[u8], change: Change<'_>) -> Result<()> {
         let mut full = FullKey::new();
         self.full_key(key, &mut full)?;
-        self.db().engine()?.commit(&Request {
-            writes: &[Write { key: &full, change }],
-            tables: &[(self, !matches!(change, Change::Delete))],
-            reads: &[],
-            snapshot: Lsn(0),
-            durability: self.durability,
-        })
+        commit::commit(
+            self.db().engine()?,
+            &Request {
+                writes: &[Write { key: &full, change }],
+                tables: &[(self, !matches!(change, Change::Delete))],
+                reads: &[],
+                snapshot: Lsn(0),
+                durability: self.durability,
+            },
+        )
     }
 
     /// Sets `key` to `new` if its value is `expected`, and says whether it was. `None` is no value.
@@ -184,7 +187,7 @@ impl Table {
         new: Option<&[u8]>,
     ) -> Result<bool> {
         let key = key.as_ref();
-        self.db().engine()?.check_writable()?;
+        commit::check_writable(self.db().engine()?)?;
         self.db().transact(|transaction| {
             transaction.set_durability(self.durability);
             if transaction.get(self, key)?.as_deref() != expected {
@@ -201,12 +204,12 @@ impl Table {
     /// Removes every key of `range`, in one commit of any size, and returns how many there were.
     pub fn delete_range(&self, range: impl KeyRange) -> Result<u64> {
         let (engine, bounds) = (self.db().engine()?, keys::bounds(self.id, &range));
-        engine.check_writable()?;
+        commit::check_writable(engine)?;
         let few = self.db().transact(|transaction| {
             transaction.set_durability(self.durability);
             transaction.delete_up_to(self, bounds.clone(), FEW_KEYS)
         })?;
-        few.map_or_else(|| Ok(engine.clear(self, &bounds, false)?.0), Ok)
+        few.map_or_else(|| Ok(commit::clear(engine, self, &bounds, false)?.0), Ok)
     }
 
     /// Every entry, in key order, as of now. Use `.rev()` for the other direction.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use smallvec::SmallVec;
 
-use super::commit::Request;
+use super::commit::{self, Request};
 use super::engine::Engine;
 use super::keys::{self, Bounds, FullKey, KeyRange, MAX_TRANSACTION_SIZE, PREFIX};
 use super::write_set::WriteSet;
@@ -73,7 +73,7 @@ impl Ended {
     pub fn wait(self, engine: &Engine) -> Result<()> {
         match self.commit {
             Some((end, durability)) => {
-                engine.make_durable(end, durability)?;
+                commit::make_durable(engine, end, durability)?;
                 engine.wait_for_sync(self.sync_needed).map_err(Error::outcome_unknown)
             }
             None => engine.wait_for_sync(self.sync_needed),
@@ -249,7 +249,7 @@ impl Transaction {
                 snapshot: self.snapshot.position(),
                 durability: self.durability,
             };
-            ended.commit = Some((engine.install(&request)?, self.durability));
+            ended.commit = Some((commit::install(engine, &request)?, self.durability));
         } else if keep_writes && self.has_deleted_range && self.durability == Durability::Durable {
             ended.sync_needed = ended.sync_needed.max(self.snapshot.position());
         }

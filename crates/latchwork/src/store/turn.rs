@@ -10,12 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::latch::{Guard, Mode, RawLatch};
+use crate::latch_order::TURN;
 use crate::os::kill_point;
 use crate::os::sync::{self, AtomicU64, MILLISECOND, shared_now};
-use crate::shm::{CacheLine, Client, Slot, Wait, WaitGroup, shared_struct};
+use crate::shm::{CacheLine, Client, Slot, Wait, shared_struct};
 use crate::{Error, Result};
-
-pub const TURN: WaitGroup = WaitGroup { index: 9, name: "turn" };
 
 const FIRST_BUDGET: u64 = 2 * MILLISECOND;
 /// How far past its budget a turn is still queued for; its holder may merely be descheduled.
@@ -48,7 +47,7 @@ impl Turn {
             0 => true,
             until => sync::is_within(shared_now(), until + GRACE, self.budget.load(Relaxed) + GRACE),
         };
-        let held = match self.latch.acquire_while(client, Mode::Exclusive, TURN, &is_moving) {
+        let held = match self.latch.acquire_while(Wait::new(client, TURN), Mode::Exclusive, &is_moving) {
             Err(Error::Timeout { .. }) => None,
             other => other?,
         };

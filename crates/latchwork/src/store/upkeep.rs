@@ -17,14 +17,13 @@ use super::flusher::Flusher;
 use super::storage::Storage;
 use super::worker::{Job, Worker};
 use crate::latch::{Guard, Mode, RawLatch};
+use crate::latch_order::UPKEEP;
 use crate::log::Lsn;
 use crate::os::sync::{self, AtomicU64, SECOND, coarse_shared_now};
 use crate::pool::BLOCK;
-use crate::shm::{CacheLine, Mapped, Wait, WaitGroup, shared_struct};
+use crate::shm::{CacheLine, Mapped, Wait, shared_struct};
 use crate::tree::{Access, CheckpointOptions, Tree};
 use crate::{Error, Result};
-
-pub const UPKEEP: WaitGroup = WaitGroup { index: 8, name: "checkpoint" };
 
 /// Commits wait for a checkpoint once the log is this many intervals long.
 const MOST_INTERVALS: u64 = 3;
@@ -160,7 +159,7 @@ impl Upkeep {
         if schedule.next_look.fetch_max(end.0 + stride, Relaxed) > end.0 {
             return;
         }
-        if end - log.durable() >= log.ring_size() as u64 / 4 || log.is_short_of_space() {
+        if end - log.durable() >= log.ring_size() as u64 / 4 || log.space().is_short() {
             self.flusher.worker.request(Duration::ZERO);
         }
         if self.is_overdue() {
@@ -202,8 +201,8 @@ impl Upkeep {
     /// One round. True if nothing is left to do.
     fn run_round(&self, access: Access<'_>, is_closing: bool) -> Result<bool> {
         let (state, tree) = (&self.state, self.tree());
-        let Some(held) = state.latch.try_acquire(access.client, Mode::Exclusive)? else {
-            self.storage.region.check_liveness(state.latch.exclusive_holder());
+        let Some(held) = state.latch.try_acquire(access.client, Mode::Exclusive, UPKEEP)? else {
+            self.storage.region.reaper().check_liveness(state.latch.exclusive_holder());
             return Ok(false);
         };
         let go_on = || is_closing || !self.worker.should_return();
@@ -219,7 +218,7 @@ impl Upkeep {
         if is_quiet && (has_space || self.has_log_to_drop()) || is_closing && has_space {
             self.checkpoint(&held, 0, &go_on)?;
         } else if is_quiet {
-            tree.log.shed_spares(access.client)?;
+            tree.log.space().shed_spares(access.client)?;
         } else if self.backlog() >= self.interval() && !is_closing {
             self.checkpoint(&held, 2 * self.interval(), &go_on)?;
         }

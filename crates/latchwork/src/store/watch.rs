@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use super::Table;
 use super::engine::Engine;
-use crate::shm::{EventCount, Wait, WaitGroup};
+use crate::shm::{EventCount, Rank, Wait, WaitGroup};
 use crate::tree::Access;
 use crate::{Error, Result};
 
-/// Never counted: waiting for news holds nothing up.
-const WATCH: WaitGroup = WaitGroup { index: 15, name: "a change" };
+/// Never counted: waiting for a change holds nothing up.
+const WATCH: WaitGroup = WaitGroup { index: 15, name: "a change", rank: Rank::NONE };
 
-/// Listens for every commit that a read after this call would miss.
+/// Prepares to wait for every commit that a read after this call would miss.
 fn prepare_wait(access: Access<'_>, event_count: &EventCount) -> Result<u32> {
     let token = event_count.prepare_wait();
-    // A large commit may have struck already, while the gate still hides it.
+    // A large commit may have notified already, while the gate still hides it.
     access.wait_for_ending_commit()?;
     Ok(token)
 }

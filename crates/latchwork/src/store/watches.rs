@@ -1,7 +1,7 @@
 //! The shared table through which commits wake the watchers of a table.
 //!
-//! A commit strikes the table's event count once it has its position, and before its record is whole. So
-//! whoever listens too late reads the change, even through a snapshot. And no death loses a change;
+//! A commit notifies the table's event count once it has its position, and before its record is whole. So
+//! whoever prepares to wait too late reads the change, even through a snapshot. And no death loses a change;
 //! it can only delay the wake-up by one sleep.
 
 use std::sync::atomic::Ordering::SeqCst;

@@ -30,7 +30,7 @@ use crate::pool::{self, Block, LogHooks, PageFileHeader, PoolClient, SharedPool,
 use crate::shm::{CacheLine, Client, Mapped, Offset, Region, shared_struct};
 
 shared_struct! {
-    pub struct State {
+    pub struct TreeState {
         gate: Gate,
         snapshots: SnapshotList,
         hints: CacheLine<AllocationHints>,
@@ -42,12 +42,12 @@ shared_struct! {
 pub struct Tree {
     pub log: SharedLog,
     pub pool: SharedPool,
-    state: Mapped<State>,
+    state: Mapped<TreeState>,
 }
 
 impl Tree {
-    pub fn attach(region: &Region, place: &Offset<State>, log: SharedLog, pool: SharedPool) -> Self {
-        Self { log, pool, state: place.within(region.mapping()) }
+    pub fn attach(region: &Region, offset: &Offset<TreeState>, log: SharedLog, pool: SharedPool) -> Self {
+        Self { log, pool, state: offset.within(region.mapping()) }
     }
 
     /// The pages of an empty tree: its first allocation map, and its root.
@@ -93,7 +93,7 @@ impl Tree {
     pub fn has_abandoned_large_commit(&self, region: &Region) -> bool {
         let owner = || self.gate().latch.exclusive_holder();
         self.is_in_large_commit() && {
-            owner().inspect(|&owner| region.reap_owner_of(owner));
+            owner().inspect(|&owner| region.reaper().reap_owner_of(owner));
             owner().is_none() && self.is_in_large_commit()
         }
     }
@@ -121,11 +121,13 @@ impl Tree {
 
 impl LogHooks for Tree {
     fn sync_to(&self, client: Client<'_>, position: Lsn) -> Result<()> {
-        self.log.flush(client, position)
+        self.log.flush(client, position)?;
+        assert!(position.min(self.log.end()) <= self.log.durable(), "a page is ahead of the log");
+        Ok(())
     }
 
-    fn end(&self) -> Lsn {
-        self.log.end()
+    fn end(&self) -> Option<Lsn> {
+        Some(self.log.end())
     }
 
     fn rebuild(&self, client: Client<'_>, redo: Lsn, pages: &mut [TornPage]) -> Result<()> {
@@ -150,23 +152,22 @@ pub struct Access<'a> {
 impl<'a> Access<'a> {
     #[inline]
     pub fn pages(self) -> PoolClient<'a> {
-        PoolClient { pool: &self.tree.pool, client: self.client, hooks: self.tree, may_run_dry: false }
+        PoolClient { pool: &self.tree.pool, client: self.client, hooks: self.tree }
     }
 
     #[inline]
     pub(super) fn write_context(self, pass: GatePass<'a>) -> WriteContext<'a> {
-        let State { hints, dead_versions, .. } = &*self.tree.state;
+        let TreeState { hints, dead_versions, .. } = &*self.tree.state;
         WriteContext { pages: self.pages(), log: &self.tree.log, pass, hints, dead_versions }
     }
 
     /// Brings the pages up to the end of the log, and starts the tree's shared state in a new region.
     /// Nobody else is attached.
-    pub fn recover(self, checkpoint: &PageFileHeader) -> Result<()> {
-        let State { gate, hints, dead_versions, .. } = &*self.tree.state;
-        self.pages().recover(checkpoint)?;
-        saved_hints::restore(&checkpoint.note, hints, dead_versions);
-        let unfinished =
-            recovery::redo_all(self.pages(), &self.tree.log, dead_versions, Lsn(checkpoint.redo))?;
+    pub fn recover(self, header: &PageFileHeader) -> Result<()> {
+        let TreeState { gate, hints, dead_versions, .. } = &*self.tree.state;
+        self.pages().recover(header)?;
+        saved_hints::restore(&header.owner_data, hints, dead_versions);
+        let unfinished = recovery::redo_all(self.pages(), &self.tree.log, dead_versions, Lsn(header.redo))?;
         gate.start(unfinished);
         Ok(())
     }
@@ -213,12 +214,12 @@ impl<'a> Access<'a> {
             && let Err(error) = vacuum.run_behind_scan(leaf)
         {
             // The read goes on regardless: a full disk must not fail it.
-            tracing::debug!(%error, "a leaf was left untidy");
+            tracing::debug!(%error, "a leaf was left with its dead versions");
         }
     }
 
     fn checkpointer(self) -> Checkpointer<'a> {
-        let State { gate, hints, dead_versions, .. } = &*self.tree.state;
+        let TreeState { gate, hints, dead_versions, .. } = &*self.tree.state;
         Checkpointer { pages: self.pages(), log: &self.tree.log, gate, hints, dead_versions }
     }
 

@@ -15,6 +15,7 @@ use super::small::{Span, is_unchanged};
 use super::writer::Writer;
 use crate::Result;
 use crate::latch::{Guard, Mode};
+use crate::latch_order::GATE;
 use crate::log::{Appended, Lsn};
 use crate::os::kill_point;
 use crate::pool::Heat;
@@ -28,7 +29,6 @@ use crate::tree::read::fetch::unexpected_page;
 use crate::tree::read::search::{find_leaf, prefetch_leaf};
 use crate::tree::redo::builder::RedoBuilder;
 use crate::tree::redo::record::{RedoKind, RedoRecord};
-use crate::tree::state::gate::GATE;
 use crate::tree::write::allocate::find_free;
 use crate::tree::write::change::{LeafBatch, Write, are_in_key_order};
 use crate::tree::write::latch_plan::LatchPlan;
@@ -79,9 +79,9 @@ impl<'a> Access<'a> {
             return Ok(());
         }
         if let Some(owner) = gate.latch.exclusive_holder() {
-            self.client.region.reap_owner_of(owner);
+            self.client.region.reaper().reap_owner_of(owner);
         }
-        match gate.latch.try_acquire(self.client, Mode::Exclusive)? {
+        match gate.latch.try_acquire(self.client, Mode::Exclusive, GATE)? {
             Some(_held) if !gate.is_open() => self.settle(self.tree.visible_end()),
             _ => Ok(()),
         }

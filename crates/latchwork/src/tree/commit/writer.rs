@@ -7,9 +7,10 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::Result;
 use crate::latch::{Guard, Mode};
+use crate::latch_order::GATE;
 use crate::log::Lsn;
 use crate::tree::handle::Access;
-use crate::tree::state::gate::{GATE, GatePass};
+use crate::tree::state::gate::GatePass;
 use crate::tree::write::mtr::WriteContext;
 
 /// Access to change the tree.

@@ -126,7 +126,7 @@ impl<'a> Checker<'a> {
         for id in suspects {
             // A map is always in use.
             if PageNo::of(id).is_none_or(|page| self.is_allocated(page)) {
-                self.record_damage(self.pages.verify(id))?;
+                self.record_damage(self.pages.space().verify(id))?;
             }
         }
         self.check_shape()
@@ -156,7 +156,7 @@ impl<'a> Checker<'a> {
         let maps = (0..self.maps.len() as u32).map(map_id);
         for id in self.allocated().map(PageNo::id).chain(maps) {
             self.check_interrupt()?;
-            if self.pages.verify(id).is_err() {
+            if self.pages.space().verify(id).is_err() {
                 suspects.insert(id);
             } else if let Some(page) = PageNo::of(id)
                 && let Ok(Some(PageKind::Overflow)) = self.kind_of(page)

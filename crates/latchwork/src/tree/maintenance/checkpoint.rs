@@ -63,7 +63,7 @@ impl<'a> Checkpointer<'a> {
         let Self { pages, log, hints, .. } = *self;
         let client = pages.client;
         // Nobody waits for a snapshot, so nothing else would notice that its holder has died.
-        client.region.reap_some();
+        client.region.reaper().reap_some();
 
         // Behind a closed gate, the maps are ahead of the redo point.
         let pass = self.gate.try_pass();
@@ -88,8 +88,13 @@ impl<'a> Checkpointer<'a> {
         let durable = log.durable();
         assert!(redo >= pages.pool.redo(), "the redo point moves back");
         assert!(redo <= durable, "the redo point is ahead of the log");
-        pages.checkpoint(redo, durable, None, saved_hints::save(hints, self.dead_versions))?;
-        log.drop_before(client, redo, redo, options.spare_log_bytes)?;
+        let saved_hints = saved_hints::save(hints, self.dead_versions);
+        pages.write_header(|header| {
+            header.redo = redo.0;
+            header.log_end = header.log_end.max(durable.0);
+            header.owner_data = saved_hints;
+        })?;
+        log.space().drop_before(client, redo, redo, options.spare_log_bytes)?;
         hints.restart_searches();
         tracing::debug!(path = %client.region.path().display(), redo = redo.0, "checkpoint");
         maps.iter().try_for_each(|map| self.return_space(map, redo))
@@ -127,7 +132,7 @@ impl<'a> Checkpointer<'a> {
             for _ in 0..HOLES_AT_ONCE {
                 let Some(start) = (next..end).find(|&bit| is_free(bit)) else { return Ok(()) };
                 next = (start..end).find(|&bit| !is_free(bit)).unwrap_or(end);
-                pages.punch(page_of_bit(start)..page_of_bit(next))?;
+                pages.space().punch(page_of_bit(start)..page_of_bit(next))?;
             }
         }
         Ok(())

@@ -92,7 +92,7 @@ pub fn prefetch_leaf(pages: PoolClient<'_>, target: VersionKey<'_>) -> Result<()
     if parent.level() == Some(LEAF + 1)
         && let Some(leaf) = child_towards(parent, target, Side::From)
     {
-        pages.pool.prefetch(leaf.id());
+        pages.prefetch(leaf.id());
     }
     Ok(())
 }

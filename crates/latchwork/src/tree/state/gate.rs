@@ -18,10 +18,8 @@ use crate::latch::RawLatch;
 use crate::log::{Lsn, SharedLog};
 use crate::os::sync::AtomicU64;
 use crate::os::{self, kill_point};
-use crate::shm::{CacheLine, Client, WaitGroup, shared_struct};
+use crate::shm::{CacheLine, Client, shared_struct};
 use crate::tree::redo::record::{RedoKind, STAMP_ALIGNMENT, is_large_commit_stamp};
-
-pub const GATE: WaitGroup = WaitGroup { index: 6, name: "large commit" };
 
 // The word's low bits. Above them is the count of transitions or, when closed, the boundary.
 const OPEN: u64 = 0;

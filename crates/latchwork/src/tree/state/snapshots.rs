@@ -15,15 +15,15 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::gate::Gate;
-use crate::Result;
+use crate::error::Commas;
 use crate::latch::{Mode, RawLatch};
+use crate::latch_order::SNAPSHOT_LIST;
 use crate::log::{Lsn, SharedLog};
 use crate::os::kill_point;
 use crate::os::sync::{AtomicU32, AtomicU64, fence};
-use crate::shm::{CacheLine, Client, ReaderSlot, Region, WaitGroup, shared_struct};
+use crate::shm::{CacheLine, Client, ReaderSlot, ReaderSlots, Region, shared_struct};
 use crate::tree::redo::record::STAMP_ALIGNMENT;
-
-pub const SNAPSHOTS: WaitGroup = WaitGroup { index: 7, name: "snapshot list" };
+use crate::{Error, Result};
 
 /// With more positions than this, the floor comes down instead.
 const MOST_LISTED: usize = 8192;
@@ -105,10 +105,10 @@ pub struct Snapshots<'a> {
 
 impl Snapshots<'_> {
     pub fn open(self, region: &Region) -> Result<OpenSnapshot> {
-        let reader_slot = region.claim_mark()?;
-        let (published, in_use) = (region.mark(&reader_slot), &self.list.in_use);
+        let reader_slot = ReaderSlots(region).claim()?.ok_or_else(|| too_many_snapshots(region))?;
+        let (published, in_use) = (ReaderSlots(region).word(&reader_slot), &self.list.in_use);
         let earliest = self.gate.visible_end(self.log);
-        // Pairs with the loads in `Region::marks`: a refresh sees this, or we see its floor.
+        // Pairs with the loads in `ReaderSlots::published`: a refresh sees this, or we see its floor.
         published.store(earliest.0 | FROM_HERE_ON, SeqCst);
         kill_point!("snapshot.opening");
         if in_use.load(SeqCst) != SOME {
@@ -117,7 +117,7 @@ impl Snapshots<'_> {
         let position = self.gate.visible_end(self.log);
         debug_assert!(position >= earliest, "a snapshot is before what it published");
         debug_assert!(!self.none_exists(), "a refresh missed a snapshot");
-        // Pairs with the loads in `Region::marks`. Either value is right for a refresh to see.
+        // Pairs with the loads in `ReaderSlots::published`. Either value is right for a refresh to see.
         published.store(position.0 | AT, Release);
         Ok(OpenSnapshot { reader_slot, position })
     }
@@ -152,7 +152,7 @@ impl Snapshots<'_> {
     pub fn refresh_horizon_if_due(self, client: Client<'_>) -> Result<bool> {
         // Relaxed: it only decides when to refresh.
         let logged = self.log.end() - Lsn(self.list.refreshed_at.load(Relaxed));
-        let is_due = logged > LOG_BYTES_PER_SLOT * client.region.marks_used() as u64;
+        let is_due = logged > LOG_BYTES_PER_SLOT * ReaderSlots(client.region).used() as u64;
         if is_due {
             self.refresh_horizon(client)?;
         }
@@ -161,14 +161,14 @@ impl Snapshots<'_> {
 
     pub fn refresh_horizon(self, client: Client<'_>) -> Result<()> {
         let in_use = &self.list.in_use;
-        let _held = self.list.latch.acquire(client, Mode::Exclusive, SNAPSHOTS)?;
+        let _held = self.list.latch.acquire(client, Mode::Exclusive, SNAPSHOT_LIST)?;
         let mut floor = self.gate.visible_end(self.log);
         // Pairs with the load in `open`: a snapshot that our pass misses finds this value, and turns
         // it back to `SOME`.
         let is_counting =
             in_use.fetch_update(SeqCst, SeqCst, |seen| (seen != NONE).then_some(COUNTING)).is_ok();
         let (mut positions, mut found_any) = (Vec::new(), false);
-        for (_, published) in client.region.marks() {
+        for (_, published) in ReaderSlots(client.region).published() {
             found_any = true;
             let position = Lsn(published & !SLOT_FLAGS);
             if published & AT != 0 { positions.push(position) } else { floor = floor.min(position) }
@@ -207,13 +207,25 @@ impl Snapshots<'_> {
     }
 }
 
+#[cold]
+fn too_many_snapshots(region: &Region) -> Error {
+    let limit = ReaderSlots(region).capacity();
+    let detail = format!(
+        "too many open snapshots, iterators and transactions; the limit is {}, four for each of `max_clients`",
+        Commas(limit)
+    );
+    Error::limit(region.path(), limit, detail)
+}
+
 /// The oldest snapshot that a live process holds. Dead holders of older ones are cleared away.
 pub fn oldest(region: &Region) -> Option<OldestSnapshot> {
-    let mut by_age: Vec<_> =
-        region.marks().map(|(index, published)| (Lsn(published & !SLOT_FLAGS), index)).collect();
+    let mut by_age: Vec<_> = ReaderSlots(region)
+        .published()
+        .map(|(index, published)| (Lsn(published & !SLOT_FLAGS), index))
+        .collect();
     by_age.sort_unstable();
     for (position, index) in by_age {
-        if let Some(pid) = region.live_holder_of_mark(index) {
+        if let Some(pid) = ReaderSlots(region).live_holder(index) {
             return Some(OldestSnapshot { pid, position });
         }
     }

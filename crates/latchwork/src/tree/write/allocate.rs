@@ -33,8 +33,8 @@ pub fn find_free(context: &WriteContext<'_>, count: u32) -> Result<Option<FreeEx
         let Some(first) = first_fit.search(map, number * PAGES_PER_MAP as u32) else { continue };
         let extent = Extent { first: PageNo(first), count };
         context.hints.skip_to(start, extent);
-        let claimed_in = pages.punch_sequence();
-        pages.claim(extent.ids())?;
+        let claimed_in = pages.space().punch_sequence();
+        pages.space().claim(extent.ids())?;
         kill_point!("tree.claimed");
         return Ok(Some(FreeExtent { extent, claimed_in }));
     }
@@ -50,7 +50,7 @@ fn add_map(context: &WriteContext<'_>, maps: u32) -> Result<()> {
         return Err(Error::limit(pages.client.region.path(), MAX_FILE_SIZE, detail.into()));
     }
     let id = map_id(maps);
-    pages.claim(id..PageId(id.0 + 1))?;
+    pages.space().claim(id..PageId(id.0 + 1))?;
     let mut plan = LatchPlan::default();
     let first_map = plan.add(&read_map(pages, 0)?);
     let new_map = plan.add_blank(pages, id, Heat::Warm)?;

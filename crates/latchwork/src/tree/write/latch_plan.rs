@@ -66,7 +66,7 @@ impl<'a> LatchPlan<'a> {
 
     /// Adds a page that is about to be written for the first time, and finds it a frame.
     pub fn add_blank(&mut self, pages: PoolClient<'a>, id: PageId, heat: Heat) -> Result<PageHandle> {
-        let frame = pages.latch_blank(id, heat)?.frame;
+        let frame = pages.latch_blank(id, heat)?.frame();
         Ok(self.push(PlannedPage { id, frame, is_blank: true }))
     }
 

@@ -24,7 +24,7 @@ use super::latch_plan::{LatchPlan, PageHandle, PlannedPage};
 use crate::latch::Mode;
 use crate::log::{Appended, Lsn, SharedLog};
 use crate::os::kill_point;
-use crate::pool::{Latched, OptimisticRead, Page, PageId, PageView, PoolClient, PunchSequence, State};
+use crate::pool::{FrameState, Latched, OptimisticRead, Page, PageId, PageView, PoolClient, PunchSequence};
 use crate::tree::page::address::{Extent, MapBits};
 use crate::tree::page::bitmap::{self, Allocation};
 use crate::tree::page::kind::PageKind;
@@ -74,7 +74,7 @@ impl<'a> HeldPage<'a> {
     #[inline]
     fn of(planned: &PlannedPage<'a>, latched: Option<Latched<'a>>) -> Option<Self> {
         let latched = latched?;
-        let is_usable = planned.is_blank || latched.version().state() == State::Ready;
+        let is_usable = planned.is_blank || latched.version().state() == FrameState::Ready;
         is_usable.then_some(Self { id: planned.id, latched, is_blank: planned.is_blank })
     }
 }
@@ -176,7 +176,7 @@ impl<'a> MiniTransaction<'a> {
     #[inline(always)]
     pub fn is_unchanged_since(&self, page: PageHandle, read: &OptimisticRead<'_>) -> bool {
         let latched = &self.held[page.index()].latched;
-        latched.frame.is(read.frame) && latched.version() == read.version
+        latched.frame().is(read.frame) && latched.version() == read.version
     }
 
     /// `None` if the page is not held.
@@ -208,7 +208,8 @@ impl<'a> MiniTransaction<'a> {
         }
         // We hold the maps, so nobody returns the space to the filesystem from here on.
         let pages = self.context.pages;
-        let has_space = claimed_in.lasts_until(pages.punch_sequence()) || pages.claim(extent.ids()).is_ok();
+        let has_space = claimed_in.lasts_until(pages.space().punch_sequence())
+            || pages.space().claim(extent.ids()).is_ok();
         if has_space {
             self.allocation_changes.push(AllocationChange { extent, to: Allocation::InUse });
         }

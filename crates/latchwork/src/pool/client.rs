@@ -1,20 +1,25 @@
-//! Getting at a page: optimistically, or under its latch.
+//! One client's access to the pool: getting at a page, optimistically or under its latch. All else it
+//! hands to the pool's jobs.
 
-use super::cache::{PAGE, PoolClient};
-use super::frame::{Frame, Latched, State, Version};
-use super::{PageId, PageView};
-use crate::latch::{Guard, Mode};
+use super::block::PageId;
+use super::evict::{ClockSweep, Heat};
+use super::file::PageFileHeader;
+use super::frame::{Frame, FrameState, Latched, Version};
+use super::shared::{HITS, LogHooks, MISSES, SharedPool};
+use super::space::FileSpace;
+use super::table::PageTable;
+use super::view::PageView;
+use super::write_back::WriteBack;
+use super::{checkpoint, page_recovery};
+use crate::disk::format::Features;
+use crate::latch::{self, Guard, Mode};
+use crate::latch_order::PAGE;
 use crate::os::{kill_point, sync};
-use crate::shm::Counter;
+use crate::shm::{Client, Wait};
 use crate::{Error, Result};
 
-/// Whether a page is likely to be wanted again.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Heat {
-    Warm,
-    /// Part of a scan: it must not push the working set out.
-    Cold,
-}
+/// How many rounds a client spins for a page that is being changed, before it waits or gives up.
+const SPIN_ROUNDS: u32 = 4;
 
 /// An optimistic read of a page. It holds nothing, and writes nothing that others read.
 #[derive(Clone, Copy)]
@@ -37,6 +42,13 @@ impl<'a> OptimisticRead<'a> {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct PoolClient<'a> {
+    pub pool: &'a SharedPool,
+    pub client: Client<'a>,
+    pub hooks: &'a dyn LogHooks,
+}
+
 impl<'a> PoolClient<'a> {
     /// Begins an optimistic read, first bringing the page in or waiting out its writer if need be.
     #[inline(always)]
@@ -49,10 +61,10 @@ impl<'a> PoolClient<'a> {
 
     #[inline(always)]
     fn try_read_optimistic(self, id: PageId, heat: Heat) -> Option<OptimisticRead<'a>> {
-        let frame = self.pool.look_up(id)?;
-        let version = frame.descriptor.version();
+        let frame = self.table().look_up(id)?;
+        let version = frame.descriptor().version();
         // The page is confirmed after the version is read, so that the version vouches for it.
-        (version.state() == State::Ready && frame.descriptor.page() == Some(id)).then(|| {
+        (version.state() == FrameState::Ready && frame.descriptor().page() == Some(id)).then(|| {
             self.note_hit(frame, heat);
             OptimisticRead { id, frame, version }
         })
@@ -60,22 +72,22 @@ impl<'a> PoolClient<'a> {
 
     #[inline(always)]
     pub(super) fn note_hit(self, frame: Frame<'_>, heat: Heat) {
-        self.client.count(Counter::Hits);
+        self.client.count(HITS);
         if heat == Heat::Warm {
-            frame.descriptor.touch();
+            frame.descriptor().touch();
         }
     }
 
     #[cold]
     fn read_optimistic_slowly(self, id: PageId, heat: Heat) -> Result<OptimisticRead<'a>> {
         let mut round = 0;
-        while self.pool.look_up(id).is_some() && round < 4 && sync::spin(&mut round) {
+        while self.table().look_up(id).is_some() && round < SPIN_ROUNDS && sync::spin(&mut round) {
             if let Some(optimistic) = self.try_read_optimistic(id, heat) {
                 return Ok(optimistic);
             }
         }
         let latched = self.fetch(id, Mode::Shared, heat, true)?;
-        Ok(OptimisticRead { id, frame: latched.frame, version: latched.version() })
+        Ok(OptimisticRead { id, frame: latched.frame(), version: latched.version() })
     }
 
     /// Latches a page, bringing it in if need be.
@@ -86,10 +98,11 @@ impl<'a> PoolClient<'a> {
                 return Ok(latched);
             }
             // We read it in. Another reader must not be kept out, so take it again as was asked.
-            let frame = latched.frame;
+            let frame = latched.frame();
             drop(latched);
-            if let Some(latched) =
-                self.relatch(frame, id, mode)?.filter(|latched| latched.version().state() == State::Ready)
+            if let Some(latched) = self
+                .relatch(frame, id, mode)?
+                .filter(|latched| latched.version().state() == FrameState::Ready)
             {
                 return Ok(latched);
             }
@@ -105,7 +118,7 @@ impl<'a> PoolClient<'a> {
     #[inline]
     fn fetch(self, id: PageId, mut mode: Mode, heat: Heat, read: bool) -> Result<Latched<'a>> {
         loop {
-            let mut latched = match self.pool.look_up(id) {
+            let mut latched = match self.table().look_up(id) {
                 Some(frame) => match self.relatch(frame, id, mode)? {
                     Some(latched) => latched,
                     None => continue,
@@ -115,8 +128,8 @@ impl<'a> PoolClient<'a> {
                     None => continue,
                 },
             };
-            if latched.version().state() == State::Ready {
-                self.note_hit(latched.frame, heat);
+            if latched.version().state() == FrameState::Ready {
+                self.note_hit(latched.frame(), heat);
             } else if latched.mode() == Mode::Shared {
                 // Whoever began to read it died or failed.
                 mode = Mode::Exclusive;
@@ -130,21 +143,21 @@ impl<'a> PoolClient<'a> {
 
     #[cold]
     fn bring_in(self, id: PageId, mode: Mode, heat: Heat) -> Result<Option<Latched<'a>>> {
-        let (index, mut victim) = self.victim(heat)?;
-        self.unbind(index, &mut victim)?;
-        if self.bind(index, &victim, id)? {
+        let (index, mut victim) = ClockSweep(self.write_back()).victim(heat)?;
+        self.table().unbind(self.client, index, &mut victim)?;
+        if self.table().bind(self.client, index, &victim, id)? {
             if heat == Heat::Warm {
-                victim.frame.descriptor.touch();
+                victim.frame().descriptor().touch();
             }
             return Ok(Some(victim));
         }
         drop(victim);
-        self.look_up_surely(id)?.map_or(Ok(None), |frame| self.relatch(frame, id, mode))
+        self.table().look_up_surely(self.client, id)?.map_or(Ok(None), |frame| self.relatch(frame, id, mode))
     }
 
     #[cold]
     fn read_in(self, id: PageId, latched: &mut Latched<'a>) -> Result<()> {
-        self.client.count(Counter::Misses);
+        self.client.count(MISSES);
         kill_point!("pool.reading");
         self.pool.file.read(id, latched.block_mut(), self.hooks.end())?;
         latched.end_read();
@@ -152,23 +165,24 @@ impl<'a> PoolClient<'a> {
     }
 
     /// Latches a frame that held `id` a moment ago. `None` if it no longer does, or was torn and
-    /// has now been mended. The page may be unread.
+    /// has now been recovered. The page may be unread.
     #[inline]
     pub fn relatch(self, frame: Frame<'a>, id: PageId, mode: Mode) -> Result<Option<Latched<'a>>> {
-        let latch = &frame.descriptor.latch;
-        if self.may_run_dry && latch.is_held_by(self.client) {
+        let latch = &frame.descriptor().latch;
+        if latch.is_held_by(self.client) {
             return Err(Error::AlreadyHeld { path: self.client.region.path().into() });
         }
-        let guard = match latch.try_acquire(self.client, mode)? {
+        latch::assert_may_wait(self.client, PAGE);
+        let guard = match latch.try_acquire(self.client, mode, PAGE)? {
             Some(guard) => guard,
             None => match self.wait_for_frame(frame, id, mode)? {
                 Some(guard) => guard,
                 None => return Ok(None),
             },
         };
-        match Latched::new(frame, guard, mode == Mode::Exclusive) {
-            Some(latched) => Ok((frame.descriptor.page() == Some(id)).then_some(latched)),
-            None => self.mend(Some(id)).map(|()| None),
+        match Latched::new(frame, guard) {
+            Some(latched) => Ok((frame.descriptor().page() == Some(id)).then_some(latched)),
+            None => page_recovery::recover(self.write_back(), Some(id)).map(|()| None),
         }
     }
 
@@ -176,8 +190,8 @@ impl<'a> PoolClient<'a> {
     /// holder may be waiting for a page of ours; so we look again from time to time.
     #[cold]
     fn wait_for_frame(self, frame: Frame<'a>, id: PageId, mode: Mode) -> Result<Option<Guard<'a>>> {
-        let latch = &frame.descriptor.latch;
-        latch.acquire_while(self.client, mode, PAGE, &|| frame.descriptor.page() == Some(id))
+        let latch = &frame.descriptor().latch;
+        latch.acquire_while(Wait::new(self.client, PAGE), mode, &|| frame.descriptor().page() == Some(id))
     }
 
     /// [`relatch`](Self::relatch) for a client that holds other pages, and so must not wait.
@@ -185,12 +199,63 @@ impl<'a> PoolClient<'a> {
     pub fn try_relatch(self, frame: Frame<'a>, id: PageId) -> Result<Option<Latched<'a>>> {
         let mut round = 0;
         loop {
-            if let Some(guard) = frame.descriptor.latch.try_acquire(self.client, Mode::Exclusive)? {
-                return Ok(Latched::new(frame, guard, true).filter(|_| frame.descriptor.page() == Some(id)));
+            if let Some(guard) = frame.descriptor().latch.try_acquire(self.client, Mode::Exclusive, PAGE)? {
+                return Ok(Latched::new(frame, guard).filter(|_| frame.descriptor().page() == Some(id)));
             }
-            if round >= 4 || !sync::spin(&mut round) {
+            if round >= SPIN_ROUNDS || !sync::spin(&mut round) {
                 return Ok(None);
             }
         }
+    }
+
+    /// Starts bringing a page into the processor's cache.
+    pub fn prefetch(self, id: PageId) {
+        self.table().prefetch(id);
+    }
+
+    #[inline(always)]
+    fn table(self) -> PageTable<'a> {
+        PageTable(self.pool)
+    }
+
+    #[inline]
+    fn write_back(self) -> WriteBack<'a> {
+        WriteBack { pool: self.pool, client: self.client, hooks: self.hooks }
+    }
+
+    pub fn space(self) -> FileSpace<'a> {
+        FileSpace(self.write_back())
+    }
+
+    /// Fails for as long as a failed write of the page file cannot be made good.
+    #[inline]
+    pub fn check_writable(self) -> Result<()> {
+        self.write_back().check_writable()
+    }
+
+    /// Keeps a little space ahead of a growing pool.
+    pub fn grow_ahead(self) {
+        ClockSweep(self.write_back()).grow_ahead();
+    }
+
+    /// See [`checkpoint::write_all`].
+    pub fn write_all(self, go_on: &dyn Fn() -> bool) -> Result<bool> {
+        checkpoint::write_all(self.write_back(), go_on)
+    }
+
+    /// See [`checkpoint::write_header`].
+    pub fn write_header(self, change: impl FnOnce(&mut PageFileHeader)) -> Result<()> {
+        checkpoint::write_header(self.write_back(), change)
+    }
+
+    /// See [`checkpoint::enable_features`].
+    #[cfg_attr(not(feature = "internal-testing"), expect(dead_code, reason = "no feature is defined yet"))]
+    pub fn enable_features(self, features: Features) -> Result<()> {
+        checkpoint::enable_features(self.write_back(), features)
+    }
+
+    /// See [`checkpoint::recover`].
+    pub fn recover(self, header: &PageFileHeader) -> Result<()> {
+        checkpoint::recover(self.write_back(), header)
     }
 }

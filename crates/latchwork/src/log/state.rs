@@ -2,27 +2,21 @@
 //!
 //! Positions only grow, and stand in this order: start, durable, reserved, prepared.
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::{Arc, Mutex};
 
 use super::record::Salt;
 use super::ring::Ring;
 use super::salvage::RingNote;
-use super::segments::{Directory, Segments};
+use super::segments::{LogDirectory, Segments};
 use super::{Lsn, SyncMethod};
-use crate::disk::Buffer;
+use crate::disk::{ALIGN, Buffer};
 use crate::latch::RawLatch;
 use crate::os::sync::AtomicU64;
-use crate::shm::{
-    Bytes, CacheLine, EventCount, Layout, Mapped, Offset, Region, SalvageNote, WaitGroup, shared_struct,
-};
+use crate::shm::{Bytes, CacheLine, EventCount, Layout, Mapped, Offset, Region, SalvageNote, shared_struct};
 
 /// How many clients may copy records in at once.
 pub const LANES: usize = 16;
-
-pub const LANE: WaitGroup = WaitGroup { index: 0, name: "log lane" };
-pub const SYNC: WaitGroup = WaitGroup { index: 1, name: "log sync" };
-pub const SPACE: WaitGroup = WaitGroup { index: 2, name: "log space" };
 
 shared_struct! {
     pub struct Lane {
@@ -50,7 +44,7 @@ shared_struct! {
 }
 
 shared_struct! {
-    /// The state of group commit; see `flush.rs`.
+    /// The state of group commit; see `group_commit.rs`.
     pub struct Leadership {
         pub write_latch: RawLatch,
         /// Twice the groups that have ended, plus one while a group is being written.
@@ -65,7 +59,7 @@ shared_struct! {
 }
 
 shared_struct! {
-    pub struct State {
+    pub struct LogState {
         /// The end of the last record reserved: the one word that all appenders write.
         pub reserved: CacheLine<AtomicU64>,
         pub positions: CacheLine<Positions>,
@@ -89,7 +83,7 @@ shared_struct! {
 
 /// Where the log lies in a region.
 pub struct LogOffsets {
-    state: Offset<State>,
+    state: Offset<LogState>,
     ring: Offset<Bytes>,
 }
 
@@ -97,25 +91,25 @@ impl LogOffsets {
     pub fn lay_out(layout: &mut Layout, ring_size: usize) -> (Self, SalvageNote) {
         let place = Self { state: layout.one(), ring: layout.bytes(ring_size, ring_size, 4096) };
         let state = place.state.offset();
-        let positions = state + std::mem::offset_of!(State, positions);
+        let positions = state + std::mem::offset_of!(LogState, positions);
         let note = RingNote {
             epoch_at: (positions + std::mem::offset_of!(Positions, epoch)) as u64,
             durable_at: (positions + std::mem::offset_of!(Positions, durable)) as u64,
-            reserved_at: (state + std::mem::offset_of!(State, reserved)) as u64,
+            reserved_at: (state + std::mem::offset_of!(LogState, reserved)) as u64,
             ring_at: place.ring.offset() as u64,
             ring_size: ring_size as u64,
         };
         (place, zerocopy::transmute!(note))
     }
 
-    pub(super) fn state(&self, region: &Region) -> Mapped<State> {
+    pub(super) fn state(&self, region: &Region) -> Mapped<LogState> {
         self.state.within(region.mapping())
     }
 }
 
-/// A write-ahead log in a region.
-pub struct SharedLog {
-    pub(super) state: Mapped<State>,
+/// What every job of the log works on: its state, its ring and its files.
+pub struct LogCore {
+    pub(super) state: Mapped<LogState>,
     pub(super) ring: Ring,
     pub(super) segments: Segments,
     pub(super) salt: Salt,
@@ -126,15 +120,15 @@ pub struct SharedLog {
     pub(super) failed_here: std::sync::atomic::AtomicU64,
 }
 
-impl SharedLog {
+impl LogCore {
     /// Joins a log that has been recovered.
-    pub fn attach(
-        region: &Arc<Region>,
-        place: &LogOffsets,
-        directory: Directory,
+    pub(super) fn attach(
+        region: &Region,
+        offsets: &LogOffsets,
+        directory: LogDirectory,
         method: SyncMethod,
     ) -> Self {
-        let state = place.state(region);
+        let state = offsets.state(region);
         // Relaxed: set before the open lock opened, and never changed.
         let salt = Salt {
             identity: state.positions.identity.load(Relaxed),
@@ -143,7 +137,7 @@ impl SharedLog {
         let segments = Segments::new(directory, salt.identity, state.segment_size.load(Relaxed), method);
         Self {
             state,
-            ring: Ring(place.ring.within(region.mapping())),
+            ring: Ring(offsets.ring.within(region.mapping())),
             segments,
             salt,
             scratch: Mutex::default(),
@@ -166,6 +160,30 @@ impl SharedLog {
     pub fn durable(&self) -> Lsn {
         // Pairs with the store in `lead`.
         Lsn(self.state.positions.durable.load(Acquire))
+    }
+
+    /// The block that holds the durable end is written again with the next group, so it stays.
+    #[inline]
+    pub(super) fn ring_limit(&self, durable: Lsn) -> Lsn {
+        durable.align_down(ALIGN) + self.ring.size()
+    }
+
+    #[inline]
+    pub(super) fn is_in_doubt(&self, durable: Lsn) -> bool {
+        // Pairs with the store in `note_failure`.
+        self.state.positions.failed.load(Acquire).max(self.failed_here.load(Relaxed)) > durable.0
+    }
+
+    /// Whether the log is unsynced because this process, in particular, could not write it.
+    pub fn is_unwritable_here(&self) -> bool {
+        self.failed_here.load(Relaxed) > self.durable().0
+    }
+
+    /// The files have room up to here.
+    #[inline]
+    pub(super) fn prepared(&self) -> Lsn {
+        // Pairs with the store in `prepare`.
+        Lsn(self.state.positions.prepared.load(Acquire))
     }
 
     pub fn start(&self) -> Lsn {

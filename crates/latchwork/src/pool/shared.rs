@@ -1,7 +1,7 @@
 //! The pool's shared state, and one process's view of it.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
 
 use super::file::PageFile;
 use super::frame::{Descriptor, Frame, STRIDE};
@@ -11,11 +11,10 @@ use crate::latch::RawLatch;
 use crate::os::map::HUGE_PAGE;
 use crate::os::sync::{AtomicU32, AtomicU64};
 use crate::position::Lsn;
-use crate::shm::{Bytes, CacheLine, Client, Layout, Mapped, Offset, Region, WaitGroup, shared_struct};
+use crate::shm::{Bytes, CacheLine, Client, Counter, Layout, Mapped, Offset, Region, shared_struct};
 
-pub const PAGE: WaitGroup = WaitGroup { index: 3, name: "page" };
-pub const PARTITION: WaitGroup = WaitGroup { index: 4, name: "page table" };
-pub const WRITE_BACK: WaitGroup = WaitGroup { index: 5, name: "write-back" };
+pub const HITS: Counter = Counter::FIRST;
+pub const MISSES: Counter = HITS.next();
 
 const PARTITIONS: usize = 128;
 /// Frames are given space this many at a time.
@@ -56,7 +55,7 @@ impl CacheSize {
 
 shared_struct! {
     /// What changes seldom.
-    pub struct Extent {
+    pub struct Sizes {
         /// Frames below `used` have been handed out; below `backed`, they have space.
         pub used: AtomicU32,
         pub backed: AtomicU32,
@@ -66,30 +65,28 @@ shared_struct! {
         pub failed: AtomicU32,
         /// Pages that the file is known to have space for, as `space` packs them.
         pub claimed: AtomicU64,
-        /// For the pool on its own: how many pages there are, and were at the last flush.
-        pub page_count: AtomicU64,
-        pub flushed_count: AtomicU64,
         /// From the file's header.
         pub redo: AtomicU64,
     }
 }
 
 shared_struct! {
-    pub struct State {
-        pub extent: CacheLine<Extent>,
+    pub struct PoolState {
+        pub sizes: CacheLine<Sizes>,
         pub hand: CacheLine<AtomicU64>,
         pub partitions: [CacheLine<RawLatch>; PARTITIONS],
-        /// Held to write the page file or the double-write file, and to mend torn frames.
+        /// Held to write the page file or the double-write file, and to recover torn pages.
         pub write_latch: RawLatch,
-        /// For the pool on its own: held to add a page.
-        pub grow_latch: RawLatch,
-        /// Not zero while the batch in the double-write file may be only partly in place.
+        /// Not zero while the batch in the double-write file may be only partly in offsets.
         pub batch_in_flight: AtomicU32,
         /// The number of the last checkpoint begun.
         pub sequence: AtomicU64,
         pub checkpoints: AtomicU64,
         pub pages_written: AtomicU64,
         pub pages_recovered: AtomicU64,
+        /// The features that a header written through this region has made durable.
+        pub durable_to_read: AtomicU64,
+        pub durable_to_write: AtomicU64,
         /// The frames that scans used last, plus one, and the next of them to use again.
         pub cold: [AtomicU32; COLD_RING],
         pub cold_cursor: AtomicU32,
@@ -98,7 +95,7 @@ shared_struct! {
 
 /// Where the pool lies in a region. It comes last, since only its start has space at first.
 pub struct PoolOffsets {
-    state: Offset<State>,
+    state: Offset<PoolState>,
     buckets: Offset<[AtomicU32]>,
     descriptors: Offset<[Descriptor]>,
     blocks: Offset<Bytes>,
@@ -127,8 +124,8 @@ pub trait LogHooks {
     /// Makes the log durable up to a page's position, before that page is written.
     fn sync_to(&self, client: Client<'_>, position: Lsn) -> Result<()>;
 
-    /// No page can rightly have a later position than this.
-    fn end(&self) -> Lsn;
+    /// No page can rightly have a later position than this. `None` if that is not known.
+    fn end(&self) -> Option<Lsn>;
 
     /// Brings torn pages, in page order and as the file has them, up to date from `redo` on.
     fn rebuild(&self, client: Client<'_>, redo: Lsn, pages: &mut [TornPage]) -> Result<()>;
@@ -140,36 +137,49 @@ pub struct TornPage {
     pub block: Box<Block>,
     /// Whether `block` is a state of the page. The file has none of a page never written.
     pub is_whole: bool,
+    /// Whether the file has only zeros in its place.
+    pub is_blank: bool,
     /// Whether the log may hold changes that could not be redone, for want of a state to redo them on.
     pub lacks_changes: bool,
 }
 
+/// How the clock sweep treats frames that it cannot have.
+#[derive(Clone, Copy, Default)]
+pub struct EvictionPolicy {
+    /// How long every frame may stay pinned before that is an error. `None` if no pin lasts.
+    pub longest_pinned: Option<Duration>,
+    /// Whether it writes scattered dirty pages too, which nothing else might ever do.
+    pub writes_stragglers: bool,
+}
+
 /// A buffer pool in a region.
 pub struct SharedPool {
-    pub(super) state: Mapped<State>,
+    pub(super) state: Mapped<PoolState>,
     pub(super) buckets: Mapped<[AtomicU32]>,
     pub(super) descriptors: Mapped<[Descriptor]>,
     pub(super) blocks: Bytes,
     pub(super) file: PageFile,
     pub(super) has_default_size: bool,
+    pub(super) eviction: EvictionPolicy,
 }
 
 impl SharedPool {
-    pub fn attach(region: &Arc<Region>, place: &PoolOffsets, file: PageFile) -> Self {
+    pub fn attach(region: &Region, offsets: &PoolOffsets, file: PageFile, eviction: EvictionPolicy) -> Self {
         let mapping = region.mapping();
         Self {
-            state: place.state.within(mapping),
-            buckets: place.buckets.within(mapping),
-            descriptors: place.descriptors.within(mapping),
-            blocks: place.blocks.within(mapping),
+            state: offsets.state.within(mapping),
+            buckets: offsets.buckets.within(mapping),
+            descriptors: offsets.descriptors.within(mapping),
+            blocks: offsets.blocks.within(mapping),
             file,
-            has_default_size: place.size.is_default,
+            eviction,
+            has_default_size: offsets.size.is_default,
         }
     }
 
     #[inline]
     pub(super) fn frame(&self, index: usize) -> Frame<'_> {
-        Frame::new(&self.descriptors[index], &self.blocks, index)
+        Frame::new(&self.descriptors, &self.blocks, index)
     }
 
     pub(super) fn partition(&self, bucket: usize) -> &RawLatch {
@@ -180,26 +190,34 @@ impl SharedPool {
     #[inline]
     pub fn frames_used(&self) -> usize {
         // Pairs with the exchange in `fresh_frame`.
-        self.state.extent.used.load(Acquire) as usize
+        self.state.sizes.used.load(Acquire) as usize
     }
 
     /// How many frames there can be.
     #[inline]
     pub fn capacity(&self) -> usize {
         // Relaxed: a size to plan with.
-        let extent = &self.state.extent;
-        if extent.starved.load(Relaxed) == 0 { self.descriptors.len() } else { self.frames_backed() }
+        let sizes = &self.state.sizes;
+        if sizes.starved.load(Relaxed) == 0 { self.descriptors.len() } else { self.frames_backed() }
     }
 
     pub(super) fn frames_backed(&self) -> usize {
         // Relaxed: the kernel orders a claim against the page faults that follow.
-        (self.state.extent.backed.load(Relaxed) as usize).max(CHUNK).min(self.descriptors.len())
+        (self.state.sizes.backed.load(Relaxed) as usize).max(CHUNK).min(self.descriptors.len())
     }
 
     /// The log position from which the file's pages need redoing.
     pub fn redo(&self) -> Lsn {
-        // Pairs with the store in `checkpoint`.
-        Lsn(self.state.extent.redo.load(Acquire))
+        // Pairs with the store in `write_header`.
+        Lsn(self.state.sizes.redo.load(Acquire))
+    }
+
+    pub fn pages_written(&self) -> u64 {
+        self.state.pages_written.load(Relaxed)
+    }
+
+    pub fn pages_recovered(&self) -> u64 {
+        self.state.pages_recovered.load(Relaxed)
     }
 
     pub fn checkpoints(&self) -> u64 {
@@ -209,14 +227,4 @@ impl SharedPool {
     pub fn file(&self) -> &PageFile {
         &self.file
     }
-}
-
-/// One client's access to the pool.
-#[derive(Clone, Copy)]
-pub struct PoolClient<'a> {
-    pub pool: &'a SharedPool,
-    pub client: Client<'a>,
-    pub hooks: &'a dyn LogHooks,
-    /// Whether user code may hold frames for good, so that waiting for a free one could be a hang.
-    pub may_run_dry: bool,
 }

@@ -1,0 +1,54 @@
+//! Every kind of latch in the log, the pool and the store, in the order in which a client may wait
+//! for them.
+//!
+//! A client waits for a latch only while all that it holds are of a lower rank, so no waits form a
+//! circle. It may *try* any latch at any time. Debug builds check this before each wait that could
+//! happen, whether or not the latch turns out to be free.
+//!
+//! This file is a table, and belongs to no layer. The first number of each kind is the group under
+//! which `Db::stats` counts its waits, and the name is what that group and a timeout call it.
+
+use crate::shm::{Rank, WaitGroup};
+
+const fn kind(index: u8, name: &'static str, rank: Rank) -> WaitGroup {
+    WaitGroup { index, name, rank }
+}
+
+/// The user's own code runs under it, and may do anything.
+pub const TURN: WaitGroup = kind(9, "turn", Rank::single(1));
+/// Vacuum and checkpoints settle large commits, and change pages.
+pub const UPKEEP: WaitGroup = kind(8, "checkpoint", Rank::single(2));
+/// A large commit changes pages.
+pub const GATE: WaitGroup = kind(6, "large commit", Rank::single(3));
+/// The tree waits for a page only while it holds none. Users of the pool choose an order of their own.
+pub const PAGE: WaitGroup = kind(3, "page", Rank::repeatable(4));
+/// Taken with pages held. Its holder waits only for the new page, which nobody else can name yet.
+pub const PAGE_COUNT: WaitGroup = PAGE;
+/// Pruning refreshes the list while it holds its leaf.
+pub const SNAPSHOT_LIST: WaitGroup = kind(7, "snapshot list", Rank::single(5));
+/// A page's holder may need a free frame, so the holder of this never waits for a page.
+pub const WRITE_BACK: WaitGroup = kind(5, "write-back", Rank::single(6));
+/// Taken under a frame's latch, or under write-back to verify a page. Nobody holds two.
+pub const PARTITION: WaitGroup = kind(4, "page table", Rank::single(7));
+/// Held while each fragment of a long record is appended.
+pub const LOG_CHAIN: WaitGroup = kind(0, "log lane", Rank::single(8));
+/// Its holder waits for a group commit to free some of the ring.
+pub const LOG_ROOM: WaitGroup = kind(1, "log sync", Rank::single(9));
+/// Its holder waits only for the disk.
+pub const LOG_SPACE: WaitGroup = kind(2, "log space", Rank::single(10));
+/// The leader of a group commit. Waiting for the group counts as waiting for this.
+pub const LOG_WRITE: WaitGroup = kind(1, "log sync", Rank::single(11));
+/// An appender waits for nothing while it holds one. Padding holes takes them all, first to last.
+pub const LOG_LANE: WaitGroup = kind(0, "log lane", Rank::repeatable(12));
+
+/// The groups that waits are counted in, each at its own index.
+pub const COUNTED: [WaitGroup; 10] =
+    [LOG_LANE, LOG_WRITE, LOG_SPACE, PAGE, PARTITION, WRITE_BACK, GATE, SNAPSHOT_LIST, UPKEEP, TURN];
+
+const _: () = {
+    let mut index = 0;
+    while index < COUNTED.len() {
+        assert!(COUNTED[index].index as usize == index);
+        index += 1;
+    }
+};
