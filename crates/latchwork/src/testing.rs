@@ -16,6 +16,8 @@ pub trait TestOptions: Sized {
     fn checkpoint_every(self, bytes: u64) -> Self;
     /// Starts no thread: clients do all upkeep, and only they sync `Relaxed` commits.
     fn without_threads(self) -> Self;
+    /// Does not stand for election, so that no thread of this process finishes another's work.
+    fn without_supervisor(self) -> Self;
     /// Commits without checking what was read, to show that the checker notices.
     fn without_validation(self) -> Self;
     /// Knows `features` too, as a later release would.
@@ -37,6 +39,11 @@ impl TestOptions for Options {
 
     fn without_threads(mut self) -> Self {
         self.tuning.threads = false;
+        self
+    }
+
+    fn without_supervisor(mut self) -> Self {
+        self.tuning.supervisor = false;
         self
     }
 

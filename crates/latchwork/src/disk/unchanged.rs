@@ -7,35 +7,48 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use rustix::fs::OFlags;
+
 use super::format::SECTOR;
 use super::{Disk, RawFile};
+use crate::os::descriptor::Descriptor;
+use crate::os::directory::OpenDirectory;
+use crate::os::files;
+use crate::os::machine::Filesystem;
 
 pub struct Sentinel {
-    file: Box<dyn RawFile>,
+    descriptor: Descriptor,
+    /// Whether a writer may be on the other side of a cache.
+    is_in_shared_folder: bool,
     sector: [u8; SECTOR],
 }
 
 impl Sentinel {
     pub const CHANGED: &str = "a process that may write has opened it since, and joining its users needs write access; open it again, or read a backup";
 
-    pub fn new(disk: &dyn Disk, path: &Path) -> io::Result<Self> {
-        let file = disk.open(path, false)?;
-        Ok(Self { sector: first_sector(&*file)?, file })
+    pub fn new(directory: &OpenDirectory, path: &Path) -> io::Result<Self> {
+        let descriptor = directory.open_file(path, OFlags::RDONLY | OFlags::NONBLOCK)?;
+        let is_in_shared_folder = Filesystem::of_file(descriptor.get()?)? == Filesystem::SharedFolder;
+        let sentinel = Self { descriptor, is_in_shared_folder, sector: [0; SECTOR] };
+        Ok(Self { sector: sentinel.read()?, ..sentinel })
+    }
+
+    fn read(&self) -> io::Result<[u8; SECTOR]> {
+        let (file, mut sector) = (self.descriptor.get()?, [0; SECTOR]);
+        if self.is_in_shared_folder {
+            files::forget_cached(file)?;
+        }
+        files::read_at(file, &mut sector, 0, 1).map(|_| sector)
     }
 
     pub fn has_changed(&self) -> io::Result<bool> {
-        Ok(first_sector(&*self.file)? != self.sector)
+        Ok(self.read()? != self.sector)
     }
 
     /// Passes on `outcome`, even an error, only if no writer can have caused it.
     fn confirm<T>(&self, outcome: io::Result<T>) -> io::Result<T> {
         if self.has_changed()? { Err(io::Error::other(Self::CHANGED)) } else { outcome }
     }
-}
-
-fn first_sector(file: &dyn RawFile) -> io::Result<[u8; SECTOR]> {
-    let mut sector = [0; SECTOR];
-    file.read_at(&mut sector, 0).map(|_| sector)
 }
 
 /// A disk or a file that can only be read, and only until the sentinel changes.

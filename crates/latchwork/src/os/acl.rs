@@ -52,8 +52,8 @@ pub struct Acl {
     others: Rights,
     named_users: BTreeMap<u32, Rights>,
     named_groups: BTreeMap<u32, Rights>,
-    /// A sticky directory, such as `/tmp`, is everybody's: its rights say nothing about one file.
-    is_sticky: bool,
+    /// A sticky directory that all may write, such as `/tmp`: its rights say nothing about one file.
+    is_public: bool,
 }
 
 impl Acl {
@@ -73,7 +73,7 @@ impl Acl {
             owner: digit(6),
             group: digit(3),
             others: digit(0),
-            is_sticky: metadata.mode() & libc::S_ISVTX != 0,
+            is_public: metadata.mode() & libc::S_ISVTX != 0 && digit(0) & WRITE != 0,
             ..Self::default()
         };
         let mut bytes = Vec::with_capacity(LONGEST_ATTRIBUTE);
@@ -139,7 +139,7 @@ impl Acl {
     /// Gives a new `file` in this directory the directory's owner and rights. With `writers_only`,
     /// whoever may only read gets nothing.
     pub fn pass_on_to(&self, file: &File, writers_only: bool) -> io::Result<()> {
-        if self.is_sticky {
+        if self.is_public {
             return Ok(());
         }
         give_away(file, self.uid, self.gid);
@@ -170,7 +170,7 @@ impl Acl {
 pub fn open_to_writers_of(directory: &Path, file: &File) -> io::Result<bool> {
     let path = directory.ancestors().map(Acl::of_path).collect::<io::Result<Vec<_>>>()?;
     let Some(writers) = Writers::new(&path) else { return Ok(false) };
-    if path[0].is_sticky {
+    if path[0].is_public {
         return Ok(true);
     }
     let creator = file.metadata()?;

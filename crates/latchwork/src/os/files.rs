@@ -46,6 +46,11 @@ pub fn read_at(file: &File, buffer: &mut [u8], offset: u64, block: usize) -> io:
     Ok(filled)
 }
 
+/// Has the next read ask the filesystem, not this kernel's cache.
+pub fn forget_cached(file: &File) -> io::Result<()> {
+    Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)
+}
+
 pub fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
     check_size(offset + bytes.len() as u64)?;
     file.write_all_at(bytes, offset)

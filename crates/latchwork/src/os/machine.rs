@@ -1,5 +1,6 @@
 //! What kind of filesystem a file is on, and which boot of the machine this is.
 
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -25,12 +26,15 @@ impl Filesystem {
     pub fn of_path(path: &Path) -> io::Result<Self> {
         let facts = rustix::io::retry_on_intr(|| rustix::fs::statfs(path))?;
         let remote = if facts.f_type as u32 == FUSE { remote_fuse(path) } else { None };
-        Ok(remote.map_or(Self::from(&facts), Self::Network))
+        Ok(remote.map_or(Self::of_kind(&facts), Self::Network))
     }
-}
 
-impl From<&StatFs> for Filesystem {
-    fn from(facts: &StatFs) -> Self {
+    /// Any FUSE mount counts as a shared folder here.
+    pub fn of_file(file: &File) -> io::Result<Self> {
+        Ok(Self::of_kind(&rustix::io::retry_on_intr(|| rustix::fs::fstatfs(file))?))
+    }
+
+    fn of_kind(facts: &StatFs) -> Self {
         // The magic numbers are those of statfs(2), and of the makers of virtual machines.
         match facts.f_type as u32 {
             0x0102_1994 | 0x8584_58f6 => Self::Memory, // tmpfs, ramfs

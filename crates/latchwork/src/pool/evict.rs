@@ -3,6 +3,7 @@
 //! A dirty frame is never written on its own. The sweep passes it by, and when it has passed many,
 //! writes a whole batch back.
 
+use std::io::ErrorKind;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use super::frame::{FrameState, Latched, STRIDE};
@@ -69,8 +70,14 @@ impl<'a> ClockSweep<'a> {
             }
             if used >= backed {
                 if let Err(error) = self.back_chunk(backed) {
-                    tracing::warn!(%error, "the cache stays smaller than was asked");
-                    sizes.starved.store(1, Relaxed);
+                    // Any other cause may be this process's alone, such as its `ulimit -f`.
+                    let causes = [ErrorKind::StorageFull, ErrorKind::QuotaExceeded, ErrorKind::OutOfMemory];
+                    if matches!(error, Error::Limit { .. })
+                        || causes.into_iter().any(|cause| error.is_io(cause))
+                    {
+                        tracing::warn!(%error, "the cache stays smaller than was asked");
+                        sizes.starved.store(1, Relaxed);
+                    }
                     return None;
                 }
             // Pairs with the acquire in `frames_used`.

@@ -36,6 +36,16 @@ pub enum Integrity {
     Unknown,
 }
 
+impl Integrity {
+    fn on_disk(is_copy: bool, is_same_boot: Option<bool>) -> Self {
+        match is_same_boot {
+            Some(true) if !is_copy => Self::Intact,
+            None if !is_copy => Self::Unknown,
+            _ => Self::Stale,
+        }
+    }
+}
+
 pub struct Abandoned {
     file: RegionFile,
     pub integrity: Integrity,
@@ -97,11 +107,7 @@ impl Search<'_> {
                 return Err(Error::refused(self.owner, reason));
             }
         };
-        let on_disk = match is_same_boot {
-            Some(true) if !is_copy => Integrity::Intact,
-            None if !is_copy => Integrity::Unknown,
-            _ => Integrity::Stale,
-        };
+        let on_disk = Integrity::on_disk(is_copy, is_same_boot);
         // After a reboot, anyone could have made a file of that name in RAM.
         let needs_trust = header.is_beside == 0 && is_same_boot == Some(false);
         self.offer(file, on_disk, needs_trust, &salvage)
@@ -115,6 +121,7 @@ impl Search<'_> {
             }
             paths => paths.unwrap_or_default().into_iter().map(|path| (path, true)),
         };
+        let boot = BootId::current().during("read the boot id", self.owner)?;
         let beside = [0, 1].map(|parity| (region_file::path_beside(self.lock_path, parity), false));
         for (path, needs_trust) in beside.into_iter().chain(in_ram) {
             // A stranger's file is not even locked, since that could wait for ever.
@@ -123,9 +130,17 @@ impl Search<'_> {
             }
             let opened = self.directory.open_file(&path, by_name(OFlags::RDONLY)).during("open", &path);
             let salvaged = match opened.and_then(|descriptor| RegionFile::share(descriptor, &path)) {
-                Ok(file) => self.offer(file, Integrity::Stale, needs_trust, &salvage)?,
-                Err(error) if error.is_shortage() => return Err(error),
-                Err(_) => None,
+                Ok(file) => {
+                    let on_disk =
+                        Integrity::on_disk(file.header.id != file.id, file.header.boot.is_same_as(boot));
+                    self.offer(file, on_disk, needs_trust, &salvage)?
+                }
+                Err(error) if error.is_io(ErrorKind::NotFound) || matches!(error, Error::Damaged { .. }) => {
+                    None
+                }
+                // Of the many in RAM, nothing says that one which is closed to us is ours.
+                Err(error) if needs_trust && !error.is_shortage() => None,
+                Err(error) => return Err(error),
             };
             if salvaged.is_some() {
                 return Ok(salvaged);
@@ -193,6 +208,8 @@ pub fn sweep(worth_saving: Option<WorthSaving>) {
 pub fn sweep_one(path: &Path, worth_saving: Option<WorthSaving>) -> Result<()> {
     /// No maker takes this long to write a header.
     const NEVER_FINISHED: Duration = Duration::from_secs(600);
+    /// One with more may have lost its sweeper halfway.
+    const BLOCKS_WHEN_CUT_DOWN: u64 = 256;
     let found = path.symlink_metadata().during("measure", path)?;
     if !found.is_file() || found.uid() != rustix::process::geteuid().as_raw() {
         return Ok(());
@@ -201,7 +218,9 @@ pub fn sweep_one(path: &Path, worth_saving: Option<WorthSaving>) -> Result<()> {
     let descriptor = OpenDirectory::default().open_file(path, by_name(OFlags::RDWR)).during("open", path)?;
     // The lock is kept until the name is gone, so that no joiner takes it for a live region.
     let region = match RegionFile::seize(descriptor, path) {
-        Ok(Some(file)) if file.header.size != 0 => Abandoned { file, integrity: Integrity::Intact },
+        Ok(Some(file)) if file.header.size != 0 || found.blocks() > BLOCKS_WHEN_CUT_DOWN => {
+            Abandoned { file, integrity: Integrity::Intact }
+        }
         Err(Error::Damaged { .. }) => {
             let age = found.modified().ok().and_then(|modified| modified.elapsed().ok());
             return if age > Some(NEVER_FINISHED) { remove() } else { Ok(()) };

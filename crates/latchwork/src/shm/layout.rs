@@ -34,7 +34,7 @@ pub const fn mix_name(mut fingerprint: u64, name: &str) -> u64 {
 
 macro_rules! made_of_atomics {
     ($($type:ident),*) => {$(
-        // SAFETY: each is one or two atomics.
+        // SAFETY: each is made of atomics.
         unsafe impl Shareable for $type {
             const FINGERPRINT: u64 = mix_name(size_of::<Self>() as u64, stringify!($type));
         }

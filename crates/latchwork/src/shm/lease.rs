@@ -29,11 +29,11 @@ use crate::os::machine::BootId;
 use crate::os::sync::{MILLISECOND, SECOND, nap};
 use crate::{Error, Result};
 
-/// The two lie in different pages, since a shared folder's cache may write a whole page back.
+/// The two lie in different pages of any size, since a shared folder's cache may write a whole page back.
 const DIRECT_AT: u64 = SECTOR as u64;
-const SHARED_FOLDER_AT: u64 = 4096;
-/// The length of a lock file that no opener needs to grow.
-pub const LOCK_FILE_SIZE: usize = SHARED_FOLDER_AT as usize + SECTOR;
+const SHARED_FOLDER_AT: u64 = 64 << 10;
+/// The length of a lock file that a direct opener need not grow.
+pub const LOCK_FILE_SIZE: usize = DIRECT_AT as usize + SECTOR;
 
 /// The waits of rule 3: for another opener that found the lease clear too, and for a holder.
 const RACE_GRACE: u64 = 20 * MILLISECOND;
@@ -45,9 +45,12 @@ pub struct Lease {
     /// That of the holder's region, or zero.
     nonce: u64,
     boot: BootId,
-    /// The lock file as the holder sees it, and the device of the holder's `/dev/shm`.
+    /// The lock file as the holder sees it.
     lock_id: FileId,
+    /// The device of the holder's `/dev/shm`, its PID namespace and its user. Zero where unknown.
     ram_device: u64,
+    pid_namespace: u64,
+    uid: u64,
 }
 
 impl Header for Lease {
@@ -66,7 +69,17 @@ impl Lease {
     fn new(lock: &LockFile, nonce: u64) -> Result<Self> {
         let boot = BootId::current().during("read the boot id", &lock.path)?;
         let ram_device = Path::new(RAM).metadata().map_or(0, |ram| ram.dev());
-        Ok(Self { nonce, boot, lock_id: lock.id, ram_device })
+        let pid_namespace = Path::new("/proc/self/ns/pid").metadata().map_or(0, |namespace| namespace.ino());
+        let uid = rustix::process::geteuid().as_raw().into();
+        Ok(Self { nonce, boot, lock_id: lock.id, ram_device, pid_namespace, uid })
+    }
+
+    /// Whether we would find the region of `holder`, of this boot, even if its name were removed.
+    fn sees_all_of(&self, holder: &Self) -> bool {
+        self.ram_device == holder.ram_device
+            && self.pid_namespace != 0
+            && self.pid_namespace == holder.pid_namespace
+            && [0, holder.uid].contains(&self.uid)
     }
 
     fn read(lock: &LockFile, offset: u64) -> Result<Self> {
@@ -88,9 +101,7 @@ impl Lease {
         let Some(header) = in_ram else { return Ok(Holder::Unknown) };
         let is_alive = match locate::to_read(lock, &header) {
             Ok(region) => region.has_other_processes(),
-            Err(error)
-                if error.is_io(ErrorKind::NotFound) && is_same_boot && self.ram_device == ours.ram_device =>
-            {
+            Err(error) if error.is_io(ErrorKind::NotFound) && is_same_boot && ours.sees_all_of(self) => {
                 locate::links_to_removed(&lock.region_path(&header), &header).map(|links| !links.is_empty())
             }
             Err(error) if error.is_shortage() => return Err(error),

@@ -91,7 +91,7 @@ impl LockFile {
         let file = descriptor.get()?;
         Ok(Self {
             id: files::file_id(&file.metadata()?),
-            is_in_shared_folder: Filesystem::from(&rustix::fs::fstatfs(file)?) == Filesystem::SharedFolder,
+            is_in_shared_folder: Filesystem::of_file(file)? == Filesystem::SharedFolder,
             descriptor,
             retention: Mutex::default(),
             directory: Arc::clone(directory),
@@ -158,7 +158,7 @@ impl LockFile {
     pub fn read<H: Header>(&self, offset: u64) -> Result<Option<H>> {
         if self.is_in_shared_folder {
             // This side's cache would hide what the other has written.
-            self.call("read", |file| Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?))?;
+            self.call("read", files::forget_cached)?;
         }
         match H::read_at(self.descriptor.get().during("read", &self.path)?, offset, &self.path) {
             Err(Error::Damaged { .. }) => Ok(None),

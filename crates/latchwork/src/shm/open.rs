@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use zerocopy::FromZeros;
+
 use super::abandoned::{self, Abandoned, Search, WorthSaving};
 use super::layout::{self, Layout};
 use super::lease::{self, Lease};
@@ -107,8 +109,7 @@ impl OpenLock {
                     if location.owns_directory {
                         lock_file::expect_no_users_of(&location.directory, &location.lock)?;
                     }
-                    // The lowest bit picks the name beside the lock file that is not taken.
-                    nonce = nonce & !1 | lock.header()?.map_or(0, |last| !last.nonce & 1);
+                    nonce = nonce & !1 | free_parity(&lock)?;
                     lease_before = Some(lease::take(&lock, nonce, path)?);
                 }
                 (Some(lock), found.is_none(), found)
@@ -314,7 +315,13 @@ impl<C: Contents> Plan<C> {
 
     fn header(&self, nonce: u64) -> RegionHeader {
         let Self { shape, salvage_note, .. } = *self;
-        RegionHeader { nonce, size: self.layout.size as u64, reserved: 0, shape, salvage_note }
+        RegionHeader {
+            nonce,
+            size: self.layout.size as u64,
+            shape,
+            salvage_note,
+            ..RegionHeader::new_zeroed()
+        }
     }
 }
 
@@ -351,6 +358,16 @@ pub fn expect_local(path: &Path, directory: &Path) -> Result<()> {
 fn open_lock_file(directory: &Arc<OpenDirectory>, lock: &Path, owner: &Path) -> Result<LockFile> {
     expect_local(owner, files::parent(lock))?;
     LockFile::open(directory, lock).during("open", lock)
+}
+
+/// The lowest bit of a nonce picks a name beside the lock file. This is the one that the last region,
+/// which may yet be salvaged, does not have.
+fn free_parity(lock: &LockFile) -> Result<u64> {
+    let first = region_file::path_beside(&lock.path, 0);
+    match lock.header()? {
+        Some(last) => Ok(!last.nonce & 1),
+        None => first.try_exists().during("measure", &first).map(u64::from),
+    }
 }
 
 /// Takes the open lock, and says whether the lock file shows users. If not, the lock is held alone.
@@ -462,9 +479,10 @@ pub fn leave<C: Contents>(region: &Region, finish: impl FnOnce() -> Result<()>) 
     };
     region.reaper().leave_place();
     region.lock.as_deref().inspect(|lock| lock.hide_user());
-    if let (Ok(Left::FilesGone), Some(path)) = (&result, region.location()) {
-        // They may only have been renamed, so what is worth saving stays for their next opener.
-        let _ = abandoned::sweep_one(path, C::WORTH_SAVING);
+    if let Ok(Left::FilesGone) = result {
+        // They may only have been renamed, so what is worth saving stays for their next opener. A name
+        // beside the lock file may be another's by now.
+        let _ = abandoned::sweep_one(&region_file::path_in_ram(region.nonce()), C::WORTH_SAVING);
     }
     result.map(drop)
 }
@@ -486,6 +504,9 @@ fn finish_if_last(region: &Region, lock: &LockFile, finish: impl FnOnce() -> Res
         Err(error) => return Err(error),
     }
     region.reaper().reap_all();
+    // If we died with the log marked closed, this byte could outlast the open lock by a moment, and the
+    // next opener would join us rather than recover.
+    region.processes.own().inspect(|own| region.file.release_process(own.0));
     kill_point!("close.last");
     finish()?;
     kill_point!("close.finished");

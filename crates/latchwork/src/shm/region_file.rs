@@ -14,7 +14,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use rustix::fs::{CWD, MemfdFlags, Mode, OFlags, StatVfs};
+use rustix::fs::{CWD, IFlags, MemfdFlags, Mode, OFlags, StatVfs};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::layout::Layout;
@@ -25,8 +25,8 @@ use crate::os::descriptor::{Descriptor, Retention};
 use crate::os::directory::{OpenDirectory, Readers};
 use crate::os::files::{self, FileId};
 use crate::os::lock::{self, Kind};
-use crate::os::machine::Filesystem;
-use crate::os::map::Mapping;
+use crate::os::machine::{BootId, Filesystem};
+use crate::os::map::{HUGE_PAGE, Mapping};
 use crate::{Error, Result};
 
 /// Slot numbers are 16 bits.
@@ -69,6 +69,9 @@ pub struct RegionHeader {
     pub reserved: u64,
     pub shape: RegionShape,
     pub salvage_note: SalvageNote,
+    /// The boot in which it was made, and the file that it was made as, which tells it from a copy.
+    pub boot: BootId,
+    pub id: FileId,
 }
 
 impl Header for RegionHeader {
@@ -178,7 +181,7 @@ impl RegionFile {
             Self::set_up(descriptor, &OpenDirectory::default(), &path, header, layout).and_then(|region| {
                 let file = region.file.descriptor.get()?;
                 files::write_at(file, lock.as_os_str().as_bytes(), LOCK_PATH.start as u64)?;
-                match acl::open_to_writers_of(files::parent(lock), file)? {
+                match acl::open_to_writers_of(&files::parent(lock).canonicalize()?, file)? {
                     true => Ok(region),
                     false => Err(io::Error::other("no permissions there can match those of the directory")),
                 }
@@ -237,14 +240,32 @@ impl RegionFile {
     /// Sizes a new, empty region, and claims the space that it needs at once.
     fn format(&self, layout: &Layout) -> io::Result<()> {
         let file = self.descriptor.get()?;
+        // On btrfs, a page that is written again would otherwise need new space. Others lack the flag.
+        let _ = rustix::fs::ioctl_getflags(file)
+            .and_then(|flags| rustix::fs::ioctl_setflags(file, flags | IFlags::NOCOW));
         files::write_at(file, UNFINISHED, 0)?;
         files::set_len(file, self.header.size)?;
         for range in &layout.eager {
+            let range = self.widen_to_folios(range.clone())?;
             if !files::allocate(file, range.start as u64, range.len() as u64)? {
                 write_zeros(file, range.start.max(UNFINISHED.len())..range.end)?;
             }
         }
-        files::write_at(file, &self.header.encode(), 0)
+        files::write_at(
+            file,
+            &RegionHeader { boot: BootId::current()?, id: self.id, ..self.header }.encode(),
+            0,
+        )
+    }
+
+    /// A write to a mapped file on disk needs space for the whole folio around it, which can be as
+    /// large as a huge page.
+    fn widen_to_folios(&self, range: Range<usize>) -> io::Result<Range<usize>> {
+        if self.is_in_memory()? {
+            return Ok(range);
+        }
+        Ok(range.start - range.start % HUGE_PAGE
+            ..range.end.next_multiple_of(HUGE_PAGE).min(self.header.size as usize))
     }
 
     /// The file, unless the program has closed our descriptor.
@@ -259,6 +280,7 @@ impl RegionFile {
 
     /// Gives `range` of the file, which `mapping` shows, real space.
     pub fn allocate(&self, mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
+        let range = self.widen_to_folios(range)?;
         match self.shared()? {
             Some(file) if !files::allocate(file, range.start as u64, range.len() as u64)? => {
                 mapping.populate(range)
@@ -274,7 +296,7 @@ impl RegionFile {
 
     /// Whether its pages are memory, which no kernel can evict and no power cut can leave half written.
     pub fn is_in_memory(&self) -> io::Result<bool> {
-        Ok(Filesystem::from(&rustix::fs::fstatfs(self.get()?)?) == Filesystem::Memory)
+        Ok(Filesystem::of_file(self.get()?)? == Filesystem::Memory)
     }
 
     /// Whether any process other than this attachment holds its byte.
@@ -308,7 +330,8 @@ impl RegionFile {
 
     /// Gives back the space of all but the header and the ranges `kept`, and bars joining.
     pub fn cut_down(&self, mut kept: Vec<Range<u64>>) -> io::Result<()> {
-        let (file, size) = (self.get()?, self.header.size);
+        let file = self.get()?;
+        let size = file.metadata()?.len();
         files::write_at(file, &RegionHeader { size: 0, ..self.header }.encode(), 0)?;
         kept.sort_by_key(|range| range.start);
         let mut from = LOCK_PATH.end as u64;

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use super::storage::Storage;
 use super::worker::{Job, Worker};
+use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::os::sync::{AtomicU64, MILLISECOND, SECOND, coarse_shared_now};
 use crate::shm::{CacheLine, Client, Mapped, shared_struct};
@@ -107,17 +108,27 @@ impl Flusher {
         Ok(())
     }
 
-    /// Whether any `Relaxed` commit, of any process, has yet to be synced.
+    /// Whether any record, of any process, has yet to be synced.
     pub fn has_work(&self) -> bool {
-        // In the order in which `sync_now` moves a time.
-        self.unsynced.waiting_since.load(SeqCst) != 0 || self.unsynced.syncing_since.load(SeqCst) != 0
+        let log = &self.storage.tree.log;
+        log.end() > log.durable()
     }
 
-    /// For the supervisor: syncs if a timer is late, and returns when to look again.
-    pub fn supervise(&self) -> Option<Duration> {
+    /// For the supervisor: syncs if a timer is late, and returns when to look again. `last_end` is the
+    /// end of the log at its last look.
+    pub fn supervise(&self, last_end: &mut Lsn) -> Option<Duration> {
         const SOONEST: u64 = 10 * MILLISECOND;
-        if !self.has_work() {
-            return None;
+        let log = &self.storage.tree.log;
+        // In the order in which `sync_now` moves a time, and before the end is read.
+        let is_timed =
+            self.unsynced.waiting_since.load(SeqCst) != 0 || self.unsynced.syncing_since.load(SeqCst) != 0;
+        let (end_before, end) = (std::mem::replace(last_end, log.end()), *last_end);
+        if !is_timed {
+            // The two words hold one sync's age. A second, queued behind it, shows only in the log.
+            if end_before > log.durable() {
+                self.worker.request(Duration::ZERO);
+            }
+            return (end > log.durable()).then_some(TIMER);
         }
         let age = self.age(self.unsynced.waiting_since.load(SeqCst), coarse_shared_now());
         if age >= LATE {

@@ -141,7 +141,7 @@ fn attach(
         let tree = attach_tree(directory, region, &offsets, (file, &header), scanned)?;
         Ok(assemble(region, &offsets, tree, options, sentinel))
     })?;
-    if is_shared && !options.read_only {
+    if is_shared && !options.read_only && options.tuning.threads {
         process::register(&engine);
         // Without a thread, this process does its own duties, and no other's.
         engine.supervisor.worker.request(Duration::ZERO);
@@ -204,7 +204,7 @@ fn assemble(
     let intervals = tuning.checkpoint_interval.clone();
     let upkeep = Upkeep::new(&storage, &flusher, offsets.upkeep.within(mapping), intervals, tuning.threads);
     Arc::new(Engine {
-        supervisor: Supervisor::new(&storage, &flusher, &upkeep, tuning.threads),
+        supervisor: Supervisor::new(&storage, &flusher, &upkeep, tuning.supervisor),
         storage,
         options: options.clone(),
         turn: offsets.turn.within(mapping),
@@ -241,7 +241,7 @@ fn observe(directory: &DbDirectory, location: &LockLocation, options: &Options) 
     for _ in 0..TRIES {
         let below = RealDisk::read_only(Arc::clone(&location.directory));
         // Before we look for users, so that any who come later change it.
-        let sentinel = Arc::new(Sentinel::new(&below, &control).during("open", &control)?);
+        let sentinel = Arc::new(Sentinel::new(&location.directory, &control).during("open", &control)?);
         let files = Files(Arc::new(Overlay::new(Unchanged { below, sentinel: Arc::clone(&sentinel) })));
         let overlaid = DbDirectory { files, path: directory.path.clone() };
         let attached =

@@ -47,6 +47,7 @@ pub(crate) struct Tuning {
     /// The least and the most log between checkpoints.
     pub checkpoint_interval: RangeInclusive<u64>,
     pub threads: bool,
+    pub supervisor: bool,
     pub validation: bool,
     pub known_features: Features,
     pub disk: Option<Arc<dyn Disk>>,
@@ -68,6 +69,7 @@ impl Default for Options {
                 segment_size: 16 << 20,
                 checkpoint_interval: 16 << 20..=256 << 20,
                 threads: true,
+                supervisor: true,
                 validation: true,
                 known_features: features::KNOWN,
                 disk: None,

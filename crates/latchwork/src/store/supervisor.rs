@@ -16,6 +16,7 @@ use super::flusher::Flusher;
 use super::storage::Storage;
 use super::upkeep::Upkeep;
 use super::worker::{Job, Worker};
+use crate::log::Lsn;
 use crate::os::election::Channel;
 
 pub struct Supervisor {
@@ -44,22 +45,26 @@ impl Supervisor {
 }
 
 impl Job for Supervisor {
-    fn run(&self, _runs: u32) -> Option<Duration> {
-        const STAND_ASIDE: Duration = Duration::from_secs(1);
+    fn run(&self, runs: u32) -> Option<Duration> {
+        const STAND_ASIDE: Duration = Duration::from_millis(50);
         let Some(term) = self.storage.supervisors.stand(self.channel, || self.worker.should_return()) else {
             return Some(Duration::ZERO);
         };
-        let mut last_taken_over = None;
+        let (mut last_end, mut last_taken_over) = (Lsn(0), None);
         loop {
             let alerts = term.alerts();
-            if self.worker.should_return() {
+            if self.worker.should_return() || term.is_over() {
                 return Some(Duration::ZERO);
             }
-            if self.storage.tree.log.is_unwritable_here() || self.storage.region.expect_descriptors().is_err()
-            {
-                return Some(STAND_ASIDE);
+            // That is for good.
+            self.storage.region.expect_descriptors().ok()?;
+            if self.storage.tree.log.is_unwritable_here() {
+                // The cause may have passed, and there may be nobody else.
+                self.flusher.worker.request(Duration::ZERO);
+                return Some(STAND_ASIDE * (1 << runs.min(5)));
             }
-            let next_looks = [self.flusher.supervise(), self.upkeep.supervise(&mut last_taken_over)];
+            let next_looks =
+                [self.flusher.supervise(&mut last_end), self.upkeep.supervise(&mut last_taken_over)];
             term.sleep(alerts, next_looks.into_iter().flatten().min());
         }
     }

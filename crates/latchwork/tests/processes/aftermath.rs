@@ -95,19 +95,7 @@ fn a_relaxed_commit_does_not_rely_on_the_timer_of_a_process_that_has_left() {
 #[test]
 fn a_relaxed_commit_syncs_what_a_dead_timer_left_overdue() {
     let site = Site::new();
-    // The first to open is the supervisor. While it is stopped, only a commit can make up for the timer.
-    let mut supervisor = site.spawn(0, |site, _| {
-        let (db, table) = open_with(site, Options::new().durability(Durability::Relaxed));
-        table.put("key", "the supervisor's").unwrap();
-        db.sync().unwrap();
-        std::thread::sleep(Duration::from_millis(200));
-        crate::steps::reach(site, 1);
-        idle_until_killed();
-    });
-    crate::steps::follow(&site, &mut supervisor, 1);
-    supervisor.signal(libc::SIGSTOP);
-    crate::steps::wait_until_stopped(&mut supervisor);
-    let (db, table) = open_with(&site, Options::new().durability(Durability::Relaxed));
+    let (db, table) = open_with(&site, Options::new().durability(Durability::Relaxed).without_supervisor());
     let die = |site: &Site, _| {
         let (_db, table) = open_with(site, Options::new().durability(Durability::Relaxed));
         testing::arm("relaxed.syncing", 0, Fate::Kill);
