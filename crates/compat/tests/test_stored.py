@@ -6,6 +6,7 @@ Each test has the release make its files afresh, so that regions and kills are r
 import random
 import re
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
@@ -34,16 +35,16 @@ def contents(driver):
     return {name.decode(): pairs(driver.db_scan(name)) for name in driver.db_tables()}
 
 
-def in_order(model):
-    return {name: sorted(entries.items()) for name, entries in model.items()}
+def in_order(oracle):
+    return {name: sorted(entries.items()) for name, entries in oracle.items()}
 
 
-def commit(driver, model, table, changes):
-    """Commits `changes`, in which `None` deletes, and then makes them in the model."""
+def commit(driver, oracle, table, changes):
+    """Commits `changes`, in which `None` deletes, and then makes them in the oracle."""
     stage(driver, table, changes)
     driver.db_commit()
-    merged = model.get(table, {}) | changes
-    model[table] = {key: value for key, value in merged.items() if value is not None}
+    merged = oracle.get(table, {}) | changes
+    oracle[table] = {key: value for key, value in merged.items() if value is not None}
 
 
 def stage(driver, table, changes):
@@ -61,44 +62,44 @@ def rows(numbers, size, seed=""):
 
 def fill(driver):
     """Has the release use each kind of page and cell, on both sides of a checkpoint."""
-    model = {"empty": {}}
+    oracle = {"empty": {}}
     driver.db_create("empty")
-    commit(driver, model, "rows", rows(range(3000), 300))
-    commit(driver, model, "dropped", rows(range(300), 300))
-    commit(driver, model, "edges é", {b"": b"", b"\0\xff": b"\n\\", b"\xff" * 2000: b"longest key"})
-    commit(driver, model, "sizes", {b"%d" % size: noise(size, size) for size in [2000, 2040, 8168, 300_000]})
+    commit(driver, oracle, "rows", rows(range(3000), 300))
+    commit(driver, oracle, "dropped", rows(range(300), 300))
+    commit(driver, oracle, "edges é", {b"": b"", b"\0\xff": b"\n\\", b"\xff" * 2000: b"longest key"})
+    commit(driver, oracle, "sizes", {b"%d" % size: noise(size, size) for size in [2000, 2040, 8168, 300_000]})
     # Its old versions and deletion markers reach the data file.
     driver.db_snapshot()
-    commit(driver, model, "rows", dict.fromkeys(rows(range(500, 1500), 0)) | rows(range(50), 20, "again"))
+    commit(driver, oracle, "rows", dict.fromkeys(rows(range(500, 1500), 0)) | rows(range(50), 20, "again"))
     driver.internal_checkpoint()
 
     driver.db_drop("dropped")
-    del model["dropped"]
-    commit(driver, model, "rows", rows(range(2900, 3200), 500, "late"))
-    commit(driver, model, "sizes", {b"8168": None, b"2000": noise("grown", 20_000)})
+    del oracle["dropped"]
+    commit(driver, oracle, "rows", rows(range(2900, 3200), 500, "late"))
+    commit(driver, oracle, "sizes", {b"8168": None, b"2000": noise("grown", 20_000)})
     driver.db_count("counters", "n", 3)
-    model["counters"] = {b"n": b"3"}
+    oracle["counters"] = {b"n": b"3"}
     driver.db_sync()
-    return model
+    return oracle
 
 
-def assert_whole_and_writable(start, path, model, *flags):
-    """Today's code finds `model` at `path`, and its own writes there survive a kill and a close."""
+def assert_whole_and_writable(start, path, oracle, *flags):
+    """Today's code finds `oracle` at `path`, and its own writes there survive a kill and a close."""
     driver = start(CURRENT)
     driver.db_open(path, "existing", *flags)
-    assert contents(driver) == in_order(model) and driver.db_check() == []
+    assert contents(driver) == in_order(oracle) and driver.db_check() == []
 
     commit(
-        driver, model, "rows", dict.fromkeys(rows(range(0, 3000, 3), 0)) | rows(range(400, 700), 700, "new")
+        driver, oracle, "rows", dict.fromkeys(rows(range(0, 3000, 3), 0)) | rows(range(400, 700), 700, "new")
     )
-    commit(driver, model, "sizes", {b"300000": None, b"2040": noise("new", 50_000)})
-    commit(driver, model, "new", {b"k": b"v"})
+    commit(driver, oracle, "sizes", {b"300000": None, b"2040": noise("new", 50_000)})
+    commit(driver, oracle, "new", {b"k": b"v"})
     driver.db_reclaim()
     driver.kill()
     for _ in ["after the kill", "after a close"]:
         driver = start(CURRENT)
         driver.db_open(path, "existing", *flags)
-        assert contents(driver) == in_order(model) and driver.db_check() == []
+        assert contents(driver) == in_order(oracle) and driver.db_check() == []
         driver.db_close()
 
 
@@ -119,43 +120,43 @@ def old(start):
 
 def test_a_closed_database(start, old):
     old.db_open("db")
-    model = fill(old)
+    oracle = fill(old)
     old.db_close()
-    assert_whole_and_writable(start, "db", model)
+    assert_whole_and_writable(start, "db", oracle)
 
 
 def test_a_database_with_holes(start, old):
     old.db_open("db")
-    model = fill(old)
+    oracle = fill(old)
     old.db_put("rows", "large", bytes(2 << 20))
     old.db_close()
     old.db_open("db")
     old.db_delete("rows", "large")
     old.db_reclaim()
     old.db_close()
-    assert_whole_and_writable(start, "db", model, "small-cache")
+    assert_whole_and_writable(start, "db", oracle, "small-cache")
 
 
 def test_reading_leaves_a_database_as_the_release_had_it(start, old):
     old.db_open("db")
-    model = fill(old)
+    oracle = fill(old)
     old.db_close()
     reader = start(CURRENT)
     reader.db_open("db", "read-only")
-    assert contents(reader) == in_order(model)
+    assert contents(reader) == in_order(oracle)
     reader.db_close()
     old.db_open("db")
-    assert contents(old) == in_order(model) and old.db_check() == []
+    assert contents(old) == in_order(oracle) and old.db_check() == []
 
 
 @regions
 @pytest.mark.parametrize("first_open", ["to write", "to read"])
 def test_relaxed_commits_that_only_the_region_holds_are_salvaged(start, old, region, first_open):
     old.db_open("db", "relaxed", "no-threads", *region)
-    model = fill(old)
-    synced = in_order(model)
-    commit(old, model, "rows", rows(range(10), 100, "unsynced") | {b"key 00020": None})
-    commit(old, model, "only in the ring", {b"k": noise("ring", 20_000)})
+    oracle = fill(old)
+    synced = in_order(oracle)
+    commit(old, oracle, "rows", rows(range(10), 100, "unsynced") | {b"key 00020": None})
+    commit(old, oracle, "only in the ring", {b"k": noise("ring", 20_000)})
     left = Path(old.db_region()[0].decode())
     old.kill()
     assert left.exists() and left.parent == Path("db" if region else "/dev/shm").resolve()
@@ -165,9 +166,9 @@ def test_relaxed_commits_that_only_the_region_holds_are_salvaged(start, old, reg
     if first_open == "to read":
         reader = start(CURRENT)
         reader.db_open("db", "read-only")
-        assert contents(reader) == in_order(model)
+        assert contents(reader) == in_order(oracle)
         reader.db_close()
-    assert_whole_and_writable(start, "db", model)
+    assert_whole_and_writable(start, "db", oracle)
     assert not left.exists()
 
 
@@ -179,53 +180,89 @@ def test_relaxed_commits_that_only_the_region_holds_are_salvaged(start, old, reg
 def test_a_kill_in_a_large_commit_leaves_all_of_it_or_none(start, old, region, point, passes, counts):
     # With so small a cache, pages of the unfinished commit reach the data file.
     old.db_open("db", "no-threads", "small-cache", *region)
-    model = fill(old)
+    oracle = fill(old)
     changes = rows(range(3000), 600, "large")
     stage(old, "rows", changes)
     old.internal_kill_at(point, passes)
     old.die_in("db_commit")
     if counts:
-        model["rows"] |= changes
+        oracle["rows"] |= changes
     else:
-        assert_whole_and_writable(start, without_region("db"), dict(model))
-    assert_whole_and_writable(start, "db", model)
+        assert_whole_and_writable(start, without_region("db"), dict(oracle))
+    assert_whole_and_writable(start, "db", oracle)
 
 
 @pytest.mark.parametrize("point", ["pool.copied", "pool.writing", "checkpoint.header_written"])
 def test_a_kill_in_a_checkpoint(start, old, point):
     old.db_open("db", "no-threads")
-    model = fill(old)
+    oracle = fill(old)
     old.internal_kill_at(point, 0)
     old.die_in("internal_checkpoint")
-    assert_whole_and_writable(start, "db", model)
+    assert_whole_and_writable(start, "db", oracle)
 
 
 def test_a_kill_that_tears_a_record_in_the_ring(start, old):
     old.db_open("db", "relaxed", "no-threads")
-    model = fill(old)
-    commit(old, model, "rows", {b"acknowledged": b""})
+    oracle = fill(old)
+    commit(old, oracle, "rows", {b"acknowledged": b""})
     old.internal_kill_at("log.copying", 0)
     old.die_in("db_put", "rows", "torn", "value")
-    assert_whole_and_writable(start, "db", model)
+    assert_whole_and_writable(start, "db", oracle)
 
 
 def test_a_backup(start, old):
     old.db_open("db")
-    model = fill(old)
+    oracle = fill(old)
     old.db_backup("copy")
     old.db_close()
-    assert_whole_and_writable(start, "copy", model)
+    assert_whole_and_writable(start, "copy", oracle)
 
 
 @pytest.mark.parametrize("flags", [[], ["--printable"]])
 def test_a_dump(start, old, flags):
     old.db_open("db")
-    model = fill(old)
+    oracle = fill(old)
     old.db_close()
     dump = run("dump", "db", *flags, build=RELEASED).stdout
     run("restore", "restored", "-", stdin=dump)
     assert run("dump", "db", *flags).stdout == dump
-    assert_whole_and_writable(start, "restored", model)
+    assert_whole_and_writable(start, "restored", oracle)
+
+
+def crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return crc ^ 0xFFFFFFFF
+
+
+def use_feature(data, mask_offset):
+    """Writes the header as a later release would: version 2, and a bit in one of the masks."""
+    with open(data, "r+b") as file:
+        sector = bytearray(file.read(512))
+        struct.pack_into("<II", sector, 16, 2, 0)
+        struct.pack_into("<Q", sector, mask_offset, 1 << 63)
+        struct.pack_into("<I", sector, 20, crc32c(sector))
+        file.seek(0)
+        file.write(sector)
+
+
+@pytest.mark.parametrize("mask_offset", [456, 464], ids=["to read", "to write"])
+@pytest.mark.parametrize("flags", [[], ["read-only"]])
+def test_the_release_refuses_a_database_that_uses_a_later_feature(start, old, mask_offset, flags):
+    new = start(CURRENT)
+    new.db_open("db")
+    fill(new)
+    new.db_close()
+    use_feature("db/data", mask_offset)
+    before = files("db")
+    with pytest.raises(LibraryError, match="uses features"):
+        new.db_open("db")
+    with pytest.raises(LibraryError, match="format version 2.*upgrade") as refusal:
+        old.db_open("db", *flags)
+    assert refusal.value.variant == "Refused" and files("db") == before
 
 
 def append(driver, records):
@@ -330,24 +367,24 @@ def at_once(drivers, *request):
 @regions
 @both_ways
 def test_two_builds_share_a_live_database_or_one_is_refused(start, first, second, region):
-    host, guest, model = start(first), start(second), {}
+    host, guest, oracle = start(first), start(second), {}
     host.db_open("db", "relaxed", "small-cache", *region)
-    commit(host, model, "rows", rows(range(1000), 300))
+    commit(host, oracle, "rows", rows(range(1000), 300))
     writers = [host, guest] if joins(guest.db_open, "db", "relaxed", *region) else [host]
 
     at_once(writers, "db_count", "counters", "n", 5000)
-    model["counters"] = {b"n": b"%d" % (5000 * len(writers))}
+    oracle["counters"] = {b"n": b"%d" % (5000 * len(writers))}
     for number, writer in enumerate(writers):
-        commit(writer, model, "rows", rows(range(500, 2500), 500, number))
-        assert all(contents(reader) == in_order(model) for reader in writers)
+        commit(writer, oracle, "rows", rows(range(500, 2500), 500, number))
+        assert all(contents(reader) == in_order(oracle) for reader in writers)
     if guest in writers:
         host.db_begin()
         host.db_snapshot()
         host.kill()
-        commit(guest, model, "rows", rows(range(10), 10, "survivor"))
-        assert contents(guest) == in_order(model) and guest.db_check() == []
+        commit(guest, oracle, "rows", rows(range(10), 10, "survivor"))
+        assert contents(guest) == in_order(oracle) and guest.db_check() == []
     writers[-1].kill()
-    assert_whole_and_writable(start, "db", model)
+    assert_whole_and_writable(start, "db", oracle)
 
 
 @both_ways

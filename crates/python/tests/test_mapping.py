@@ -31,7 +31,7 @@ def outcome(function, *arguments):
 def test_random_calls_agree_with_a_dict(path, in_transaction):
     seed = int(os.environ.get("LATCHWORK_SEED") or random.getrandbits(32))
     print(f"LATCHWORK_SEED={seed}")
-    rng, model = random.Random(seed), {}
+    rng, oracle = random.Random(seed), {}
 
     def key():
         return bytes(rng.choices(b"\x00ab\xff", k=rng.randrange(4)))
@@ -55,21 +55,21 @@ def test_random_calls_agree_with_a_dict(path, in_transaction):
                     ("update", {k: v, stop: b"2"}),
                 ]
             )
-            assert outcome(getattr(ours, name), *arguments) == outcome(getattr(model, name), *arguments)
+            assert outcome(getattr(ours, name), *arguments) == outcome(getattr(oracle, name), *arguments)
             if rng.random() < 0.1:
-                pairs = sorted(model.items())
+                pairs = sorted(oracle.items())
                 within = [pair for pair in pairs if k <= pair[0] < stop]
                 assert list(ours.range(k, stop)) == within
                 assert list(ours.range(k, stop, reverse=True)) == within[::-1]
                 assert list(ours.prefix(k)) == [pair for pair in pairs if pair[0].startswith(k)]
-                assert ours.get_many([k, stop]) == [model.get(k), model.get(stop)]
+                assert ours.get_many([k, stop]) == [oracle.get(k), oracle.get(stop)]
                 if rng.random() < 0.2:
                     assert ours.delete_range(k, stop) == len(within)
-                    model = dict(set(pairs) - set(within))
+                    oracle = dict(set(pairs) - set(within))
         if in_transaction:
             ours.commit()
-        assert db == model
-        assert db.check()["entries"] == len(model)
+        assert db == oracle
+        assert db.check()["entries"] == len(oracle)
 
 
 def test_it_is_a_mutable_mapping_in_key_order(mapping):

@@ -8,8 +8,8 @@ use latchwork::{Error, Table};
 use crate::Verdict;
 use crate::disk::{Call, Fault, SimulatedDisk};
 use crate::guard::guarded;
-use crate::model;
 use crate::support::{seeds, sized};
+use crate::workload;
 use crate::world::World;
 
 /// From creation, through a crash and its recovery, to a close and the next open. Stops at `until`.
@@ -69,7 +69,7 @@ fn fail_syncs(disk: &SimulatedDisk, lasts: u64) {
 }
 
 fn table_on(disk: &SimulatedDisk) -> Table {
-    let table = model::open(disk).unwrap().table("t").unwrap();
+    let table = workload::open(disk).unwrap().table("t").unwrap();
     table.put("first", "").unwrap();
     table
 }
@@ -97,7 +97,7 @@ fn failed_sync_leaves_the_outcome_unknown_and_no_waiter_hanging() {
 
         disk.set_fault(None);
         table.put("last", "")?;
-        let table = model::open(&disk.sibling(disk.cut(&disk.image())))?.table("t")?;
+        let table = workload::open(&disk.sibling(disk.cut(&disk.image())))?.table("t")?;
         for (key, error) in (0..).zip(&errors) {
             assert_eq!(table.contains_key([key])?, is_unknown(error), "{error}");
         }
@@ -135,7 +135,7 @@ fn reading_back_settles_an_unknown_outcome_for_good() {
         assert!(matches!(read_back(), Err(Error::Io { .. })), "{len} bytes: an answer that may not hold");
         disk.set_fault(None);
         assert!(read_back().unwrap());
-        let after_cut = model::open(&disk.sibling(disk.cut(&disk.image()))).unwrap();
+        let after_cut = workload::open(&disk.sibling(disk.cut(&disk.image()))).unwrap();
         assert_eq!(after_cut.table("t").unwrap().get("key").unwrap(), Some(vec![1; len]));
     }
 }

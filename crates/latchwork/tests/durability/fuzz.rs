@@ -8,14 +8,14 @@ use std::os::unix::fs::FileExt;
 
 use fastrand::Rng;
 use latchwork::latch::Shared;
-use latchwork::{Db, Options};
+use latchwork::{Db, Error, Options};
 
 use crate::disk::{Image, SECTOR, SimulatedDisk};
 use crate::guard::guarded;
 use crate::layout::{self, FIELDS, PAGE_HEADER, RECORD_HEADER, number, set_number};
-use crate::model::{self, Commit, Model, PATH, TABLES};
 use crate::sample::{self, FIRST_SEGMENT, path_of};
 use crate::support::{seeds, sized};
+use crate::workload::{self, Commit, Contents, PATH, TABLES};
 
 /// Changes a few numbers, most often near the start, where the structure is.
 fn mutate(bytes: &mut [u8], rng: &mut Rng) {
@@ -40,13 +40,13 @@ fn mutate(bytes: &mut [u8], rng: &mut Rng) {
 /// Does everything to the database, whatever fails. True if anything did.
 fn exercise(image: Image, rng: &mut Rng) -> bool {
     let disk = SimulatedDisk::holding(image, rng.u64(..));
-    let Ok(db) = model::open(&disk) else { return true };
-    let mut failed = Model::read(&db).is_err() | !db.check().is_ok_and(|report| report.is_ok());
+    let Ok(db) = workload::open(&disk) else { return true };
+    let mut failed = Contents::read(&db).is_err() | !db.check().is_ok_and(|report| report.is_ok());
     for (index, table) in
         TABLES.iter().enumerate().filter_map(|(index, name)| Some((index, db.table(name).ok()?)))
     {
         failed |= table.iter().rev().any(|entry| entry.is_err());
-        failed |= (0..600).step_by(37).any(|number| table.get(model::key(index, number)).is_err());
+        failed |= (0..600).step_by(37).any(|number| table.get(workload::key(index, number)).is_err());
     }
     (0..8).for_each(|_| failed |= Commit::random(rng).run(&db).is_err());
     failed | db.stats().is_err() | db.reclaim().is_err() | db.close().is_err()
@@ -60,8 +60,13 @@ fn fuzz(count: u64, mutant: impl Fn(&mut Rng) -> Image) {
         let image = mutant(&mut rng);
         outcomes[usize::from(guarded(&format!("seed {seed}"), move || Ok(exercise(image, &mut rng))))] += 1;
     }
-    println!("accepted and rejected: {outcomes:?}");
-    assert!(outcomes[0] + outcomes[1] == 1 || outcomes[0].min(outcomes[1]) > 0);
+    assert_both_outcomes(outcomes);
+}
+
+fn assert_both_outcomes([accepted, rejected]: [u64; 2]) {
+    println!("{accepted} accepted and {rejected} rejected");
+    let is_replay = accepted + rejected == 1;
+    assert!(is_replay || accepted.min(rejected) > 0);
 }
 
 #[test]
@@ -126,9 +131,9 @@ fn forged_lock_files_cause_no_panic() {
     user.as_ref().unwrap().table("t").unwrap().put("key", "value").unwrap();
     let good = fs::read(&lock).unwrap();
     let count = sized(100, 2000);
-    for seed in seeds(count) {
-        // First for a joiner, who follows it; then for a first opener, who looks for remains.
-        user.take_if(|_| seed >= count * 4 / 5);
+    for (round, seed) in (0..).zip(seeds(count)) {
+        // First for a joiner, who follows it; then for a first opener, who looks for an abandoned region.
+        user.take_if(|_| round >= count * 4 / 5);
         fs::write(&lock, forge_header(&good, &mut Rng::with_seed(seed))).unwrap();
         let (options, path, is_first) = (options.clone(), path.clone(), user.is_none());
         guarded(&format!("seed {seed}"), move || {
@@ -142,19 +147,31 @@ fn forged_lock_files_cause_no_panic() {
 }
 
 #[test]
-fn forged_latch_files_cause_no_panic() {
+fn a_forged_latch_file_is_refused_untouched_or_works() {
+    const STORED: u64 = 41;
     let root = tempfile::tempdir().unwrap();
     let path = root.path().join("counter");
-    drop(Shared::<u64>::open(&path).unwrap());
+    *Shared::<u64>::open(&path).unwrap().write().unwrap() = STORED;
     let (good, file) = (fs::read(&path).unwrap(), fs::File::options().write(true).open(&path).unwrap());
+    let mut outcomes = [0; 2];
     for seed in seeds(sized(100, 2000)) {
-        file.write_all_at(&forge_header(&good, &mut Rng::with_seed(seed)), 0).unwrap();
+        let mut forged = good.clone();
+        forged[..SECTOR].copy_from_slice(&forge_header(&good, &mut Rng::with_seed(seed)));
+        file.write_all_at(&forged, 0).unwrap();
         let path = path.clone();
-        guarded(&format!("seed {seed}"), move || {
-            if let Ok(counter) = Shared::<u64>::open(path) {
+        let is_refused = guarded(&format!("seed {seed}"), move || match Shared::<u64>::open(&path) {
+            Ok(counter) => {
                 *counter.write()? += 1;
+                assert_eq!(*counter.read()?, STORED + 1);
+                Ok(false)
             }
-            Ok(())
+            Err(error) => {
+                assert!(matches!(error, Error::Refused { .. } | Error::Damaged { .. }), "{error:?}");
+                assert!(fs::read(&path)? == forged, "a refused file was changed");
+                Ok(true)
+            }
         });
+        outcomes[usize::from(is_refused)] += 1;
     }
+    assert_both_outcomes(outcomes);
 }

@@ -8,12 +8,13 @@ mod support;
 mod disk;
 mod guard;
 mod layout;
-mod model;
 mod sample;
+mod workload;
 mod world;
 
 mod damage;
 mod faults;
+mod features;
 mod fixtures;
 mod full_disk;
 mod fuzz;

@@ -6,29 +6,29 @@ use latchwork::testing::{self, TestOptions};
 use latchwork::{Db, Error};
 
 use crate::disk::{Image, SimulatedDisk};
-use crate::model::{self, Model, PATH};
 use crate::sample::{self, FIRST_SEGMENT, path_of};
+use crate::workload::{self, Contents, PATH};
 
 /// Opens `base` with the file `name` taken from `other`, and reads it.
-fn mix(base: &Image, other: &Image, name: &str) -> Result<Model, Error> {
+fn mix(base: &Image, other: &Image, name: &str) -> Result<Contents, Error> {
     let image = base.with_file(path_of(name), &other.read(path_of(name)));
-    Model::read(&model::open(&SimulatedDisk::holding(image, 0))?)
+    Contents::read(&workload::open(&SimulatedDisk::holding(image, 0))?)
 }
 
 #[track_caller]
-fn expect_refusal(outcome: Result<Model, Error>, name: &str) {
+fn expect_refusal(outcome: Result<Contents, Error>, name: &str) {
     match outcome {
         Err(error @ (Error::Refused { .. } | Error::Damaged { .. })) => {
             assert!(error.to_string().contains(&path_of(name)), "{name}: {error}");
         }
-        other => panic!("{name}: {:?}", other.map(|model| model.len())),
+        other => panic!("{name}: {:?}", other.map(|contents| contents.len())),
     }
 }
 
 /// The disk after each of three runs of commits, with `between` done after each.
 fn moments(seed: u64, between: fn(Db) -> Option<Db>) -> [Image; 3] {
     let (disk, mut kept) = (SimulatedDisk::new(seed), None);
-    let options = model::options(&disk).log_sizes(64 << 10, 16 << 20).checkpoint_every(16 << 20);
+    let options = workload::options(&disk).log_sizes(64 << 10, 16 << 20).checkpoint_every(16 << 20);
     [0, 1, 2].map(|run| {
         let db = kept.take().unwrap_or_else(|| options.open(PATH).unwrap());
         sample::fill(&db, run, 60);
@@ -72,7 +72,10 @@ fn pages_newer_than_the_log_are_refused_at_open() {
     let [old, _, new] = moments(1, Some);
     for name in ["data", "data.double"] {
         let image = old.with_file(path_of(name), &new.read(path_of(name)));
-        expect_refusal(model::open(&SimulatedDisk::holding(image, 0)).map(|_| Model::default()), "data");
+        expect_refusal(
+            workload::open(&SimulatedDisk::holding(image, 0)).map(|_| Contents::default()),
+            "data",
+        );
     }
     // The other way round, the log brings the old pages up to date.
     assert!(mix(&new, &old, "data.double").unwrap() == mix(&new, &new, "data").unwrap());
@@ -121,7 +124,7 @@ fn control_file_from_an_earlier_opening_is_refused() {
     for is_closed in [true, false] {
         let disk = SimulatedDisk::new(0);
         let [old, new] = [is_closed, false].map(|is_closed| {
-            let db = model::open(&disk).unwrap();
+            let db = workload::open(&disk).unwrap();
             (0..3).for_each(|key| db.table("t").unwrap().put([key], "value").unwrap());
             if is_closed {
                 db.close().unwrap()
@@ -137,9 +140,9 @@ fn control_file_from_an_earlier_opening_is_refused() {
 #[test]
 fn leftover_draft_of_a_segment_does_no_harm() {
     let disk = SimulatedDisk::new(0);
-    drop(model::open(&disk).unwrap());
+    drop(workload::open(&disk).unwrap());
     disk.restore(disk.image().with_file(path_of("log.new"), b"half a header"));
-    let model = sample::fill(&model::open(&disk).unwrap(), 0, 20);
-    assert!(Model::read(&model::open(&disk).unwrap()).unwrap() == model);
+    let contents = sample::fill(&workload::open(&disk).unwrap(), 0, 20);
+    assert!(Contents::read(&workload::open(&disk).unwrap()).unwrap() == contents);
     assert!(!disk.image().list(PATH).unwrap().contains(&"log.new".into()));
 }

@@ -9,9 +9,9 @@ use latchwork::{Db, Durability, Error, Options, Table};
 
 use crate::disk::{Call, Image, SECTOR, SimulatedDisk};
 use crate::guard::guarded;
-use crate::model::{self, Model, PATH};
 use crate::sample::{self, FIRST_SEGMENT, path_of};
 use crate::support::{seeds, sized};
+use crate::workload::{self, Contents, PATH};
 use crate::world::{self, World};
 use crate::{Verdict, layout};
 
@@ -46,8 +46,8 @@ pub fn birth(disk: &SimulatedDisk, seed: u64) -> Verdict {
 /// A backup is missing or whole at any moment, and there for good, with no log, once it has returned.
 pub fn backup(disk: &SimulatedDisk, seed: u64) -> Verdict {
     const COPY: &str = "/backups/today/db";
-    let db = model::open(disk)?;
-    let (model, disk) = (sample::fill(&db, seed, 10), disk.clone().recording());
+    let db = workload::open(disk)?;
+    let (contents, disk) = (sample::fill(&db, seed, 10), disk.clone().recording());
     db.backup(COPY)?;
     let moments = disk.take_moments();
     let last = moments.len() - 1;
@@ -58,11 +58,11 @@ pub fn backup(disk: &SimulatedDisk, seed: u64) -> Verdict {
             Ok(names) if names == ["data", "data.double", "latchwork.lock", "log.control"] => {}
             other => return Err(format!("the backup holds {other:?}").into()),
         }
-        let copy = model::options(&disk.sibling(image)).create(false).open(COPY)?;
-        if Model::read(&copy)? != model {
+        let copy = workload::options(&disk.sibling(image)).create(false).open(COPY)?;
+        if Contents::read(&copy)? != contents {
             return Err("the backup differs".into());
         }
-        world::check(&copy, &model)?;
+        world::check(&copy, &contents)?;
     }
     Ok(())
 }
@@ -101,7 +101,7 @@ fn creation_can_be_cut_short_any_number_of_times() {
 fn power_cut_can_undo_a_creation_that_another_opener_has_seen() {
     let moments_of_opening = |disk: SimulatedDisk| {
         let disk = disk.recording();
-        disk.kill(model::open(&disk).unwrap());
+        disk.kill(workload::open(&disk).unwrap());
         disk.take_moments()
     };
     let disk = SimulatedDisk::new(0);
@@ -109,7 +109,7 @@ fn power_cut_can_undo_a_creation_that_another_opener_has_seen() {
     let named = moments_of_opening(disk.clone()).into_iter().find(|moment| is_named(&moment.image));
     for moment in moments_of_opening(disk.sibling(named.unwrap().image)) {
         for _ in 0..20 {
-            model::open(&disk.sibling(disk.cut(&moment.image))).unwrap();
+            workload::open(&disk.sibling(disk.cut(&moment.image))).unwrap();
         }
     }
 }
@@ -171,7 +171,7 @@ fn crowd(seed: u64) -> Verdict {
     let (moments, mut rng) = (disk.take_moments(), Rng::with_seed(seed));
     for moment in (0..80).map(|_| &moments[rng.usize(..moments.len())]) {
         let copy = disk.sibling(disk.cut(&moment.image));
-        let db = model::open(&copy)?;
+        let db = workload::open(&copy)?;
         let owed = acknowledged.iter().filter(|(calls, _)| *calls <= moment.calls).map(|&(_, number)| number);
         assert!(count_appended(&db)? >= owed.max().unwrap_or(0), "a durable commit is lost");
         copy.kill(db);
@@ -192,11 +192,11 @@ fn durable_delete_holds_even_if_a_relaxed_one_left_it_nothing_to_do() {
         [|table| table.delete("key").unwrap(), |table| _ = table.delete_range(..).unwrap()];
     for delete in deletes {
         let disk = SimulatedDisk::new(0);
-        let table = model::open(&disk).unwrap().table("t").unwrap();
+        let table = workload::open(&disk).unwrap().table("t").unwrap();
         table.put("key", "value").unwrap();
         table.with_durability(Durability::Relaxed).delete("key").unwrap();
         delete(&table);
-        let after_cut = model::open(&disk.sibling(disk.cut(&disk.image()))).unwrap();
+        let after_cut = workload::open(&disk.sibling(disk.cut(&disk.image()))).unwrap();
         assert_eq!(after_cut.table("t").unwrap().get("key").unwrap(), None);
     }
 }
@@ -212,19 +212,19 @@ fn commits_cut_with_a_torn_tail_never_return() {
         db.sync().unwrap();
     };
     let read = |db: &Db| db.table("t").unwrap().iter().map(|entry| entry.unwrap().1[0]).collect::<Vec<_>>();
-    let (db, segment) = (model::open(&disk).unwrap(), path_of(FIRST_SEGMENT));
+    let (db, segment) = (workload::open(&disk).unwrap(), path_of(FIRST_SEGMENT));
     write(&db, 0..1, 1);
     write(&db, 1..10, 2);
     disk.kill(db);
     let records = layout::records(&disk.image().read(&segment));
     disk.restore(disk.image().with_bytes(&segment, records[1].start.next_multiple_of(SECTOR), &[0; SECTOR]));
 
-    let db = model::open(&disk).unwrap();
+    let db = workload::open(&disk).unwrap();
     assert_eq!(read(&db), [1]);
     write(&db, 1..8, 3);
     disk.kill(db);
     assert_eq!(layout::records(&disk.image().read(&segment)), records, "the old records do not follow on");
 
     disk.restore(disk.cut(&disk.image()));
-    assert_eq!(read(&model::open(&disk).unwrap()), [1, 3, 3, 3, 3, 3, 3, 3]);
+    assert_eq!(read(&workload::open(&disk).unwrap()), [1, 3, 3, 3, 3, 3, 3, 3]);
 }

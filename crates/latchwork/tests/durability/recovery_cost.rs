@@ -4,13 +4,13 @@ use latchwork::Durability;
 use latchwork::testing::TestOptions;
 
 use crate::disk::SimulatedDisk;
-use crate::model::{self, PATH};
 use crate::sample::path_of;
+use crate::workload::{self, PATH};
 
 /// The bytes that recovery reads, and the data file's size, after `updates` to `entries` entries.
 fn cost(entries: u32, updates: u32) -> (u64, u64) {
     let disk = SimulatedDisk::new(0);
-    let options = model::options(&disk).cache_size(2 << 20).checkpoint_every(4 << 20);
+    let options = workload::options(&disk).cache_size(2 << 20).checkpoint_every(4 << 20);
     let db = options.clone().durability(Durability::Relaxed).open(PATH).unwrap();
     let table = db.table("t").unwrap();
     (0..entries).for_each(|key| table.put(key.to_be_bytes(), [1; 1000]).unwrap());

@@ -5,7 +5,7 @@ use latchwork::Db;
 use latchwork::testing::TestOptions;
 
 use crate::disk::{Image, SimulatedDisk};
-use crate::model::{self, Commit, Model, PATH};
+use crate::workload::{self, Commit, Contents, PATH};
 
 pub const FIRST_SEGMENT: &str = "log.0000000000000000";
 
@@ -14,27 +14,27 @@ pub fn path_of(name: &str) -> String {
 }
 
 /// Runs `count` random commits, and syncs.
-pub fn fill(db: &Db, seed: u64, count: usize) -> Model {
+pub fn fill(db: &Db, seed: u64, count: usize) -> Contents {
     let mut rng = Rng::with_seed(seed);
     (0..count).for_each(|_| Commit::random(&mut rng).run(db).unwrap());
     db.sync().unwrap();
-    Model::read(db).unwrap()
+    Contents::read(db).unwrap()
 }
 
-pub fn closed(seed: u64) -> (Image, Model) {
+pub fn closed(seed: u64) -> (Image, Contents) {
     let disk = SimulatedDisk::new(seed);
-    let db = model::open(&disk).unwrap();
-    let model = fill(&db, seed, 60);
+    let db = workload::open(&disk).unwrap();
+    let contents = fill(&db, seed, 60);
     db.close().unwrap();
-    (disk.image(), model)
+    (disk.image(), contents)
 }
 
 /// One that has had no checkpoint, with all its log in the first segment.
-pub fn crashed(seed: u64) -> (Image, Model) {
+pub fn crashed(seed: u64) -> (Image, Contents) {
     let disk = SimulatedDisk::new(seed);
-    let options = model::options(&disk).log_sizes(64 << 10, 16 << 20).checkpoint_every(16 << 20);
+    let options = workload::options(&disk).log_sizes(64 << 10, 16 << 20).checkpoint_every(16 << 20);
     let db = options.cache_size(4 << 20).open(PATH).unwrap();
-    let model = fill(&db, seed, 40);
+    let contents = fill(&db, seed, 40);
     disk.kill(db);
-    (disk.image(), model)
+    (disk.image(), contents)
 }

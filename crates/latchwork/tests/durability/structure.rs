@@ -5,8 +5,8 @@ use latchwork::{Db, Error};
 use crate::disk::SimulatedDisk;
 use crate::guard::guarded;
 use crate::layout::{self, PAGE_HEADER, number, set_number};
-use crate::model;
 use crate::sample::path_of;
+use crate::workload;
 
 pub const MAP: usize = 0;
 pub const ROOT: usize = 1;
@@ -59,7 +59,7 @@ impl Data {
 
 pub fn spoiled(spoil: impl FnOnce(&mut Data)) -> Db {
     let disk = SimulatedDisk::new(0);
-    let db = model::open(&disk).unwrap();
+    let db = workload::open(&disk).unwrap();
     let table = db.table("t").unwrap();
     (0..100u32)
         .for_each(|key| table.put(key.to_be_bytes(), vec![7; if key < 2 { 5000 } else { 300 }]).unwrap());
@@ -72,7 +72,7 @@ pub fn spoiled(spoil: impl FnOnce(&mut Data)) -> Db {
         layout::seal_block(&mut data.0[layout::block_of(page)], identity, page);
     }
     let forged = disk.sibling(disk.image().with_file(path_of("data"), &data.0));
-    model::open(&forged).unwrap()
+    workload::open(&forged).unwrap()
 }
 
 fn problems_after(spoil: fn(&mut Data)) -> Vec<String> {

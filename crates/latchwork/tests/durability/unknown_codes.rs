@@ -7,10 +7,10 @@ use latchwork::{Db, Error, Result, Table};
 
 use crate::disk::{Image, SimulatedDisk};
 use crate::layout::{self, PAGE_HEADER, RECORD_HEADER, number, set_number};
-use crate::model::{self, PATH};
 use crate::sample::{FIRST_SEGMENT, path_of};
 use crate::structure::{Data, MAP, ROOT, spoiled};
 use crate::support::Site;
+use crate::workload::{self, PATH};
 
 const TOMBSTONE: u64 = 1 << 12;
 const OVERFLOW: u64 = 1 << 13;
@@ -146,7 +146,7 @@ fn a_page_that_is_free_already_is_not_freed_again() {
 
 /// Opens a database that takes no checkpoint, and has all its log in the first segment.
 fn open(disk: &SimulatedDisk) -> Result<Db> {
-    model::options(disk).log_sizes(64 << 10, 16 << 20).checkpoint_every(16 << 20).open(PATH)
+    workload::options(disk).log_sizes(64 << 10, 16 << 20).checkpoint_every(16 << 20).open(PATH)
 }
 
 /// A database whose root is a leaf with the catalog's cell and one other, and whose last record is long.

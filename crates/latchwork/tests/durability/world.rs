@@ -7,10 +7,10 @@ use latchwork::{Db, Durability, Error, Snapshot, testing};
 
 use crate::Verdict;
 use crate::disk::{Image, Moment, SimulatedDisk};
-use crate::model::{self, Commit, Model};
+use crate::workload::{self, Commit, Contents};
 
 /// The state after the last commit known to be durable, and after each one since.
-type History = Vec<Rc<Model>>;
+type History = Vec<Rc<Contents>>;
 
 pub struct World {
     pub disk: SimulatedDisk,
@@ -68,7 +68,7 @@ impl World {
         })
     }
 
-    fn latest(&self) -> Rc<Model> {
+    fn latest(&self) -> Rc<Contents> {
         Rc::clone(self.history.last().unwrap())
     }
 
@@ -79,7 +79,7 @@ impl World {
     }
 
     fn open(&mut self) -> Verdict {
-        let db = model::open(&self.disk)?;
+        let db = workload::open(&self.disk)?;
         self.history = vec![identify(&db, &self.history)?];
         self.db = Some(db);
         Ok(())
@@ -151,7 +151,7 @@ impl World {
         loop {
             let is_kill = self.rng.u8(..5) == 0;
             let disk = self.disk.sibling(if is_kill { image } else { self.disk.cut(&image) }).recording();
-            let db = model::open(&disk)?;
+            let db = workload::open(&disk)?;
             let mut moments = disk.take_moments();
             let found = identify(&db, &history)?;
             check(&db, &found)?;
@@ -175,17 +175,17 @@ impl Drop for World {
 }
 
 /// Which of `states` the database is in.
-fn identify(db: &Db, states: &[Rc<Model>]) -> Verdict<Rc<Model>> {
-    let found = Model::read(db)?;
+fn identify(db: &Db, states: &[Rc<Contents>]) -> Verdict<Rc<Contents>> {
+    let found = Contents::read(db)?;
     states.iter().find(|state| ***state == found).cloned().ok_or_else(|| {
         let sizes: Vec<_> = states.iter().map(|state| state.len()).collect();
         format!("its {} entries are no state that it may be in; those have {sizes:?}", found.len()).into()
     })
 }
 
-pub fn check(db: &Db, model: &Model) -> Verdict {
+pub fn check(db: &Db, contents: &Contents) -> Verdict {
     let report = db.check()?;
-    if report.is_ok() && report.entries == model.len() as u64 {
+    if report.is_ok() && report.entries == contents.len() as u64 {
         Ok(())
     } else {
         Err(format!("{report:?}").into())

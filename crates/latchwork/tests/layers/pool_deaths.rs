@@ -181,12 +181,12 @@ fn a_page_torn_on_its_way_to_the_file_is_repaired() {
 }
 
 #[test]
-fn mending_that_is_killed_is_begun_again() {
+fn single_page_recovery_that_is_killed_is_begun_again() {
     let site = Site::new();
     let pool = grow(open(&site), 1);
     site.start(0, hold_first_for_writing).kill();
     site.spawn(0, |site, _| {
-        die_at("reset.mending");
+        die_at("pool.recovering_page");
         count(&open(site), FIRST);
     })
     .expect_killed();

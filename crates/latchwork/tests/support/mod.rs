@@ -33,10 +33,22 @@ pub fn sized<T>(short: T, long: T) -> T {
     if std::env::var_os("LATCHWORK_LONG").is_some() { long } else { short }
 }
 
-/// The seeds to run: the one in `LATCHWORK_SEED`, or else the first `count`.
+/// The seeds to run: the one in `LATCHWORK_SEED`, or else `count` in a row. They begin at zero, or
+/// under `LATCHWORK_LONG` at a fresh one.
+#[allow(clippy::explicit_write, reason = "the harness captures `eprintln!`")]
 pub fn seeds(count: u64) -> impl Iterator<Item = u64> {
-    let chosen = std::env::var("LATCHWORK_SEED").ok().map(|seed| seed.parse().expect("LATCHWORK_SEED"));
-    let range: Range<u64> = chosen.map_or(0..count, |seed| seed..seed + 1);
+    let range: Range<u64> = if let Ok(seed) = std::env::var("LATCHWORK_SEED") {
+        let seed = seed.parse().expect("LATCHWORK_SEED is a number");
+        seed..seed + 1
+    } else {
+        let first = sized(0, fastrand::u32(1..).into());
+        if first != 0 {
+            // Past the harness's capture, so that it shows even if the test passes, or hangs.
+            let test = std::thread::current();
+            writeln!(std::io::stderr(), "{}: seeds from {first}", test.name().unwrap_or("a test")).unwrap();
+        }
+        first..first.saturating_add(count)
+    };
     range.inspect(|seed| println!("LATCHWORK_SEED={seed}"))
 }
 

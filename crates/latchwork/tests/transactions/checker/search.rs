@@ -9,7 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::history::{Event, History, SLOTS, Step, is_counter};
 
-struct Model {
+struct SerialState {
     slots: [Option<i64>; SLOTS],
     /// For each number, how many reads of it have yet to be placed.
     awaited: HashMap<i64, usize>,
@@ -30,7 +30,7 @@ fn fingerprint(slot: usize, value: Option<i64>) -> u64 {
     hasher.finish()
 }
 
-impl Model {
+impl SerialState {
     fn new(histories: &[History]) -> Self {
         let mut awaited = HashMap::new();
         for step in histories.iter().flatten().flat_map(|event| &event.steps) {
@@ -121,7 +121,7 @@ fn candidates(histories: &[History], placed: &[usize]) -> Vec<usize> {
 /// Finds an order, or says where the longest one that it found could go no further.
 pub fn find_serial_order(histories: &[History]) -> Result<(), String> {
     let total = histories.iter().map(Vec::len).sum();
-    let (mut model, mut placed) = (Model::new(histories), vec![0; histories.len()]);
+    let (mut state, mut placed) = (SerialState::new(histories), vec![0; histories.len()]);
     let (mut order, mut tried) = (Vec::<Choice>::new(), HashSet::new());
     let (mut longest, mut obstacles) = (0, Vec::new());
     let mut clients = candidates(histories, &placed);
@@ -131,18 +131,18 @@ pub fn find_serial_order(histories: &[History]) -> Result<(), String> {
                 return Err(format!("no serial order: after {longest} of {total} events, {obstacles:#?}"));
             };
             placed[last.client] -= 1;
-            model.revert(last.undo);
+            state.revert(last.undo);
             clients = last.others;
             continue;
         };
         let event = &histories[client][placed[client]];
-        match model.apply(event) {
+        match state.apply(event) {
             Ok(undo) => {
                 // An event that changes nothing can do no harm here, so no other need be tried.
                 let others = if event.changes_nothing() { Vec::new() } else { clients };
                 order.push(Choice { client, undo, others });
                 placed[client] += 1;
-                let is_new = tried.insert((placed.clone(), model.fingerprint));
+                let is_new = tried.insert((placed.clone(), state.fingerprint));
                 clients = if is_new { candidates(histories, &placed) } else { Vec::new() };
                 if order.len() > longest {
                     (longest, obstacles) = (order.len(), Vec::new());

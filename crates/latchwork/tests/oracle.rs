@@ -1,6 +1,8 @@
 //! The store against a `BTreeMap`, with a pool and a ring so small that it splits, evicts, wraps,
 //! takes checkpoints and reopens all the time.
 
+mod support;
+
 use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::path::Path;
@@ -21,7 +23,7 @@ struct Run {
     longest_value: usize,
     db: Db,
     tables: Vec<Table>,
-    model: [Map; 3],
+    oracle: [Map; 3],
     snapshots: Vec<(Snapshot, [Map; 3])>,
 }
 
@@ -87,7 +89,7 @@ impl Run {
     }
 
     fn transaction(&mut self) {
-        let (mut transaction, mut model) = (self.db.begin().unwrap(), self.model.clone());
+        let (mut transaction, mut oracle) = (self.db.begin().unwrap(), self.oracle.clone());
         let length = match self.rng.u8(..64) {
             0 => 2000,
             1..8 => 300,
@@ -101,29 +103,29 @@ impl Run {
             match self.rng.u8(..40) {
                 0 => {
                     let bounds = self.bounds();
-                    self.compare(transaction.range(&table, bounds.clone()), &model[index], &bounds);
+                    self.compare(transaction.range(&table, bounds.clone()), &oracle[index], &bounds);
                 }
                 1 if self.rng.u8(..4) == 0 => {
-                    let new = (transaction.iter(&table), model[index].clone());
+                    let new = (transaction.iter(&table), oracle[index].clone());
                     if let Some((entries, map)) = early.replace(new) {
                         self.compare(entries, &map, &(Bound::Unbounded, Bound::Unbounded));
                     }
                 }
-                1..6 => assert!(transaction.get(&table, &key).unwrap().as_ref() == model[index].get(&key)),
+                1..6 => assert!(transaction.get(&table, &key).unwrap().as_ref() == oracle[index].get(&key)),
                 6..16 => {
                     transaction.delete(&table, &key).unwrap();
-                    model[index].remove(&key);
+                    oracle[index].remove(&key);
                 }
                 _ => {
                     let value = self.value();
                     transaction.put(&table, &key, &value).unwrap();
-                    model[index].insert(key, value);
+                    oracle[index].insert(key, value);
                 }
             }
         }
         if self.rng.u8(..8) > 0 {
             transaction.commit().unwrap();
-            self.model = model;
+            self.oracle = oracle;
         }
     }
 
@@ -133,60 +135,59 @@ impl Run {
         match self.rng.u16(..1000) {
             0 => {
                 self.db.drop_table(NAMES[index]).unwrap();
-                self.model[index].clear();
+                self.oracle[index].clear();
                 assert!(!self.db.tables().unwrap().contains(&NAMES[index].to_string()));
             }
             1..3 => {
                 let bounds = self.bounds();
                 let doomed: Vec<_> =
-                    in_bounds(&self.model[index], &bounds).map(|(key, _)| key.clone()).collect();
+                    in_bounds(&self.oracle[index], &bounds).map(|(key, _)| key.clone()).collect();
                 assert_eq!(table.delete_range(bounds).unwrap(), doomed.len() as u64);
-                doomed.iter().for_each(|key| drop(self.model[index].remove(key)));
+                doomed.iter().for_each(|key| drop(self.oracle[index].remove(key)));
             }
             3..5 => self.db.reclaim().unwrap(),
             5..25 if self.snapshots.len() < 12 => {
-                self.snapshots.push((self.db.snapshot().unwrap(), self.model.clone()))
+                self.snapshots.push((self.db.snapshot().unwrap(), self.oracle.clone()))
             }
             5..30 if self.rng.u8(..20) == 0 => self.snapshots.clear(),
             5..60 if !self.snapshots.is_empty() => {
-                let (snapshot, model) = self.snapshots.swap_remove(self.rng.usize(..self.snapshots.len()));
-                assert!(snapshot.get(&table, &key).unwrap().as_ref() == model[index].get(&key));
+                let (snapshot, oracle) = self.snapshots.swap_remove(self.rng.usize(..self.snapshots.len()));
+                assert!(snapshot.get(&table, &key).unwrap().as_ref() == oracle[index].get(&key));
                 let bounds = self.bounds();
-                self.compare(snapshot.range(&table, bounds.clone()), &model[index], &bounds);
-                self.snapshots.extend((self.rng.u8(..3) > 0).then_some((snapshot, model)));
+                self.compare(snapshot.range(&table, bounds.clone()), &oracle[index], &bounds);
+                self.snapshots.extend((self.rng.u8(..3) > 0).then_some((snapshot, oracle)));
             }
             5..80 => {
-                let (bounds, map) = (self.bounds(), std::mem::take(&mut self.model[index]));
+                let (bounds, map) = (self.bounds(), std::mem::take(&mut self.oracle[index]));
                 self.compare(table.range(bounds.clone()), &map, &bounds);
-                self.model[index] = map;
+                self.oracle[index] = map;
             }
             80..100 => self.transaction(),
-            100..250 => assert!(table.get(&key).unwrap().as_ref() == self.model[index].get(&key)),
+            100..250 => assert!(table.get(&key).unwrap().as_ref() == self.oracle[index].get(&key)),
             250..450 => {
                 table.delete(&key).unwrap();
-                self.model[index].remove(&key);
+                self.oracle[index].remove(&key);
             }
             _ => {
                 let value = self.value();
                 table.put(&key, &value).unwrap();
-                self.model[index].insert(key, value);
+                self.oracle[index].insert(key, value);
             }
         }
     }
 
     fn verify(&self) {
-        for (table, map) in self.tables.iter().zip(&self.model) {
+        for (table, map) in self.tables.iter().zip(&self.oracle) {
             assert!(table.iter().collect::<Result<Map, _>>().unwrap() == *map);
             assert!(map.is_empty() || self.db.tables().unwrap().contains(&table.name().to_string()));
         }
         let report = self.db.check().unwrap();
         assert_eq!(report.problems, [""; 0]);
-        assert_eq!(report.entries, self.model.iter().map(|map| map.len() as u64).sum());
+        assert_eq!(report.entries, self.oracle.iter().map(|map| map.len() as u64).sum());
     }
 }
 
 fn run(seed: u64) {
-    println!("replay with LATCHWORK_SEED={seed}");
     let (directory, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
     let (db, tables) = open(directory.path(), seed % 2 == 1);
     let mut run = Run {
@@ -196,7 +197,7 @@ fn run(seed: u64) {
         rng,
         db,
         tables,
-        model: Default::default(),
+        oracle: Default::default(),
         snapshots: Vec::new(),
     };
     for _ in 0..3 {
@@ -218,8 +219,5 @@ fn run(seed: u64) {
 
 #[test]
 fn store_behaves_as_a_btreemap() {
-    match std::env::var("LATCHWORK_SEED") {
-        Ok(seed) => run(seed.parse().unwrap()),
-        Err(_) => (0..if std::env::var_os("LATCHWORK_LONG").is_some() { 400 } else { 8 }).for_each(run),
-    }
+    support::seeds(support::sized(8, 400)).for_each(run);
 }

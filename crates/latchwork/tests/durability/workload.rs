@@ -33,17 +33,17 @@ pub fn key(table: usize, number: u16) -> Vec<u8> {
 
 /// Each table that exists, with its keys' numbers and checksums of their entries.
 #[derive(Clone, Default, PartialEq)]
-pub struct Model([Option<BTreeMap<u16, u32>>; 2]);
+pub struct Contents([Option<BTreeMap<u16, u32>>; 2]);
 
 fn digest(key: &[u8], value: &[u8]) -> u32 {
     checksum(value) ^ checksum(key).rotate_left(1)
 }
 
-impl Model {
+impl Contents {
     pub fn read(db: &Db) -> Result<Self> {
-        let (snapshot, mut model) = (db.snapshot()?, Self::default());
+        let (snapshot, mut contents) = (db.snapshot()?, Self::default());
         let listed = snapshot.tables()?;
-        for (name, table) in TABLES.into_iter().zip(&mut model.0) {
+        for (name, table) in TABLES.into_iter().zip(&mut contents.0) {
             *table = listed.iter().any(|listed| listed == name).then(BTreeMap::new);
             let mut entries = snapshot.iter(&db.table(name)?);
             while let Some((key, value)) = entries.next_ref().transpose()? {
@@ -51,7 +51,7 @@ impl Model {
                 table.get_or_insert_default().insert(number, digest(key, value));
             }
         }
-        Ok(model)
+        Ok(contents)
     }
 
     pub fn len(&self) -> usize {
@@ -59,11 +59,11 @@ impl Model {
     }
 
     pub fn after(&self, commit: &Commit) -> Self {
-        let mut model = self.clone();
+        let mut contents = self.clone();
         match &commit.change {
             Change::Writes(writes) => {
                 for (table, number, value) in writes {
-                    match (value, &mut model.0[*table]) {
+                    match (value, &mut contents.0[*table]) {
                         (Some(value), entries) => {
                             entries
                                 .get_or_insert_default()
@@ -74,13 +74,13 @@ impl Model {
                 }
             }
             Change::DeleteRange(table, numbers) => {
-                model.0[*table]
+                contents.0[*table]
                     .iter_mut()
                     .for_each(|entries| entries.retain(|key, _| !numbers.contains(key)));
             }
-            Change::DropTable(table) => model.0[*table] = None,
+            Change::DropTable(table) => contents.0[*table] = None,
         }
-        model
+        contents
     }
 }
 
