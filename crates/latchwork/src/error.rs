@@ -120,9 +120,16 @@ impl Error {
         matches!(self, Self::Io { source, .. } if source.kind() == kind)
     }
 
-    /// Whether descriptors or memory ran out, which says nothing about the file.
+    /// Whether this process has run out of descriptors, locks or memory for now.
     pub(crate) fn is_shortage(&self) -> bool {
         matches!(self, Self::Io { source, .. } if crate::os::machine::is_shortage(source))
+    }
+
+    /// Whether it proves nothing about its file, since the same call may well work in a moment.
+    pub(crate) fn is_transient(&self) -> bool {
+        self.is_shortage()
+            || matches!(self, Self::Timeout { .. } | Self::Interrupted)
+            || matches!(self, Self::Io { source, .. } if source.raw_os_error() == Some(libc::EIO))
     }
 }
 
@@ -130,6 +137,8 @@ impl Error {
 fn remedy(error: &io::Error) -> &'static str {
     match error.raw_os_error() {
         Some(libc::EFBIG) => "; raise the limit on the size of files (`ulimit -f`)",
+        Some(libc::ENOMEM) => "; lower `cache_size`, or raise the limit on memory (`ulimit -v`)",
+        Some(libc::ENOLCK) => "; the system has run out of file locks, or this filesystem has none",
         Some(libc::EMFILE) => "; raise the limit on open files (`ulimit -n`)",
         Some(libc::EACCES) => {
             "; use a user who may write the directory, and if the process drops its privileges after opening a database, give it the option `owner`"

@@ -74,7 +74,11 @@ impl Features {
     /// Likewise, unless it may write it.
     pub fn expect_writable(self, known: Self, path: &Path) -> Result<()> {
         self.expect_readable(known, path)?;
-        refuse_unknown(self.without(known).to_write, "write it; upgrade latchwork, or only read it", path)
+        refuse_unknown(
+            self.without(known).to_write,
+            "write or copy it; upgrade latchwork, or only read it",
+            path,
+        )
     }
 }
 

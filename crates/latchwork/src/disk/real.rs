@@ -119,7 +119,7 @@ impl RawFile for RealFile {
 
     fn read_unproven_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         blocking::announce();
-        files::read_at(self.descriptor.get_unproven(), buffer, offset, self.block_size)
+        files::read_at(self.descriptor.get_unproven()?, buffer, offset, self.block_size)
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {

@@ -78,16 +78,18 @@ impl RawLatch {
         // Pairs with the acquire in `attempt`.
         let state = self.state.fetch_sub(ticket.share, Release).wrapping_sub(ticket.share);
         if needs_waking(state) {
-            self.wake_after(ticket.region, ticket.id, ticket.index);
+            self.wake_and_drop_hold(ticket.region, ticket.id, ticket.index);
+        } else {
+            ticket.slot.drop_hold(ticket.index.into());
         }
-        ticket.slot.drop_hold(ticket.index.into());
     }
 
     #[cold]
     #[inline(never)]
-    fn wake_after(&self, region: &Region, id: SlotId, index: u8) {
+    fn wake_and_drop_hold(&self, region: &Region, id: SlotId, index: u8) {
         let client = Client::in_slot(region, id);
-        Entry { latch: self, client, index: index.into(), name: self.name(client.region) }.set_role(INVOLVED);
+        let hold = Hold(Entry { latch: self, client, index: index.into(), name: self.name(client.region) });
+        hold.set_role(INVOLVED);
         self.wake(client);
     }
 

@@ -115,7 +115,7 @@ pub(super) struct Entry<'r> {
 }
 
 /// An entry that is given back when this is dropped.
-pub(super) struct Hold<'r>(Entry<'r>);
+pub(super) struct Hold<'r>(pub Entry<'r>);
 
 impl<'r> Deref for Hold<'r> {
     type Target = Entry<'r>;

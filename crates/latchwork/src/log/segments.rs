@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Lsn, SyncMethod};
-use crate::disk::format::{Features, Header};
+use crate::disk::format::Header;
 use crate::disk::{ALIGN, File, Files};
 use crate::os::kill_point;
 use crate::{Error, Result};
@@ -40,17 +40,11 @@ pub struct Control {
     pub closed: u32,
     /// The segments durably reach this far, so files that end sooner have lost something.
     pub prepared: u64,
-    /// None is known yet.
-    pub features: Features,
 }
 
 impl Header for Control {
     const MAGIC: &'static [u8; 16] = b"latchwork log\0\0\0";
     const VERSION: u32 = 1;
-
-    fn features(&self) -> Features {
-        self.features
-    }
 }
 
 #[derive(PartialEq, FromBytes, IntoBytes, Immutable)]
@@ -102,7 +96,6 @@ impl LogDirectory {
             epoch: 0,
             closed: 1,
             prepared: 0,
-            features: Features::NONE,
         };
         self.files.create_whole(&self.control_path(), &self.draft_path(), &control.encode())?;
         self.files.sync_dir(&self.path)
@@ -111,7 +104,6 @@ impl LogDirectory {
     pub fn read_control(&self) -> Result<Control> {
         let file = self.files.open(&self.control_path(), false)?;
         let control = Control::load(&file)?;
-        control.features.expect_writable(Features::NONE, file.path())?;
         let sane = SEGMENT_SIZES.contains(&control.segment_size)
             && control.segment_size.is_multiple_of(SEGMENT_HEADER)
             && RING_SIZES.contains(&control.ring_size)
@@ -268,6 +260,12 @@ impl Segments {
     pub fn hold_open(&self, position: Lsn) -> Result<()> {
         let number = self.locate(position).0;
         self.expect(number).map(|file| _ = self.kept().insert(number, file))
+    }
+
+    /// Closes the segments before that of `position`.
+    pub fn let_go_before(&self, position: Lsn) {
+        let number = self.locate(position).0;
+        self.kept().retain(|&other, _| other >= number);
     }
 
     fn for_writing(&self, number: u64) -> Result<Arc<File>> {

@@ -15,7 +15,6 @@ use super::segments::{Control, SEGMENT_HEADER};
 
 use super::state::LogCore;
 use crate::Result;
-use crate::disk::format::Features;
 use crate::disk::{ALIGN, Buffer};
 use crate::latch::Mode;
 use crate::latch_order::LOG_SPACE;
@@ -75,6 +74,7 @@ impl LogSpace<'_> {
         if last_segment >= end {
             self.prepare(client, last_segment + 1)?;
         }
+        segments.let_go_before(self.durable());
         segments.hold_open(self.durable().min(last_segment))?;
         segments.hold_open(last_segment)
     }
@@ -143,6 +143,14 @@ impl LogSpace<'_> {
     }
 
     fn recycle(&self, keep_from: Lsn, spare: u64) -> Result<()> {
+        match self.rename_or_remove(keep_from, spare) {
+            // The process has dropped its privileges. Old segments do no harm, and the next may remove them.
+            Err(error) if error.is_io(std::io::ErrorKind::PermissionDenied) => Ok(()),
+            other => other,
+        }
+    }
+
+    fn rename_or_remove(&self, keep_from: Lsn, spare: u64) -> Result<()> {
         let (directory, size) = (&self.segments.directory, self.segments.size);
         let numbers = directory.list()?;
         let first_kept = keep_from.0 / size;
@@ -171,7 +179,6 @@ impl LogSpace<'_> {
             epoch: self.salt.epoch,
             closed: closed.into(),
             prepared: self.prepared().0,
-            features: Features::NONE,
         }
     }
 
@@ -179,11 +186,7 @@ impl LogSpace<'_> {
     pub(super) fn record_closed(&self) -> Result<()> {
         assert!(self.durable() == self.end(), "a log is closed with records that are not durable");
         self.segments.write_control(&self.control(self.start(), true))?;
-        match self.recycle(Lsn(0), 0) {
-            // The process has dropped its privileges. Spare segments do no harm.
-            Err(error) if error.is_io(std::io::ErrorKind::PermissionDenied) => Ok(()),
-            other => other,
-        }
+        self.recycle(Lsn(0), 0)
     }
 
     pub fn disk_use(&self) -> Result<u64> {

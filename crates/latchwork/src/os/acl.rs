@@ -83,6 +83,10 @@ impl Acl {
         }
         // With a list, the mode's middle digit is the mask.
         let mask = acl.group;
+        if mask == 0 {
+            // The kernel then skips the list.
+            return Ok(acl);
+        }
         let entries = bytes.get(size_of_val(&VERSION)..).unwrap_or_default().chunks(size_of::<Entry>());
         for Entry { tag, rights, id } in entries.filter_map(|entry| Entry::read_from_bytes(entry).ok()) {
             match tag {
@@ -160,8 +164,15 @@ impl Acl {
             acl.named_groups.insert(self.gid, for_file(self.group));
         }
         // Some filesystems have no lists, and some no modes. The file is then as its mount makes it.
-        let _ = acl.set_on(file).or_else(|_| acl.set_mode_of(file));
-        Ok(())
+        let is_unsupported = |error: &io::Error| {
+            matches!(
+                Errno::from_io_error(error),
+                Some(Errno::OPNOTSUPP | Errno::NOSYS | Errno::PERM | Errno::INVAL | Errno::ACCESS)
+            )
+        };
+        acl.set_on(file)
+            .or_else(|error| if is_unsupported(&error) { acl.set_mode_of(file) } else { Err(error) })
+            .or_else(|error| if is_unsupported(&error) { Ok(()) } else { Err(error) })
     }
 }
 

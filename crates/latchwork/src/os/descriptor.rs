@@ -17,7 +17,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::{Mode, OFlags, SeekFrom};
@@ -36,6 +36,10 @@ type Tags = BTreeMap<RawFd, u64>;
 
 /// Held to open or close a descriptor, and across a fork.
 static OPEN: Mutex<Tags> = Mutex::new(BTreeMap::new());
+
+/// Whether a new descriptor has taken the number of one that we thought we had. Its file may be a
+/// copy of that one's, with the same checksums. Relaxed: whoever opened the copy orders it.
+static HAS_LOST_ANY: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, Tags>>> = const { RefCell::new(None) };
@@ -59,8 +63,12 @@ impl Descriptor {
         let tag = super::random() >> 33 | TAG_BITS;
         let mut tags = lock_table();
         let file = above_standard_streams(open)?;
-        rustix::fs::seek(&file, SeekFrom::Start(tag))?;
-        tags.insert(file.as_raw_fd(), tag);
+        if rustix::fs::seek(&file, SeekFrom::Start(tag))? != tag {
+            return Err(io::Error::new(io::ErrorKind::NotSeekable, "it is no ordinary file"));
+        }
+        if tags.insert(file.as_raw_fd(), tag).is_some() {
+            HAS_LOST_ANY.store(true, Relaxed);
+        }
         Ok(Self { file: ManuallyDrop::new(file), tag, generation: Generation::current() })
     }
 
@@ -76,8 +84,8 @@ impl Descriptor {
 
     /// The file, or whichever has taken its number. Only for a read that a checksum confirms.
     #[inline]
-    pub fn get_unproven(&self) -> &File {
-        &self.file
+    pub fn get_unproven(&self) -> io::Result<&File> {
+        if HAS_LOST_ANY.load(Relaxed) { self.get() } else { Ok(&self.file) }
     }
 
     fn is_ours(&self) -> bool {
@@ -160,8 +168,8 @@ fn above_standard_streams(open: impl FnOnce() -> io::Result<OwnedFd>) -> io::Res
         None => open(),
     };
     for plug in plugs.into_iter().flatten() {
-        // Another thread may have put a stream of its own in the plug's place.
-        if flags_of(plug.as_raw_fd()) & libc::O_PATH == 0 {
+        // Another thread may have closed the plug, or put a stream of its own in its place.
+        if flags_of(plug.as_raw_fd()).max(0) & libc::O_PATH == 0 {
             let _ = plug.into_raw_fd();
         }
     }

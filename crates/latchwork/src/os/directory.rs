@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, CWD, Dir, Gid, Mode, OFlags, Uid};
 
@@ -54,8 +55,20 @@ impl OpenDirectory {
     }
 
     pub fn open_file(&self, path: &Path, flags: OFlags) -> io::Result<Descriptor> {
-        let (directory, name) = self.resolve(path)?;
-        Descriptor::open(directory, name, flags, Mode::empty())
+        /// The kernel breaks a lease after 45 s, unless it is told otherwise.
+        const LONGEST_LEASE: Duration = Duration::from_secs(60);
+        let ((directory, name), began) = (self.resolve(path)?, Instant::now());
+        loop {
+            match Descriptor::open(directory, name, flags, Mode::empty()) {
+                // Under `O_NONBLOCK`: a file server holds a lease, and has now been asked to give it up.
+                Err(error)
+                    if error.kind() == io::ErrorKind::WouldBlock && began.elapsed() < LONGEST_LEASE =>
+                {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                opened => return opened,
+            }
+        }
     }
 
     /// Makes a new file with the owner and the permissions of its directory, so that one user's
@@ -68,7 +81,8 @@ impl OpenDirectory {
         let (directory, name) = self.resolve(path)?;
         let mode = Mode::from(if readers == Readers::WritersOnly { 0o600 } else { 0o666 });
         let file = Descriptor::open(directory, name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, mode)?;
-        like.pass_on_to(file.get()?, readers == Readers::WritersOnly)?;
+        like.pass_on_to(file.get()?, readers == Readers::WritersOnly)
+            .inspect_err(|_| drop(self.remove_file(path)))?;
         Ok(file)
     }
 

@@ -6,43 +6,64 @@
 //! Rules:
 //! 1. While any candidate lives, one is elected or has been woken. Whoever leaves a word with no
 //!    owner wakes the next, and for a candidate that dies the kernel does.
-//! 2. Each alert also wakes one candidate, who takes over if the alert goes unheard. So a stopped
-//!    process does not keep the office, and a kernel that loses a dead candidate's wake-up does no harm.
+//! 2. The elected thread may be stopped, which no kernel reports. So each alert also makes *deputies*
+//!    of one or two candidates, outside the alerter's process. Each looks at the work once, a moment
+//!    later, and takes the office if the alert has gone unheard.
 //! 3. Two may be elected at once, for that reason or since ids repeat across PID namespaces. The work
 //!    must bear that.
 //! 4. The word is the thread's pending operation and in no list, so shared memory holds no pointer.
 
 use std::num::NonZeroU32;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use rustix::thread::futex::{self, Flags, OWNER_DIED, WAITERS};
 
-use super::sync::{self, MILLISECOND};
+use super::sync;
 
 const THREAD_ID: u32 = !(WAITERS | OWNER_DIED);
-const TIME_TO_HEAR: u64 = 50 * MILLISECOND;
+/// An alert that no deputy has taken up. The kernel sets this bit too, which does no harm.
+const NEEDS_DEPUTY: u32 = OWNER_DIED;
+/// One of them may be in the alerter's own process.
+const WOKEN_BY_ALERT: u32 = 2;
 const EVERYONE: u32 = i32::MAX as u32;
 
 #[repr(C)]
 pub struct Election {
-    /// Relaxed: it guards no data.
+    /// Candidates sleep on it. It guards no data, but for `NEEDS_DEPUTY`.
     owner: AtomicU32,
-    /// How often the elected thread has been alerted.
+    /// How often the elected thread has been alerted. It sleeps on this.
     alerts: AtomicU32,
     /// What it last found that count to be. Relaxed: it only decides whether to take over.
     heard: AtomicU32,
+    /// Always zero. Deputies sleep on it, out of the way of the next alert.
+    deputies: AtomicU32,
+    /// Who gave the last alert. Relaxed: `NEEDS_DEPUTY` orders it.
+    alerter: AtomicU64,
 }
 
-/// Picks a few of the candidates, so that one can be woken without all the others.
+/// One attachment, in its dealings with an election.
 #[derive(Clone, Copy)]
-pub struct Channel(NonZeroU32);
+pub struct Candidate {
+    id: u64,
+    /// Picks a few of the candidates, so that one can be woken without all the others.
+    channel: NonZeroU32,
+}
 
-impl Channel {
-    pub fn random() -> Self {
-        Self(NonZeroU32::new(1 << (super::random() % 32)).unwrap_or(NonZeroU32::MIN))
+impl Candidate {
+    /// `id` is random, and no other attachment has it.
+    pub fn new(id: u64) -> Self {
+        Self { id, channel: NonZeroU32::new(1 << (id >> 59)).unwrap_or(NonZeroU32::MIN) }
     }
+}
+
+/// What ends a candidate's sleep.
+pub enum Role {
+    Elected,
+    /// With the count of alerts so far.
+    Deputy(u32),
+    GaveUp,
 }
 
 /// The kernel's `robust_list_head`.
@@ -56,65 +77,41 @@ struct RobustList {
 /// The calling thread's term, or its wait for one. It ends when this is dropped.
 pub struct Term<'e> {
     election: &'e Election,
-    /// Zero until it is elected.
+    candidate: Candidate,
     thread: u32,
+    /// False where the kernel reports no deaths, as under an emulator. Everyone then does the work.
+    is_robust: bool,
+    /// Whether an alert may be ours to take up.
+    is_woken: bool,
     _registered: Box<RobustList>,
 }
 
 impl Election {
-    /// Sleeps until the calling thread is elected, or finds that it should `give_up` after a
-    /// [`wake`](Self::wake). The thread must be the library's own: it loses the C library's list.
-    pub fn stand(&self, channel: Channel, give_up: impl Fn() -> bool) -> Option<Term<'_>> {
+    /// Makes the calling thread a candidate. It must be the library's own: it loses the C library's
+    /// list. One that `has_stood` before may have left in the middle of a deputy's watch.
+    pub fn stand(&self, candidate: Candidate, has_stood: bool) -> Term<'_> {
         let mut list =
             Box::new(RobustList { first: std::ptr::null(), futex_offset: 0, pending: &self.owner });
         list.first = &raw const *list;
-        let is_robust = register(&raw const *list);
-        let mut term = Term { election: self, thread: 0, _registered: list };
-        // An alert that the elected thread had not heard, and when we saw that.
-        let mut unheard = None;
-        // Where the kernel reports no deaths, as under an emulator, everyone does the work.
-        while is_robust && term.thread == 0 {
-            if give_up() {
-                return None;
-            }
-            let (seen, thread) = (self.owner.load(Relaxed), rustix::thread::gettid().as_raw_pid() as u32);
-            let alerts = self.alerts.load(Relaxed);
-            if seen & THREAD_ID == 0 || unheard.is_some_and(|(alert, since)| self.is_ignored(alert, since)) {
-                if self.owner.compare_exchange(seen, thread | WAITERS, Relaxed, Relaxed).is_ok() {
-                    term.thread = thread;
-                }
-                unheard = None;
-                continue;
-            }
-            let newest = (!self.has_heard(alerts)).then(|| (alerts, sync::now()));
-            unheard = unheard.filter(|&(alert, _)| !self.has_heard(alert)).or(newest);
-            let deadline =
-                unheard.and_then(|(_, since)| Duration::from_nanos(since + TIME_TO_HEAR).try_into().ok());
-            // Every error (a changed word, a signal, the deadline) means "look again".
-            let _ = futex::wait_bitset(&self.owner, Flags::empty(), seen, deadline.as_ref(), channel.0);
+        let (thread, is_robust) = (rustix::thread::gettid().as_raw_pid() as u32, register(&raw const *list));
+        Term { election: self, candidate, thread, is_robust, is_woken: has_stood, _registered: list }
+    }
+
+    /// Wakes `candidate` in any role, unless it is only about to sleep.
+    pub fn wake(&self, candidate: Candidate) {
+        for word in [&self.owner, &self.deputies] {
+            let _ = futex::wake_bitset(word, Flags::empty(), EVERYONE, candidate.channel);
         }
-        Some(term)
-    }
-
-    fn has_heard(&self, alert: u32) -> bool {
-        // The counts wrap.
-        self.heard.load(Relaxed).wrapping_sub(alert).cast_signed() >= 0
-    }
-
-    fn is_ignored(&self, alert: u32, since: u64) -> bool {
-        !self.has_heard(alert) && sync::now() >= since + TIME_TO_HEAR
-    }
-
-    /// Wakes the candidate on `channel`, unless it is only about to sleep, and whoever is elected.
-    pub fn wake(&self, channel: Channel) {
-        let _ = futex::wake_bitset(&self.owner, Flags::empty(), EVERYONE, channel.0);
         self.wake_elected();
     }
 
-    /// Has the elected thread look again.
-    pub fn alert(&self) {
+    /// Has the elected thread look again, and a deputy after it.
+    pub fn alert(&self, alerter: Candidate) {
         self.wake_elected();
-        let _ = futex::wake(&self.owner, Flags::empty(), 1);
+        self.alerter.store(alerter.id, Relaxed);
+        // Pairs with the load in `wait_for_role`. It also fails the sleep of one that has looked already.
+        self.owner.fetch_or(NEEDS_DEPUTY, SeqCst);
+        let _ = futex::wake(&self.owner, Flags::empty(), WOKEN_BY_ALERT);
     }
 
     fn wake_elected(&self) {
@@ -124,18 +121,66 @@ impl Election {
     }
 }
 
+// As a candidate.
 impl Term<'_> {
-    /// The token to [`sleep`](Self::sleep) with, taken before looking for work.
-    pub fn alerts(&self) -> u32 {
-        // Pairs with the addition in `wake_elected`.
-        let alerts = self.election.alerts.load(SeqCst);
-        self.election.heard.store(alerts, Relaxed);
-        alerts
+    /// Sleeps until there is something to do, or it should `give_up` after an [`Election::wake`].
+    pub fn wait_for_role(&mut self, give_up: impl Fn() -> bool) -> Role {
+        let Election { owner, alerts, alerter, .. } = self.election;
+        while !give_up() {
+            // Pairs with the `fetch_or` in `alert`.
+            let seen = owner.load(SeqCst);
+            if !self.is_over() {
+                return Role::Elected;
+            }
+            if seen & THREAD_ID == 0 {
+                let _ = owner.compare_exchange(seen, self.thread | WAITERS, Relaxed, Relaxed);
+                continue;
+            }
+            let is_called = std::mem::take(&mut self.is_woken) || seen & NEEDS_DEPUTY != 0;
+            if is_called && alerter.load(Relaxed) != self.candidate.id {
+                // Pairs with the `fetch_or` in `alert`: we see all that a later alerter did, or its bit stays.
+                owner.fetch_and(!NEEDS_DEPUTY, SeqCst);
+                return Role::Deputy(alerts.load(Relaxed));
+            }
+            // Every error (a changed word, a signal) means "look again".
+            self.is_woken =
+                futex::wait_bitset(owner, Flags::empty(), seen, None, self.candidate.channel).is_ok();
+        }
+        Role::GaveUp
     }
 
-    /// Whether another has taken over.
-    pub fn is_over(&self) -> bool {
-        self.thread != 0 && self.election.owner.load(Relaxed) != self.thread | WAITERS
+    /// A deputy's sleep. It lasts `time`, unless it should `give_up`.
+    pub fn pause(&self, time: Duration, give_up: impl Fn() -> bool) {
+        let end = sync::now() + sync::nanos(time);
+        let (deadline, channel) = (Duration::from_nanos(end).try_into().ok(), self.candidate.channel);
+        while sync::now() < end && !give_up() {
+            let _ =
+                futex::wait_bitset(&self.election.deputies, Flags::empty(), 0, deadline.as_ref(), channel);
+        }
+    }
+
+    /// Takes the office, unless its holder has heard that many `alerts`.
+    pub fn take_over_unless_heard(&self, alerts: u32) {
+        // The counts wrap.
+        if self.election.heard.load(Relaxed).wrapping_sub(alerts).cast_signed() < 0 {
+            let take = |word: u32| Some(word & NEEDS_DEPUTY | self.thread | WAITERS);
+            let _ = self.election.owner.fetch_update(Relaxed, Relaxed, take);
+        }
+    }
+}
+
+// As the elected thread.
+impl Term<'_> {
+    /// The token to [`sleep`](Self::sleep) with, taken before looking for work. `None` once another
+    /// has taken over.
+    pub fn alerts(&self) -> Option<u32> {
+        // Pairs with the addition in `wake_elected`.
+        let alerts = self.election.alerts.load(SeqCst);
+        (!self.is_over()).then(|| self.election.heard.store(alerts, Relaxed)).map(|()| alerts)
+    }
+
+    fn is_over(&self) -> bool {
+        self.is_robust && self.election.owner.load(Relaxed) & THREAD_ID != self.thread
     }
 
     /// Sleeps until an alert since `token`, for at most `timeout`, or less long.
@@ -148,8 +193,8 @@ impl Term<'_> {
 impl Drop for Term<'_> {
     fn drop(&mut self) {
         let owner = &self.election.owner;
-        let _ = owner.compare_exchange(self.thread | WAITERS, 0, Relaxed, Relaxed);
-        // We may have been the one woken, to take over or to watch an alert.
+        let _ = owner.fetch_update(Relaxed, Relaxed, |word| (word & THREAD_ID == self.thread).then_some(0));
+        // We may have been the one woken, to take over or as a deputy.
         let _ = futex::wake(owner, Flags::empty(), 1);
         register(std::ptr::null());
     }

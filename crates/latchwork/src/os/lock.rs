@@ -54,7 +54,7 @@ fn call(file: &File, command: i32, bytes: Range<u64>, kind: Kind) -> io::Result<
         match error.raw_os_error() {
             Some(libc::EINTR) => {}
             // Our arguments are valid, so it is the command that the kernel does not know.
-            Some(libc::EINVAL | libc::ENOSYS | libc::EOPNOTSUPP | libc::ENOLCK) => return Err(unsupported()),
+            Some(libc::EINVAL | libc::ENOSYS | libc::EOPNOTSUPP) => return Err(unsupported()),
             _ => return Err(error),
         }
     }

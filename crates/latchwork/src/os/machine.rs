@@ -90,7 +90,7 @@ impl BootId {
     }
 }
 
-/// Whether `error` says only that descriptors or memory have run out for now.
+/// Whether `error` says only that descriptors, locks or memory have run out for now.
 pub fn is_shortage(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOLCK | libc::ENOMEM))
 }

@@ -58,6 +58,10 @@ impl Mapping {
         // SAFETY: the range lies within the mapping, and the call leaves its contents alone.
         match retry_on_intr(|| unsafe { mm::madvise(address, len, Advice::LinuxPopulateWrite) }) {
             Err(Errno::FAULT) => return Err(Errno::NOSPC.into()),
+            Err(Errno::INVAL) => {
+                let cause = "the filesystem has no `fallocate`, and the kernel is older than Linux 5.14; keep shared memory in /dev/shm";
+                return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
+            }
             other => other?,
         }
         // SAFETY: as above. Some filesystems find the space only when they write the page.

@@ -71,7 +71,12 @@ impl<'a> ClockSweep<'a> {
             if used >= backed {
                 if let Err(error) = self.back_chunk(backed) {
                     // Any other cause may be this process's alone, such as its `ulimit -f`.
-                    let causes = [ErrorKind::StorageFull, ErrorKind::QuotaExceeded, ErrorKind::OutOfMemory];
+                    let causes = [
+                        ErrorKind::StorageFull,
+                        ErrorKind::QuotaExceeded,
+                        ErrorKind::OutOfMemory,
+                        ErrorKind::Unsupported,
+                    ];
                     if matches!(error, Error::Limit { .. })
                         || causes.into_iter().any(|cause| error.is_io(cause))
                     {

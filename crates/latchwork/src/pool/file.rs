@@ -331,7 +331,7 @@ impl PageFile {
         Ok(whole.then_some((batch, header.sequence)))
     }
 
-    pub(super) fn header(&self) -> Result<PageFileHeader> {
+    pub fn header(&self) -> Result<PageFileHeader> {
         PageFileHeader::load(&self.data)
     }
 

@@ -90,12 +90,12 @@ impl<'a> WriteBack<'a> {
         let (mut copied, mut busy) = (Vec::<(usize, Version)>::new(), Vec::new());
         for &index in frames {
             let frame = pool.frame(index);
+            // A dirty frame keeps its page, since only we could make it clean. The version is read
+            // first, so that if it is still there below, it is the one that was dirty.
+            let version = frame.descriptor().version();
             if !frame.descriptor().is_dirty() {
                 continue;
             }
-            // A dirty frame keeps its page, since only we could make it clean. One that was evicted
-            // as we looked may pass for dirty, and is then written as the file already has it.
-            let version = frame.descriptor().version();
             frame.copy_block(batch.next_block());
             match frame.descriptor().page() {
                 Some(id) if version.state() == FrameState::Ready && frame.is_still(version) => {

@@ -11,7 +11,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,11 +19,12 @@ use rustix::fs::OFlags;
 
 use super::lock_file::LockFile;
 use super::region_file::{self, LOCK_PATH, RegionFile, SalvageNote, by_name};
+use super::wait_limits::WaitLimits;
 use super::{lease, locate};
 use crate::error::Context;
 use crate::os::directory::OpenDirectory;
 use crate::os::files::parent;
-use crate::os::machine::{BootId, is_shortage};
+use crate::os::machine::BootId;
 use crate::{Error, Result};
 
 /// Whether an abandoned region is as its processes left it.
@@ -78,6 +79,7 @@ pub struct Search<'a> {
     pub lock_path: &'a Path,
     /// `None` if it is missing, and we may not make it.
     pub lock: Option<&'a LockFile>,
+    pub wait_limits: &'a WaitLimits,
     /// What the user opened, for messages.
     pub owner: &'a Path,
 }
@@ -93,7 +95,7 @@ impl Search<'_> {
         let is_same_boot = header.boot.is_same_as(BootId::current().during("read the boot id", self.owner)?);
         let file = match locate::to_read(lock, &header) {
             Ok(file) => file,
-            Err(error) if error.is_shortage() => return Err(error),
+            Err(error) if error.is_transient() => return Err(error),
             Err(error) if error.is_io(ErrorKind::NotFound) || matches!(error, Error::Damaged { .. }) => {
                 return Ok(None);
             }
@@ -116,7 +118,7 @@ impl Search<'_> {
     /// Looks at every region that could be ours, since someone has removed the lock file.
     fn find_unnamed<T>(&self, salvage: impl Fn(&Abandoned) -> Result<Option<T>>) -> Result<Option<T>> {
         let in_ram = match region_file::all_in_ram() {
-            Err(error) if is_shortage(&error) => {
+            Err(error) if !is_out_of_reach(&error) => {
                 return Err(error).during("list", Path::new(region_file::RAM));
             }
             paths => paths.unwrap_or_default().into_iter().map(|path| (path, true)),
@@ -125,11 +127,13 @@ impl Search<'_> {
         let beside = [0, 1].map(|parity| (region_file::path_beside(self.lock_path, parity), false));
         for (path, needs_trust) in beside.into_iter().chain(in_ram) {
             // A stranger's file is not even locked, since that could wait for ever.
-            if needs_trust && !path.symlink_metadata().is_ok_and(|found| self.trusts(found.uid())) {
+            if needs_trust && !self.trusts_owner_of(&path)? {
                 continue;
             }
             let opened = self.directory.open_file(&path, by_name(OFlags::RDONLY)).during("open", &path);
-            let salvaged = match opened.and_then(|descriptor| RegionFile::share(descriptor, &path)) {
+            let salvaged = match opened
+                .and_then(|descriptor| RegionFile::share(descriptor, &path, self.wait_limits))
+            {
                 Ok(file) => {
                     let on_disk =
                         Integrity::on_disk(file.header.id != file.id, file.header.boot.is_same_as(boot));
@@ -138,8 +142,9 @@ impl Search<'_> {
                 Err(error) if error.is_io(ErrorKind::NotFound) || matches!(error, Error::Damaged { .. }) => {
                     None
                 }
-                // Of the many in RAM, nothing says that one which is closed to us is ours.
-                Err(error) if needs_trust && !error.is_shortage() => None,
+                // Of the many in RAM, nothing says that one which is closed to us, or of another
+                // version, is ours.
+                Err(error) if needs_trust && !error.is_transient() => None,
                 Err(error) => return Err(error),
             };
             if salvaged.is_some() {
@@ -158,7 +163,7 @@ impl Search<'_> {
     ) -> Result<Option<T>> {
         let integrity = || -> io::Result<Option<Integrity>> {
             // One that is in use is the original's, and our files are a copy.
-            if file.has_other_processes()? || needs_trust && !self.trusts(file.get()?.metadata()?.uid()) {
+            if file.has_other_processes()? || needs_trust && !self.trusts(file.get()?.metadata()?.uid())? {
                 return Ok(None);
             }
             Ok(Some(if file.is_in_memory()? { Integrity::Intact } else { on_disk }))
@@ -176,9 +181,10 @@ impl Search<'_> {
         let mut path = [0; LOCK_PATH.end - LOCK_PATH.start];
         region.read_at(&mut path, LOCK_PATH.start as u64)?;
         let path = Path::new(OsStr::from_bytes(path.split(|&byte| byte == 0).next().unwrap_or_default()));
-        let original = match LockFile::open_to_read(&Arc::default(), path) {
+        let original = match LockFile::open_to_read(&Arc::default(), path, self.wait_limits) {
             Ok(Some(original)) => original,
-            Err(error) if is_shortage(&error) => return Err(error).during("open", path),
+            Err(error) if !is_out_of_reach(&error) => return Err(error).during("open", path),
+            // Salvaging for a copy would do less harm than not doing so for the original.
             _ => return Ok(false),
         };
         let is_named = original.header()?.is_some_and(|header| header.nonce == region.file.header.nonce);
@@ -187,10 +193,22 @@ impl Search<'_> {
     }
 
     /// Whether the user `uid` could write our files anyway.
-    fn trusts(&self, uid: u32) -> bool {
-        [0, rustix::process::geteuid().as_raw()].contains(&uid)
-            || parent(self.lock_path).metadata().is_ok_and(|directory| directory.uid() == uid)
+    fn trusts(&self, uid: u32) -> io::Result<bool> {
+        Ok([0, rustix::process::geteuid().as_raw()].contains(&uid)
+            || parent(self.lock_path).metadata()?.uid() == uid)
     }
+
+    fn trusts_owner_of(&self, path: &Path) -> Result<bool> {
+        match path.symlink_metadata() {
+            Err(error) if is_out_of_reach(&error) => Ok(false),
+            found => found.and_then(|found| self.trusts(found.uid())).during("measure", path),
+        }
+    }
+}
+
+/// Whether `error` says that a path leads nowhere for this process, as opposed to a failure on the way.
+fn is_out_of_reach(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::PermissionDenied)
 }
 
 /// The byte ranges of an abandoned region that hold something worth saving.
@@ -199,19 +217,22 @@ pub type WorthSaving = fn(&Abandoned) -> Result<Vec<Range<u64>>>;
 /// Gives back the memory of this user's regions in RAM that nobody uses. Without `worth_saving`, one
 /// that has a salvage note is left alone. So is any that gives an error: a later sweep tries again.
 pub fn sweep(worth_saving: Option<WorthSaving>) {
-    for path in region_file::all_in_ram().unwrap_or_default() {
+    let is_ours = |path: &PathBuf| {
+        path.symlink_metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw())
+    };
+    for path in region_file::all_in_ram().unwrap_or_default().into_iter().filter(is_ours) {
         let _ = sweep_one(&path, worth_saving);
     }
 }
 
-/// [`sweep`] for the region at `path` alone.
+/// [`sweep`] for the region at `path` alone, whoever owns it.
 pub fn sweep_one(path: &Path, worth_saving: Option<WorthSaving>) -> Result<()> {
     /// No maker takes this long to write a header.
     const NEVER_FINISHED: Duration = Duration::from_secs(600);
     /// One with more may have lost its sweeper halfway.
     const BLOCKS_WHEN_CUT_DOWN: u64 = 256;
     let found = path.symlink_metadata().during("measure", path)?;
-    if !found.is_file() || found.uid() != rustix::process::geteuid().as_raw() {
+    if !found.is_file() {
         return Ok(());
     }
     let remove = || std::fs::remove_file(path).during("remove", path);

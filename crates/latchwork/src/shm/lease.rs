@@ -12,15 +12,12 @@
 //! 3. Whoever takes it then waits, for writes that are under way to land. And a process in a shared
 //!    folder confirms its lease before it writes and after it syncs, so the loser acknowledges nothing.
 
-use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::locate;
 use super::lock_file::LockFile;
-use super::region_file::RAM;
 use crate::disk::format::{Header, SECTOR};
 use crate::error::Context;
 use crate::os::files::FileId;
@@ -47,10 +44,6 @@ pub struct Lease {
     boot: BootId,
     /// The lock file as the holder sees it.
     lock_id: FileId,
-    /// The device of the holder's `/dev/shm`, its PID namespace and its user. Zero where unknown.
-    ram_device: u64,
-    pid_namespace: u64,
-    uid: u64,
 }
 
 impl Header for Lease {
@@ -68,18 +61,7 @@ enum Holder {
 impl Lease {
     fn new(lock: &LockFile, nonce: u64) -> Result<Self> {
         let boot = BootId::current().during("read the boot id", &lock.path)?;
-        let ram_device = Path::new(RAM).metadata().map_or(0, |ram| ram.dev());
-        let pid_namespace = Path::new("/proc/self/ns/pid").metadata().map_or(0, |namespace| namespace.ino());
-        let uid = rustix::process::geteuid().as_raw().into();
-        Ok(Self { nonce, boot, lock_id: lock.id, ram_device, pid_namespace, uid })
-    }
-
-    /// Whether we would find the region of `holder`, of this boot, even if its name were removed.
-    fn sees_all_of(&self, holder: &Self) -> bool {
-        self.ram_device == holder.ram_device
-            && self.pid_namespace != 0
-            && self.pid_namespace == holder.pid_namespace
-            && [0, holder.uid].contains(&self.uid)
+        Ok(Self { nonce, boot, lock_id: lock.id })
     }
 
     fn read(lock: &LockFile, offset: u64) -> Result<Self> {
@@ -92,22 +74,19 @@ impl Lease {
             return Ok(Holder::Gone);
         }
         let ours = Self::new(lock, 0)?;
-        let is_same_boot = self.boot.is_same_as(ours.boot) == Some(true);
-        if is_same_boot && self.lock_id == ours.lock_id {
+        if self.boot.is_same_as(ours.boot) == Some(true) && self.lock_id == ours.lock_id {
             return Ok(Holder::Gone);
         }
         // A region in RAM is one file under every view, so its locks can be believed.
         let in_ram = lock.header()?.filter(|header| header.nonce == self.nonce && header.is_beside == 0);
         let Some(header) = in_ram else { return Ok(Holder::Unknown) };
-        let is_alive = match locate::to_read(lock, &header) {
-            Ok(region) => region.has_other_processes(),
-            Err(error) if error.is_io(ErrorKind::NotFound) && is_same_boot && ours.sees_all_of(self) => {
-                locate::links_to_removed(&lock.region_path(&header), &header).map(|links| !links.is_empty())
-            }
-            Err(error) if error.is_shortage() => return Err(error),
-            Err(_) => return Ok(Holder::Unknown),
-        };
-        Ok(if is_alive.during("lock", &lock.path)? { Holder::Alive } else { Holder::Gone })
+        match locate::to_read(lock, &header) {
+            Ok(region) if region.has_other_processes().during("lock", &lock.path)? => Ok(Holder::Alive),
+            Ok(_) => Ok(Holder::Gone),
+            Err(error) if error.is_transient() => Err(error),
+            // Even a missing one may have users: its name may have been removed, or be in another `/dev/shm`.
+            Err(_) => Ok(Holder::Unknown),
+        }
     }
 }
 

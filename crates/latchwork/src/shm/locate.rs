@@ -18,14 +18,14 @@ use crate::{Error, Result};
 /// Opens the region that `header` names, to read it.
 pub fn to_read(lock: &LockFile, header: &LockFileHeader) -> Result<RegionFile> {
     let path = lock.region_path(header);
-    share(lock.directory.open_file(&path, by_name(OFlags::RDONLY)), &path, header)
+    share(lock.directory.open_file(&path, by_name(OFlags::RDONLY)), lock, header)
 }
 
 /// Opens the region that `header` names, to join its users.
 pub fn to_join(lock: &LockFile, header: &LockFileHeader) -> Result<Unmapped> {
     let path = lock.region_path(header);
     let join = |open: &dyn Fn() -> io::Result<Descriptor>| {
-        let region = share(open(), &path, header)?;
+        let region = share(open(), lock, header)?;
         if region.header.size == 0 {
             return Err(Error::io(&path, "open", ErrorKind::NotFound));
         }
@@ -33,18 +33,22 @@ pub fn to_join(lock: &LockFile, header: &LockFileHeader) -> Result<Unmapped> {
     };
     match join(&|| lock.directory.open_file(&path, by_name(OFlags::RDWR))) {
         Err(missing) if missing.is_io(ErrorKind::NotFound) => {
-            // A user may close, or end, between our look and our opening.
-            let mut links = links_to_removed(&path, header).during("open", &path)?.into_iter();
-            let through =
-                |link: PathBuf| join(&|| OpenDirectory::default().open_file(&link, OFlags::RDWR)).ok();
-            links.find_map(through).ok_or(missing)
+            for link in links_to_removed(&path, header).during("open", &path)? {
+                match join(&|| OpenDirectory::default().open_file(&link, OFlags::RDWR)) {
+                    // That user has closed, or ended, since we looked.
+                    Err(error) if !error.is_transient() => {}
+                    joined => return joined,
+                }
+            }
+            Err(missing)
         }
         other => other,
     }
 }
 
-fn share(opened: io::Result<Descriptor>, path: &Path, header: &LockFileHeader) -> Result<RegionFile> {
-    let region = RegionFile::share(opened.during("open", path)?, path)?;
+fn share(opened: io::Result<Descriptor>, lock: &LockFile, header: &LockFileHeader) -> Result<RegionFile> {
+    let path = &lock.region_path(header);
+    let region = RegionFile::share(opened.during("open", path)?, path, &lock.wait_limits)?;
     if region.header.nonce != header.nonce {
         return Err(Error::damaged(path, 0, "it is another region than the lock file names"));
     }
@@ -53,7 +57,7 @@ fn share(opened: io::Result<Descriptor>, path: &Path, header: &LockFileHeader) -
 
 /// The links in `/proc` by which a few processes still have the removed region at `path` open, as
 /// after systemd has emptied `/dev/shm` at a logout. Only those that we may look into are found.
-pub fn links_to_removed(path: &Path, header: &LockFileHeader) -> io::Result<Vec<PathBuf>> {
+fn links_to_removed(path: &Path, header: &LockFileHeader) -> io::Result<Vec<PathBuf>> {
     const ENOUGH: usize = 8;
     let entries = |directory: PathBuf| match OpenDirectory::default().list(&directory) {
         Err(error) if is_shortage(&error) => Err(error),

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use rustix::fs::OFlags;
+use rustix::fs::{AtFlags, FileType, OFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::region_file::{self, FIRST_PROCESS, PROCESS_BYTES, RegionFile};
@@ -59,13 +59,14 @@ pub struct LockFile {
     pub path: PathBuf,
     pub id: FileId,
     pub is_in_shared_folder: bool,
+    pub wait_limits: WaitLimits,
     /// The root directory under which `path` had its meaning.
     root: Option<FileId>,
 }
 
 impl LockFile {
     /// Opens the file, making it if it is missing.
-    pub fn open(directory: &Arc<OpenDirectory>, path: &Path) -> io::Result<Self> {
+    pub fn open(directory: &Arc<OpenDirectory>, path: &Path, wait_limits: &WaitLimits) -> io::Result<Self> {
         let open = || directory.open_file(path, OFlags::RDWR);
         let opened = match open() {
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -76,18 +77,27 @@ impl LockFile {
             }
             opened => opened,
         };
-        Self::new(opened?, directory, path)
+        Self::new(opened?, directory, path, wait_limits)
     }
 
     /// Opens the file only to look at it. `None` if it is missing.
-    pub fn open_to_read(directory: &Arc<OpenDirectory>, path: &Path) -> io::Result<Option<Self>> {
+    pub fn open_to_read(
+        directory: &Arc<OpenDirectory>,
+        path: &Path,
+        wait_limits: &WaitLimits,
+    ) -> io::Result<Option<Self>> {
         match directory.open_file(path, OFlags::RDONLY | OFlags::NONBLOCK) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            opened => Self::new(opened?, directory, path).map(Some),
+            opened => Self::new(opened?, directory, path, wait_limits).map(Some),
         }
     }
 
-    fn new(descriptor: Descriptor, directory: &Arc<OpenDirectory>, path: &Path) -> io::Result<Self> {
+    fn new(
+        descriptor: Descriptor,
+        directory: &Arc<OpenDirectory>,
+        path: &Path,
+        wait_limits: &WaitLimits,
+    ) -> io::Result<Self> {
         let file = descriptor.get()?;
         Ok(Self {
             id: files::file_id(&file.metadata()?),
@@ -96,8 +106,26 @@ impl LockFile {
             retention: Mutex::default(),
             directory: Arc::clone(directory),
             path: path.into(),
+            wait_limits: wait_limits.clone(),
             root: root_id(),
         })
+    }
+
+    /// Refuses a file that holds something else and may be somebody's. In a directory of our own, only
+    /// one with a name elsewhere may be.
+    pub fn expect_ours(&self, owns_directory: bool) -> Result<()> {
+        let (directory, name) = self.directory.resolve(&self.path).during("measure", &self.path)?;
+        let entry =
+            rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).during("measure", &self.path)?;
+        if owns_directory && FileType::from_raw_mode(entry.st_mode).is_file() && entry.st_nlink == 1 {
+            return Ok(());
+        }
+        let mut start = [0; LockFileHeader::MAGIC.len()];
+        self.call("read", |file| files::read_at(file, &mut start, 0, 1))?;
+        if start == [0; _] || start == *LockFileHeader::MAGIC {
+            return Ok(());
+        }
+        Err(Error::refused(&self.path, "is not latchwork's lock file, which needs this name; move it away"))
     }
 
     /// Calls `call` on the file, and names `action` if that fails.
@@ -106,11 +134,11 @@ impl LockFile {
     }
 
     /// Waits for the open lock. A timeout names `owner`.
-    pub fn take_open_lock(&self, kind: Kind, wait_limits: &WaitLimits, owner: &Path) -> Result<()> {
-        if wait_limits.is_endless() {
+    pub fn take_open_lock(&self, kind: Kind, owner: &Path) -> Result<()> {
+        if self.wait_limits.is_endless() {
             return self.call("lock", |file| lock::lock(file, OPEN_LOCK, kind));
         }
-        wait_limits.poll(owner, OPENING_OR_CLOSING, || self.try_open_lock(kind))
+        self.wait_limits.poll(owner, OPENING_OR_CLOSING, || self.try_open_lock(kind))
     }
 
     pub fn try_open_lock(&self, kind: Kind) -> Result<bool> {
@@ -122,9 +150,9 @@ impl LockFile {
     }
 
     /// Waits, taking no lock, until no process is the first to open or is closing.
-    pub fn wait_out_open_lock(&self, wait_limits: &WaitLimits, owner: &Path) -> Result<()> {
+    pub fn wait_out_open_lock(&self, owner: &Path) -> Result<()> {
         let is_held = |file: &File| lock::is_locked(file, OPEN_LOCK..OPEN_LOCK + 1, Kind::Shared);
-        wait_limits.poll(owner, OPENING_OR_CLOSING, || Ok(!self.call("lock", is_held)?))
+        self.wait_limits.poll(owner, OPENING_OR_CLOSING, || Ok(!self.call("lock", is_held)?))
     }
 
     pub fn has_other_users(&self) -> Result<bool> {
@@ -137,8 +165,9 @@ impl LockFile {
         *self.retention.lock().unwrap_or_else(PoisonError::into_inner) = Some(retention);
         self.call("lock", |file| lock::lock(file, ATTACHED, Kind::Shared))?;
         if owns_directory && let Ok(Some(directory)) = self.directory.file() {
-            // Some filesystems lock no directory. The lock file is enough unless someone removes it.
-            let _ = lock::try_lock(directory, IN_DIRECTORY, Kind::Shared);
+            // The lock file is enough unless someone removes it.
+            false_if_unsupported(lock::try_lock(directory, IN_DIRECTORY, Kind::Shared))
+                .during("lock", &self.path)?;
         }
         Ok(())
     }
@@ -222,13 +251,21 @@ pub fn expect_no_users_of(directory: &OpenDirectory, lock: &Path) -> Result<()> 
     // A process that has just died drops its locks one after the other.
     const DYING: Duration = Duration::from_secs(2);
     let Some(directory) = directory.file().during("lock", lock)? else { return Ok(()) };
-    // A filesystem that locks no directory has let nobody lock this one.
-    let is_locked =
-        || lock::is_locked(directory, IN_DIRECTORY..IN_DIRECTORY + 1, Kind::Exclusive).unwrap_or(false);
-    WaitLimits::within(DYING).poll(lock, "", || Ok(!is_locked())).map_err(|_| {
-        let reason = "was removed or replaced while in use; close every process that has the directory open, then open it again";
-        Error::refused(lock, reason)
-    })
+    let is_locked = || lock::is_locked(directory, IN_DIRECTORY..IN_DIRECTORY + 1, Kind::Exclusive);
+    match WaitLimits::within(DYING)
+        .poll(lock, "", || Ok(!false_if_unsupported(is_locked()).during("lock", lock)?))
+    {
+        Err(Error::Timeout { .. }) => {
+            let reason = "was removed or replaced while in use; close every process that has the directory open, then open it again";
+            Err(Error::refused(lock, reason))
+        }
+        other => other,
+    }
+}
+
+/// Some filesystems lock no directory, for anyone.
+fn false_if_unsupported(answer: io::Result<bool>) -> io::Result<bool> {
+    answer.or_else(|error| if error.kind() == ErrorKind::Unsupported { Ok(false) } else { Err(error) })
 }
 
 fn root_id() -> Option<FileId> {

@@ -103,8 +103,9 @@ impl OpenLock {
         let (mut nonce, mut lease_before) = (os::random() | 2, None);
         let (lock, is_first, found) = match &sharing {
             Sharing::Named(location) => {
-                let lock = open_lock_file(&location.directory, &location.lock, path)?;
-                let found = find_users(&lock, layout_version, wait_limits, path)?;
+                let lock = open_lock_file(&location.directory, &location.lock, wait_limits, path)?;
+                lock.expect_ours(location.owns_directory)?;
+                let found = find_users(&lock, layout_version, path)?;
                 if found.is_none() {
                     if location.owns_directory {
                         lock_file::expect_no_users_of(&location.directory, &location.lock)?;
@@ -115,8 +116,8 @@ impl OpenLock {
                 (Some(lock), found.is_none(), found)
             }
             Sharing::InFile(file) => {
-                let lock = open_lock_file(&Arc::<OpenDirectory>::default(), file, path)?;
-                let is_first = !lock_to_open(&lock, wait_limits, path)?;
+                let lock = open_lock_file(&Arc::<OpenDirectory>::default(), file, wait_limits, path)?;
+                let is_first = !lock_to_open(&lock, path)?;
                 (Some(lock), is_first, RegionFile::open_in_place(file)?)
             }
             Sharing::Observer(location) => (expect_no_users(location, wait_limits, path)?, true, None),
@@ -150,7 +151,14 @@ impl OpenLock {
     pub fn salvage<T>(&self, salvage: impl Fn(&Abandoned) -> Result<Option<T>>) -> Result<Option<T>> {
         let (Sharing::Named(location) | Sharing::Observer(location)) = &self.sharing else { return Ok(None) };
         let (lock, owner) = (self.lock.as_deref(), &self.path);
-        Search { directory: &location.directory, lock_path: &location.lock, lock, owner }.find(salvage)
+        Search {
+            directory: &location.directory,
+            lock_path: &location.lock,
+            lock,
+            wait_limits: &self.settings.wait_limits,
+            owner,
+        }
+        .find(salvage)
     }
 
     /// Joins the region, or makes one. `attach` reaches its contents and, in the first opener,
@@ -172,7 +180,11 @@ impl OpenLock {
             None => self.create(contents)?,
         };
         let naming = self.lock.clone().filter(|_| matches!(self.sharing, Sharing::Named(_)));
-        let region = Region::map(&self.path, file, naming, plan.tables, plan.layout, self.settings.clone())?;
+        let made = naming.clone().filter(|_| self.is_first).zip(file.file.path.clone());
+        let region = Region::map(&self.path, file, naming, plan.tables, plan.layout, self.settings.clone())
+            .inspect_err(|_| {
+            made.iter().for_each(|(lock, path)| drop(lock.directory.remove_file(path)))
+        })?;
         let entered = self.join(&region).and_then(|()| attach(&region, plan.offsets));
         let published = if entered.is_ok() { self.publish(&region) } else { Ok(()) };
         if entered.is_err() || published.is_err() {
@@ -205,7 +217,7 @@ impl OpenLock {
                         .during(MAKING, &region_file::path_in_ram(self.nonce))
                     {
                         Ok(region) => return Ok((region, plan)),
-                        Err(error) if error.is_shortage() => return Err(error),
+                        Err(error) if error.is_transient() => return Err(error),
                         Err(error) => {
                             tracing::warn!(path = %self.path.display(), %error, "the region lies in the directory");
                         }
@@ -263,8 +275,10 @@ impl OpenLock {
             self.lease_before = None;
             let beside = [0, 1].map(|parity| region_file::path_beside(&lock.path, parity));
             for path in beside.into_iter().chain(last).filter(|path| region.location() != Some(path)) {
-                // Another user's is left to that user's sweep.
-                let _ = lock.directory.remove_file(&path);
+                if lock.directory.remove_file(&path).is_err_and(|error| error.kind() != ErrorKind::NotFound) {
+                    // It is another user's, whose sweep removes what this leaves.
+                    let _ = abandoned::sweep_one(&path, Some(|_| Ok(Vec::new())));
+                }
             }
         }
         lock.release_open_lock()
@@ -355,9 +369,14 @@ pub fn expect_local(path: &Path, directory: &Path) -> Result<()> {
     Ok(())
 }
 
-fn open_lock_file(directory: &Arc<OpenDirectory>, lock: &Path, owner: &Path) -> Result<LockFile> {
+fn open_lock_file(
+    directory: &Arc<OpenDirectory>,
+    lock: &Path,
+    wait_limits: &WaitLimits,
+    owner: &Path,
+) -> Result<LockFile> {
     expect_local(owner, files::parent(lock))?;
-    LockFile::open(directory, lock).during("open", lock)
+    LockFile::open(directory, lock, wait_limits).during("open", lock)
 }
 
 /// The lowest bit of a nonce picks a name beside the lock file. This is the one that the last region,
@@ -371,28 +390,23 @@ fn free_parity(lock: &LockFile) -> Result<u64> {
 }
 
 /// Takes the open lock, and says whether the lock file shows users. If not, the lock is held alone.
-fn lock_to_open(lock: &LockFile, wait_limits: &WaitLimits, owner: &Path) -> Result<bool> {
-    lock.take_open_lock(Kind::Shared, wait_limits, owner)?;
+fn lock_to_open(lock: &LockFile, owner: &Path) -> Result<bool> {
+    lock.take_open_lock(Kind::Shared, owner)?;
     if lock.has_other_users()? {
         return Ok(true);
     }
     // Those whom we queue behind may attach, and we then join them one at a time.
     lock.release_open_lock()?;
-    lock.take_open_lock(Kind::Exclusive, wait_limits, owner)?;
+    lock.take_open_lock(Kind::Exclusive, owner)?;
     lock.has_other_users()
 }
 
 /// Takes the open lock, and opens the region of those who are attached, if anyone is.
-fn find_users(
-    lock: &LockFile,
-    layout_version: u64,
-    wait_limits: &WaitLimits,
-    owner: &Path,
-) -> Result<Option<Unmapped>> {
+fn find_users(lock: &LockFile, layout_version: u64, owner: &Path) -> Result<Option<Unmapped>> {
     /// A dying process lets go of its files one by one.
     const DYING: Duration = Duration::from_millis(100);
     loop {
-        if !lock_to_open(lock, wait_limits, owner)? && !has_unshown_users(lock)? {
+        if !lock_to_open(lock, owner)? && !has_unshown_users(lock)? {
             return Ok(None);
         }
         let error = match open_live_region(lock, layout_version, owner) {
@@ -412,7 +426,7 @@ fn has_unshown_users(lock: &LockFile) -> Result<bool> {
     let Some(header) = lock.header()?.filter(|header| header.lock_id == lock.id) else { return Ok(false) };
     match locate::to_read(lock, &header) {
         Ok(region) => region.has_other_processes().during("lock", &lock.path),
-        Err(error) if error.is_shortage() => Err(error),
+        Err(error) if error.is_transient() => Err(error),
         // If it holds anything, the salvage meets the same error, and reports it.
         Err(_) => Ok(false),
     }
@@ -435,7 +449,7 @@ fn open_live_region(lock: &LockFile, layout_version: u64, owner: &Path) -> Resul
     }
     locate::to_join(lock, &header).map_err(|cause| {
         let remedy = match &cause {
-            _ if cause.is_shortage() => return cause,
+            _ if cause.is_transient() => return cause,
             _ if cause.is_io(ErrorKind::PermissionDenied) => {
                 "it has the permissions that the directory had when it was opened, so close all its users and open it again"
             }
@@ -454,9 +468,10 @@ fn expect_no_users(
     owner: &Path,
 ) -> Result<Option<LockFile>> {
     expect_local(owner, files::parent(&location.lock))?;
-    let lock = LockFile::open_to_read(&location.directory, &location.lock).during("open", &location.lock)?;
+    let lock = LockFile::open_to_read(&location.directory, &location.lock, wait_limits)
+        .during("open", &location.lock)?;
     if let Some(lock) = &lock {
-        lock.wait_out_open_lock(wait_limits, owner)?;
+        lock.wait_out_open_lock(owner)?;
         if lock.has_other_users()? || has_unshown_users(lock)? {
             let reason = "is in use, and joining its users needs write access to it; open it with that access, or read a backup";
             return Err(Error::refused(owner, reason));
@@ -479,9 +494,9 @@ pub fn leave<C: Contents>(region: &Region, finish: impl FnOnce() -> Result<()>) 
     };
     region.reaper().leave_place();
     region.lock.as_deref().inspect(|lock| lock.hide_user());
-    if let Ok(Left::FilesGone) = result {
-        // They may only have been renamed, so what is worth saving stays for their next opener. A name
-        // beside the lock file may be another's by now.
+    if let Ok(Left::RegionBehind) = result {
+        // The files may only have been renamed, so what is worth saving stays for their next opener. A
+        // name beside the lock file may be another's by now.
         let _ = abandoned::sweep_one(&region_file::path_in_ram(region.nonce()), C::WORTH_SAVING);
     }
     result.map(drop)
@@ -489,18 +504,19 @@ pub fn leave<C: Contents>(region: &Region, finish: impl FnOnce() -> Result<()>) 
 
 enum Left {
     InOrder,
-    FilesGone,
+    /// The files have gone, or the region is another user's, which we may not remove.
+    RegionBehind,
 }
 
 fn finish_if_last(region: &Region, lock: &LockFile, finish: impl FnOnce() -> Result<()>) -> Result<Left> {
-    lock.take_open_lock(Kind::Exclusive, &region.settings.wait_limits, region.path())?;
+    lock.take_open_lock(Kind::Exclusive, region.path())?;
     if lock.has_other_users()? || region.file.has_other_processes().during("lock", region.path())? {
         return Ok(Left::InOrder);
     }
     match region.expect_files_in_place() {
         Ok(()) => {}
         // Whatever has taken their place must not be finished.
-        Err(Error::Refused { .. }) => return Ok(Left::FilesGone),
+        Err(Error::Refused { .. }) => return Ok(Left::RegionBehind),
         Err(error) => return Err(error),
     }
     region.reaper().reap_all();
@@ -510,13 +526,12 @@ fn finish_if_last(region: &Region, lock: &LockFile, finish: impl FnOnce() -> Res
     kill_point!("close.last");
     finish()?;
     kill_point!("close.finished");
-    remove_region(region);
-    lease::clear(lock).map(|()| Left::InOrder)
+    let left = if remove_region(region) { Left::InOrder } else { Left::RegionBehind };
+    lease::clear(lock).map(|()| left)
 }
 
-fn remove_region(region: &Region) {
-    if let (Some(lock), Some(path)) = (&region.lock, region.location()) {
-        // Another user's is left to that user's sweep.
-        let _ = lock.directory.remove_file(path);
-    }
+/// False if it stays.
+fn remove_region(region: &Region) -> bool {
+    let named = region.lock.as_ref().zip(region.location());
+    named.is_none_or(|(lock, path)| lock.directory.remove_file(path).is_ok())
 }

@@ -305,7 +305,7 @@ impl Region {
     /// A cache can do with less, but a client cannot do without its slot.
     pub fn back<T: ?Sized>(&self, start: *const T, len: usize) -> Result<()> {
         // Each of the three parts may be rounded up to a huge page.
-        let needed = len + self.slots.unbacked_bytes() + self.reader_slots.unbacked_bytes() + 3 * HUGE_PAGE;
+        let needed = len + self.unbacked_table_bytes() + 3 * HUGE_PAGE;
         if self.file.filesystem_space().is_some_and(|space| budget::free_bytes(&space) < needed as u64) {
             return Err(Errno::NOSPC).during(CLAIMING, self.location().unwrap_or(&self.path));
         }
@@ -319,17 +319,23 @@ impl Region {
             || budget::spare_memory(self.file.filesystem_space()) >= len as u64
     }
 
-    /// Gives clients their space ahead of need: all of it, on a filesystem that could well fill up.
+    /// Gives clients their space ahead of need: all of it, on a filesystem that could well fill up, unless
+    /// that would fill it.
     pub(super) fn reserve_for_clients(&self) {
         const AMPLE: u64 = 1 << 30;
         let is_tight = self.file.filesystem_space().is_some_and(|space| budget::free_bytes(&space) < AMPLE);
-        for clients in [HEADROOM].into_iter().chain(is_tight.then_some(self.slots.entries.len())) {
+        let reserves_all = is_tight && self.has_memory_to_spare(self.unbacked_table_bytes());
+        for clients in [HEADROOM].into_iter().chain(reserves_all.then_some(self.slots.entries.len())) {
             // Only a precaution, so it may fail.
             let _ = self
                 .reader_slots
                 .reserve(READER_SLOTS_PER_CLIENT * clients, &|entries| self.back_entries(entries));
             let _ = self.slots.reserve(clients, &|entries| self.back_entries(entries));
         }
+    }
+
+    fn unbacked_table_bytes(&self) -> usize {
+        self.slots.unbacked_bytes() + self.reader_slots.unbacked_bytes()
     }
 
     fn back_entries<T>(&self, entries: &[T]) -> Result<()> {
@@ -354,7 +360,11 @@ impl Region {
     /// enough to keep off the open path.
     pub fn ask_for_huge_pages(&self) {
         let huge = &self.common.huge;
-        if self.settings.huge_pages && huge.compare_exchange(0, REFUSED, Relaxed, Relaxed).is_ok() {
+        // Each part in use is rounded up to one.
+        if self.settings.huge_pages
+            && huge.compare_exchange(0, REFUSED, Relaxed, Relaxed).is_ok()
+            && self.has_memory_to_spare(self.eager.len() * HUGE_PAGE)
+        {
             let granted = self.eager.iter().filter(|range| self.collapse((*range).clone())).count();
             if granted > 0 {
                 // Pairs with the acquire in `back_at_any_cost`.

@@ -18,6 +18,7 @@ use rustix::fs::{CWD, IFlags, MemfdFlags, Mode, OFlags, StatVfs};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::layout::Layout;
+use super::wait_limits::WaitLimits;
 use crate::disk::format::{Header, SECTOR};
 use crate::error::Context;
 use crate::os::acl;
@@ -136,8 +137,9 @@ impl RegionFile {
     }
 
     /// Takes on a named region, and keeps sweeps off it.
-    pub fn share(descriptor: Descriptor, path: &Path) -> Result<Self> {
-        descriptor.get().and_then(|file| lock::lock(file, IN_USE, Kind::Shared)).during("lock", path)?;
+    pub fn share(descriptor: Descriptor, path: &Path, wait_limits: &WaitLimits) -> Result<Self> {
+        let try_share = || descriptor.get().and_then(|file| lock::try_lock(file, IN_USE, Kind::Shared));
+        wait_limits.poll(path, "another process to finish sweeping", || try_share().during("lock", path))?;
         Self::read(descriptor, path)
     }
 
@@ -196,8 +198,10 @@ impl RegionFile {
         directory: &OpenDirectory,
         path: &Path,
     ) -> io::Result<Unmapped> {
-        // If an old one stays, making the new one fails and says why.
-        let _ = directory.remove_file(path);
+        match directory.remove_file(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            other => other?,
+        }
         let made = directory.create_file(path, Readers::WritersOnly);
         made.and_then(|descriptor| Self::set_up(descriptor, directory, path, header, layout))
             .inspect_err(|_| drop(directory.remove_file(path)))

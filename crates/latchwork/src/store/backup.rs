@@ -40,6 +40,9 @@ pub fn write(source: &Db, destination: &Path) -> Result<()> {
 
 fn copy(source: &Db, draft: &DbDirectory) -> Result<()> {
     let (engine, snapshot) = (source.engine()?, source.snapshot()?);
+    // The copy is made by ordinary commits, which would not keep up what an unknown feature needs.
+    let features = engine.tree.pool.file().header()?.features;
+    features.expect_writable(engine.options.tuning.known_features, engine.path())?;
     // The copy is no more readable than the original. Only the real disk has modes.
     if engine.options.tuning.disk.is_none() {
         let mode = source.path().metadata().during("measure", source.path())?.permissions().mode();

@@ -118,7 +118,7 @@ fn install_small_or_large(
 }
 
 fn close_gate<'a>(engine: &Engine, access: Access<'a>) -> Result<LargeCommit<'a>> {
-    access.close_gate().inspect(|_| engine.supervisors.alert())
+    access.close_gate().inspect(|_| engine.alert_supervisor())
 }
 
 /// Calls `commit` with the request's writes, after an entry for each table that is new.
@@ -186,6 +186,7 @@ pub fn make_durable(engine: &Engine, end: Lsn, durability: Durability) -> Result
     kill_point!("commit.installed");
     let client = Client::current(&engine.region)?;
     engine.upkeep.notice_growth(end);
+    engine.held_files.keep_up(engine, end);
     match durability {
         Durability::Durable => engine.tree.log.commit(client, end),
         Durability::Relaxed => engine.flusher.sync_later(client),

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::flusher::Flusher;
+use super::held_files::HeldFiles;
 use super::options::Options;
 use super::storage::Storage;
 use super::supervisor::Supervisor;
@@ -28,6 +29,7 @@ pub struct Engine {
     pub supervisor: Arc<Supervisor>,
     /// Set if the files cannot be written. Changes then go to memory, and no writer knows of us.
     pub sentinel: Option<Arc<Sentinel>>,
+    pub held_files: HeldFiles,
 }
 
 impl Deref for Engine {

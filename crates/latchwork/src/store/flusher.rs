@@ -23,6 +23,8 @@ use crate::{Error, Result};
 
 const TIMER: Duration = Duration::from_millis(40);
 const LATE: u64 = 70 * MILLISECOND;
+/// `LATE`, and a tick of the coarse clock.
+pub const SURELY_LATE: Duration = Duration::from_millis(80);
 const OVERDUE: u64 = 100 * MILLISECOND;
 
 /// The lowest bit of a time: the supervisor has been alerted since.
@@ -38,6 +40,14 @@ shared_struct! {
         /// Of the oldest that a sync under way covers.
         syncing_since: AtomicU64,
     }
+}
+
+/// What the supervisor saw of the log when it last looked.
+#[derive(Default)]
+pub struct LastLook {
+    end: Lsn,
+    /// How many looks in a row have found a record that the one before had seen still unsynced.
+    stalls: u32,
 }
 
 pub struct Flusher {
@@ -88,7 +98,7 @@ impl Flusher {
         let _ = waiting_since.compare_exchange(waiting, since, SeqCst, SeqCst);
         kill_point!("relaxed.arming");
         let has_timer = self.worker.request(TIMER);
-        self.storage.supervisors.alert();
+        self.storage.alert_supervisor();
         let _ = waiting_since.compare_exchange(since, since | ALERTED, SeqCst, SeqCst);
         has_timer
     }
@@ -114,21 +124,29 @@ impl Flusher {
         log.end() > log.durable()
     }
 
-    /// For the supervisor: syncs if a timer is late, and returns when to look again. `last_end` is the
-    /// end of the log at its last look.
-    pub fn supervise(&self, last_end: &mut Lsn) -> Option<Duration> {
+    /// For a deputy, who saw the log end at `end` a while ago.
+    pub fn sync_if_late(&self, end: Lsn) {
+        let age = self.age(self.unsynced.waiting_since.load(SeqCst), coarse_shared_now());
+        if age >= LATE || end > self.storage.tree.log.durable() {
+            self.worker.request(Duration::ZERO);
+        }
+    }
+
+    /// For the supervisor: syncs if a timer is late, and returns when to look again.
+    pub fn supervise(&self, last: &mut LastLook) -> Option<Duration> {
         const SOONEST: u64 = 10 * MILLISECOND;
         let log = &self.storage.tree.log;
         // In the order in which `sync_now` moves a time, and before the end is read.
         let is_timed =
             self.unsynced.waiting_since.load(SeqCst) != 0 || self.unsynced.syncing_since.load(SeqCst) != 0;
-        let (end_before, end) = (std::mem::replace(last_end, log.end()), *last_end);
+        let stalls = if last.end > log.durable() { last.stalls.saturating_add(1) } else { 0 };
+        *last = LastLook { end: log.end(), stalls };
         if !is_timed {
             // The two words hold one sync's age. A second, queued behind it, shows only in the log.
-            if end_before > log.durable() {
+            if stalls > 0 {
                 self.worker.request(Duration::ZERO);
             }
-            return (end > log.durable()).then_some(TIMER);
+            return (last.end > log.durable()).then_some(TIMER * (1 << stalls.min(8)));
         }
         let age = self.age(self.unsynced.waiting_since.load(SeqCst), coarse_shared_now());
         if age >= LATE {

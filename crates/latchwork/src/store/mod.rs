@@ -10,6 +10,7 @@ mod directory;
 mod engine;
 mod features;
 mod flusher;
+mod held_files;
 mod inspect;
 mod iter;
 mod keys;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::directory::{self, DATA, DbDirectory, LOCK};
 use super::engine::Engine;
 use super::flusher::Flusher;
+use super::held_files::HeldFiles;
 use super::layout::Offsets;
 use super::options::Options;
 use super::process;
@@ -21,7 +22,7 @@ use crate::os::directory::OpenDirectory;
 use crate::pool::{EvictionPolicy, PageFile, PageFileHeader, SharedPool};
 use crate::shm::{self, Client, LockLocation, OpenLock, Region, Sharing};
 use crate::tree::Tree;
-use crate::{Error, Result, latch, os};
+use crate::{Error, Result, latch};
 
 const SYNC_METHOD: SyncMethod = SyncMethod::Direct;
 
@@ -50,7 +51,7 @@ pub fn open(path: &Path, options: &Options) -> Result<Arc<Engine>> {
     }
     match attach(&directory, Sharing::Named(location.clone()), options, None) {
         Ok(engine) => {
-            hold_files_open_if_privileged(&engine);
+            engine.held_files.begin(&engine, !options.read_only);
             Ok(engine)
         }
         Err(error) if options.read_only && is_for_lack_of_writing(&error) => {
@@ -212,18 +213,8 @@ fn assemble(
         flusher,
         upkeep,
         sentinel,
+        held_files: HeldFiles::none(),
     })
-}
-
-/// Root may drop its privileges next, and could then no longer open what a small write needs.
-fn hold_files_open_if_privileged(engine: &Engine) {
-    if os::may_drop_privileges() {
-        // If either fails, the write that needs the file will say so.
-        let _ = engine.tree.pool.file().hold_files_open();
-        if !engine.options.read_only {
-            let _ = engine.with_spare_access(|access| engine.tree.log.space().hold_files_open(access.client));
-        }
-    }
 }
 
 fn is_for_lack_of_writing(error: &Error) -> bool {

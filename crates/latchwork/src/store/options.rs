@@ -19,8 +19,8 @@ pub enum Durability {
     /// A power cut.
     #[default]
     Durable,
-    /// The kill of any or all processes. A power cut can take the last 200 ms of such commits, and
-    /// always leaves a prefix of the history.
+    /// The kill of any or all processes. A power cut can take the last moments of such commits, within
+    /// the limit in `docs/durability.md`, and always leaves a prefix of the history.
     Relaxed,
 }
 
@@ -91,7 +91,8 @@ impl Options {
     }
 
     /// The most shared memory that pages take, for all processes together: at least 256 KiB, by
-    /// default 256 MiB, or less where `/dev/shm` or the control group is small. It is taken as it is needed. The first process to open the database decides.
+    /// default 256 MiB, or less where `/dev/shm` or the control group is small. It is taken as it is
+    /// needed. The first process to open the database decides.
     pub fn cache_size(mut self, bytes: usize) -> Self {
         self.cache_size = Some(bytes);
         self

@@ -3,18 +3,26 @@
 use std::sync::Arc;
 
 use crate::Result;
-use crate::os::election::Election;
+use crate::os::election::{Candidate, Election};
 use crate::shm::{CacheLine, Client, Mapped, Region};
 use crate::tree::{Access, Tree};
 
 pub struct Storage {
     pub region: Arc<Region>,
     pub tree: Tree,
-    /// Whoever begins work that must be finished even if it dies alerts the elected supervisor.
     pub supervisors: Mapped<CacheLine<Election>>,
 }
 
 impl Storage {
+    pub fn candidate(&self) -> Candidate {
+        Candidate::new(self.region.id())
+    }
+
+    /// For whoever begins work that must be finished even if it dies.
+    pub fn alert_supervisor(&self) {
+        self.supervisors.alert(self.candidate());
+    }
+
     /// This thread's access. The caller has checked that the region is not inherited.
     #[inline]
     pub fn access(&self) -> Result<Access<'_>> {

@@ -8,22 +8,21 @@
 //! 1. It does no work and takes no latch, so it is never held up.
 //! 2. A newly elected one looks at everything, since its predecessor may have died with an alert.
 //! 3. One whose process cannot write the log makes way for another.
+//! 4. Its process may be stopped, so a deputy sees to each sync too.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::flusher::Flusher;
+use super::flusher::{self, Flusher};
 use super::storage::Storage;
 use super::upkeep::Upkeep;
 use super::worker::{Job, Worker};
-use crate::log::Lsn;
-use crate::os::election::Channel;
+use crate::os::election::{Role, Term};
 
 pub struct Supervisor {
     storage: Arc<Storage>,
     flusher: Arc<Flusher>,
     upkeep: Arc<Upkeep>,
-    channel: Channel,
     pub worker: Worker,
 }
 
@@ -38,38 +37,52 @@ impl Supervisor {
             storage: Arc::clone(storage),
             flusher: Arc::clone(flusher),
             upkeep: Arc::clone(upkeep),
-            channel: Channel::random(),
             worker: Worker::new("latchwork-watch", this.clone(), stands),
         })
     }
-}
 
-impl Job for Supervisor {
-    fn run(&self, runs: u32) -> Option<Duration> {
+    fn serve_as_deputy(&self, term: &Term<'_>, alerts: u32) {
+        let end = self.storage.tree.log.end();
+        term.pause(flusher::SURELY_LATE, || self.worker.should_return());
+        if !self.worker.should_return() {
+            self.flusher.sync_if_late(end);
+            term.take_over_unless_heard(alerts);
+        }
+    }
+
+    /// Returns when to stand again, if ever.
+    fn serve(&self, term: &Term<'_>, terms_before: u32) -> Option<Duration> {
         const STAND_ASIDE: Duration = Duration::from_millis(50);
-        let Some(term) = self.storage.supervisors.stand(self.channel, || self.worker.should_return()) else {
-            return Some(Duration::ZERO);
-        };
-        let (mut last_end, mut last_taken_over) = (Lsn(0), None);
-        loop {
-            let alerts = term.alerts();
-            if self.worker.should_return() || term.is_over() {
-                return Some(Duration::ZERO);
-            }
+        let (mut last_look, mut last_taken_over) = Default::default();
+        while let Some(alerts) = term.alerts().filter(|_| !self.worker.should_return()) {
             // That is for good.
             self.storage.region.expect_descriptors().ok()?;
             if self.storage.tree.log.is_unwritable_here() {
                 // The cause may have passed, and there may be nobody else.
                 self.flusher.worker.request(Duration::ZERO);
-                return Some(STAND_ASIDE * (1 << runs.min(5)));
+                return Some(STAND_ASIDE * (1 << terms_before.min(5)));
             }
             let next_looks =
-                [self.flusher.supervise(&mut last_end), self.upkeep.supervise(&mut last_taken_over)];
+                [self.flusher.supervise(&mut last_look), self.upkeep.supervise(&mut last_taken_over)];
             term.sleep(alerts, next_looks.into_iter().flatten().min());
+        }
+        Some(Duration::ZERO)
+    }
+}
+
+impl Job for Supervisor {
+    fn run(&self, runs: u32) -> Option<Duration> {
+        let mut term = self.storage.supervisors.stand(self.storage.candidate(), runs > 0);
+        loop {
+            match term.wait_for_role(|| self.worker.should_return()) {
+                Role::Deputy(alerts) => self.serve_as_deputy(&term, alerts),
+                Role::Elected => return self.serve(&term, runs),
+                Role::GaveUp => return Some(Duration::ZERO),
+            }
         }
     }
 
     fn interrupt(&self) {
-        self.storage.supervisors.wake(self.channel);
+        self.storage.supervisors.wake(self.storage.candidate());
     }
 }

@@ -174,7 +174,7 @@ impl Upkeep {
     #[cold]
     fn take_over(&self, delay: Duration) {
         // First, so that nobody relies on a promise that the supervisor has not heard of.
-        self.storage.supervisors.alert();
+        self.storage.alert_supervisor();
         self.state.schedule.in_charge.store(self.storage.region.id(), Relaxed);
         self.promise_round_within(delay);
         self.worker.request(delay);

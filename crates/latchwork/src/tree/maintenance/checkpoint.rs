@@ -82,13 +82,12 @@ impl<'a> Checkpointer<'a> {
         kill_point!("checkpoint.pages_written");
 
         let returns_all_space = maps_copied > 0 && maps.len() == maps_copied;
-        if returns_all_space {
-            hints.reduce_unreturned_pages(unreturned_pages);
-        }
+        let returned_pages = if returns_all_space { unreturned_pages } else { 0 };
         let durable = log.durable();
         assert!(redo >= pages.pool.redo(), "the redo point moves back");
         assert!(redo <= durable, "the redo point is ahead of the log");
-        let saved_hints = saved_hints::save(hints, self.dead_versions);
+        let saved_hints =
+            saved_hints::save(hints.unreturned_pages().saturating_sub(returned_pages), self.dead_versions);
         pages.write_header(|header| {
             header.redo = redo.0;
             header.log_end = header.log_end.max(durable.0);
@@ -97,7 +96,10 @@ impl<'a> Checkpointer<'a> {
         log.space().drop_before(client, redo, redo, options.spare_log_bytes)?;
         hints.restart_searches();
         tracing::debug!(path = %client.region.path().display(), redo = redo.0, "checkpoint");
-        maps.iter().try_for_each(|map| self.return_space(map, redo))
+        maps.iter().try_for_each(|map| self.return_space(map, redo))?;
+        // Only now, so that a death or an error leaves the work to the next checkpoint.
+        hints.reduce_unreturned_pages(returned_pages);
+        Ok(())
     }
 
     fn copy_maps(&self) -> Result<Vec<MapCopy<'a>>> {

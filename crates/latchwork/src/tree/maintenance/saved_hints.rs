@@ -25,9 +25,9 @@ const COARSE_BITS: usize = (size_of::<OwnerData>() - COARSE_BITS_AT) * 8;
 const MAX_SCALE: u32 = (BITS / COARSE_BITS).ilog2();
 const _: () = assert!(COARSE_BITS << MAX_SCALE == BITS, "the coarsest bits cover the whole map");
 
-pub fn save(hints: &AllocationHints, dead_versions: &DeadVersionMap) -> OwnerData {
+pub fn save(unreturned_pages: u64, dead_versions: &DeadVersionMap) -> OwnerData {
     let mut saved: OwnerData = [0; _];
-    write(&mut saved, UNRETURNED_PAGES_AT, hints.unreturned_pages());
+    write(&mut saved, UNRETURNED_PAGES_AT, unreturned_pages);
     let bits: Vec<usize> = dead_versions.set_bits().collect();
     // The finest scale that reaches the last bit.
     let scale = bits.last().map_or(0, |last| (last / COARSE_BITS + 1).next_power_of_two().ilog2());
