@@ -199,6 +199,21 @@ fn a_user_who_may_only_read_gets_the_unsynced_commits_or_is_told_who_can() {
     });
 }
 
+#[test]
+fn a_region_in_the_directory_that_cannot_be_read_is_not_passed_over_for_want_of_a_lock_file() {
+    on_own_machine(|site, _| {
+        let path = site.path("db");
+        make_directory(&path, 0, 0, 0o755);
+        crash(&path, &Region::Beside.options(), || {});
+        fs::remove_file(path.join(LOCK)).unwrap();
+        apart(|| {
+            become_user(ALICE, &[]);
+            whole_or_error(try_open(&path, &small().read_only(true)));
+        });
+        assert_holds(&path, &CRASHED);
+    });
+}
+
 /// Runs `work` with just `count` descriptors to spare.
 fn with_free_descriptors<T>(count: usize, work: impl FnOnce() -> T) -> T {
     set_limit(Resource::Nofile, 64);

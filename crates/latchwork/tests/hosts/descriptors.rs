@@ -20,7 +20,7 @@ use crate::host::{apart, case, exit_at_once, in_own_process, mount_overlay, on_o
 use crate::peer::{Bystander, Number, Peer};
 use crate::support::fork::{self, fork};
 use crate::support::steps::{assert_sound, text};
-use crate::support::wait_until;
+use crate::support::{files, wait_until};
 
 fn is_open(number: RawFd) -> bool {
     // SAFETY: `F_GETFD` takes no pointer, and only looks.
@@ -406,6 +406,22 @@ fn a_second_database_under_the_same_numbers_is_neither_read_nor_harmed() {
         case(site, "the same again", |path| {
             make_larger_than_the_cache(path, "first");
             open_under_the_same_numbers(path, path);
+        });
+    });
+}
+
+#[test]
+fn an_older_copy_under_the_same_numbers_is_not_read_in_place_of_the_database() {
+    in_own_process(|site, _| {
+        case(site, "copy", |path| {
+            let copy = path.with_file_name("copy");
+            apart(|| {
+                let (_db, table) = open(path, &small().durability(Durability::Relaxed));
+                (0..2000).for_each(|number| table.put(key("first", number), [b'?'; 1000]).unwrap());
+            });
+            files::copy(path, &copy);
+            make_larger_than_the_cache(path, "first");
+            open_under_the_same_numbers(path, &copy);
         });
     });
 }

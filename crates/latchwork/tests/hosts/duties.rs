@@ -129,6 +129,31 @@ fn an_idle_process_returns_the_space_that_a_worker_freed_before_it_exited() {
 }
 
 #[test]
+fn an_idle_process_finishes_the_upkeep_in_which_a_worker_was_killed() {
+    in_own_process(|site, _| {
+        let points = ["tree.vacuuming", "checkpoint.begun", "checkpoint.returning_space"];
+        let finish_after = |point| {
+            case(site, point, |path| {
+                fill_data_file(path);
+                let idle = idler(path, &Options::new());
+                // So that it is the worker who reaches the point.
+                fork::signal(idle.pid, libc::SIGSTOP);
+                expect_stopped(idle.pid);
+                expect_killed(fork(|| {
+                    testing::arm(point, 0, Fate::Kill);
+                    delete_all_and(path, crate::support::steps::idle_until_killed);
+                }));
+                fork::signal(idle.pid, libc::SIGCONT);
+                wait_until_space_is_returned(path);
+                idle.finish();
+                assert_holds(path, &[]);
+            });
+        };
+        points.map(|point| fork(|| finish_after(point))).into_iter().for_each(fork::join);
+    });
+}
+
+#[test]
 fn an_idle_process_drops_the_log_that_a_worker_left() {
     in_own_process(|site, _| {
         case(site, "log", |path| {
@@ -184,6 +209,69 @@ fn an_idle_process_makes_visible_the_large_commit_that_a_dead_worker_had_logged(
             die_in_a_large_commit(path, "large.ended", 0);
             wait_until("the commit is visible", || reader.iter().count() == 1000);
             idle.finish();
+        });
+    });
+}
+
+/// Stops `peer`, runs `work`, and resumes it.
+fn while_stopped(peer: &Peer, work: impl FnOnce()) {
+    fork::signal(peer.pid, libc::SIGSTOP);
+    expect_stopped(peer.pid);
+    work();
+    fork::signal(peer.pid, libc::SIGCONT);
+}
+
+#[test]
+fn a_deputy_syncs_for_workers_while_the_supervisor_is_stopped() {
+    in_own_process(|site, _| {
+        case(site, "stopped", |path| {
+            let supervisor = idler(path, &Options::new());
+            wait_until_asleep(&[&supervisor]);
+            // Its thread is ahead of the deputy's in the queue, and dies with it.
+            let worker = Peer::start(|turns| {
+                let (_db, table) = open(path, &relaxed());
+                turns.pause();
+                put(&table, "worker", 0).unwrap();
+                exit_at_once();
+            });
+            wait_until_asleep(&[&worker]);
+            let deputy = idler(path, &Options::new());
+            wait_until_asleep(&[&deputy]);
+            while_stopped(&supervisor, || {
+                worker.finish();
+                wait_until_in_files(path, "worker", 0);
+            });
+            // The office has changed hands, and may change back.
+            for (number, stopped) in (1..).zip([&deputy, &supervisor, &deputy]) {
+                while_stopped(stopped, || {
+                    commit_and_exit(path, number);
+                    wait_until_in_files(path, "worker", number);
+                });
+            }
+            [supervisor, deputy].into_iter().for_each(Peer::finish);
+        });
+    });
+}
+
+#[test]
+fn a_deputy_syncs_for_a_supervisor_that_is_stopped_after_hearing_of_its_own_commit() {
+    in_own_process(|site, _| {
+        case(site, "stopped late", |path| {
+            let supervisor = Peer::start(|turns| {
+                let (_db, table) = open(path, &relaxed());
+                turns.pause();
+                testing::arm("relaxed.syncing", 0, Fate::Stop);
+                put(&table, "supervisor", 0).unwrap();
+                crate::support::steps::idle_until_killed();
+            });
+            wait_until_asleep(&[&supervisor]);
+            let deputy = idler(path, &Options::new());
+            wait_until_asleep(&[&deputy]);
+            supervisor.release();
+            expect_stopped(supervisor.pid);
+            wait_until_in_files(path, "supervisor", 0);
+            supervisor.kill();
+            deputy.finish();
         });
     });
 }

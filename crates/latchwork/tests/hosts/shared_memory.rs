@@ -9,7 +9,7 @@ use latchwork::{Db, Durability, Options, Table};
 
 use crate::data::{
     LAYERS, OLD, REGIONS, assert_has, assert_holds, assert_says, close, key, make, open, put, put_many,
-    put_megabytes, relaxed, small, try_open, value,
+    put_megabytes, put_until_error, relaxed, small, try_open, value,
 };
 use crate::host::{
     ALICE, BOB, MIB, apart, become_user, case, disk_use, files_in_ram, fill, free_bytes, lacks_tool,
@@ -113,30 +113,29 @@ fn durable_commits_survive_a_logout_and_then_a_kill() {
 }
 
 /// Holds 5,000 snapshots, and has 1,000 threads read at once.
-fn serve_a_crowd(db: &Db, table: &Table) {
-    const THREADS: usize = 1000;
+fn serve_a_crowd(db: &Db, table: &Table, threads: usize) {
     let key = key(OLD.0, 0);
-    let snapshots: Vec<_> = (0..5000).map(|_| db.snapshot().unwrap()).collect();
-    let barrier = Barrier::new(THREADS);
+    let snapshots: Vec<_> = (0..4 * threads).map(|_| db.snapshot().unwrap()).collect();
+    let barrier = Barrier::new(threads);
     let read = || {
         let found = table.get(&key);
         barrier.wait();
         found
     };
     let outcomes = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..THREADS).map(|_| scope.spawn(read)).collect();
+        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(read)).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Result<Vec<_>, _>>()
     });
     assert!(outcomes.unwrap().iter().all(|found| *found == Some(value(&key))));
     assert!(snapshots.iter().all(|snapshot| snapshot.contains_key(table, &key).unwrap()));
 }
 
-fn use_with_no_memory_left(path: &Path, use_up: impl FnOnce()) {
+fn use_with_no_memory_left(path: &Path, threads: usize, use_up: impl FnOnce()) {
     let (db, table) = open(path, &relaxed());
     put_many(&table, OLD.0, OLD.1);
     use_up();
     assert_eq!(free_bytes("/dev/shm"), 0);
-    serve_a_crowd(&db, &table);
+    serve_a_crowd(&db, &table, threads);
     apart(|| put_megabytes(&open(path, &relaxed()).1, 10));
     assert_sound(&db);
     close((db, table)).unwrap();
@@ -146,7 +145,19 @@ fn use_with_no_memory_left(path: &Path, use_up: impl FnOnce()) {
 fn a_small_dev_shm_that_fills_up_refuses_no_snapshot_thread_or_newcomer() {
     on_own_machine(|site, _| {
         container::cover(site, "/dev/shm", "64m");
-        use_with_no_memory_left(&site.path("db"), || drop(fill(Path::new("/dev/shm"))));
+        use_with_no_memory_left(&site.path("db"), 1250, || drop(fill(Path::new("/dev/shm"))));
+    });
+}
+
+#[test]
+fn a_large_dev_shm_that_fills_up_leaves_room_for_five_hundred_more_clients() {
+    on_own_machine(|site, _| {
+        use_with_no_memory_left(&site.path("db"), 500, || {
+            // As good as a neighbour that takes gigabytes.
+            let ram = Path::new("/dev/shm");
+            container::mount(site, ram, ram, "tmpfs", libc::MS_REMOUNT, "size=64m");
+            fill(ram);
+        });
     });
 }
 
@@ -165,6 +176,26 @@ fn one_database_leaves_half_of_a_containers_dev_shm_free() {
         put_megabytes(&table, 70);
         assert!(db.stats().unwrap().cache_used > 8 * MIB);
         assert!(free_bytes("/dev/shm") >= 30 * MIB, "{} bytes are free", free_bytes("/dev/shm"));
+    });
+}
+
+#[test]
+fn several_databases_leave_a_quarter_of_a_containers_dev_shm_free() {
+    on_own_machine(|site, _| {
+        let directory = quick_directory(site);
+        for opens_all_first in [true, false] {
+            container::cover(site, "/dev/shm", "64m");
+            let mut opened = Vec::new();
+            for number in 0..4 {
+                opened.push(open(&directory.join(format!("{opens_all_first}-{number}")), &relaxed()));
+                if !opens_all_first {
+                    put_megabytes(&opened[number].1, 25);
+                }
+            }
+            opened.iter().filter(|_| opens_all_first).for_each(|(_, table)| put_megabytes(table, 25));
+            let free = free_bytes("/dev/shm");
+            assert!(free >= 16 * MIB, "{free} bytes are free; all opened first: {opens_all_first}");
+        }
     });
 }
 
@@ -299,6 +330,34 @@ fn mount_disk(site: &Site, kind: &str, megabytes: u64) -> std::path::PathBuf {
 }
 
 const FULL: &str = "No space left";
+
+fn fill_the_disk_under_a_region(root: &Path) {
+    let path = root.join("db");
+    apart(|| put_many(&open(&path, &relaxed()).1, OLD.0, 12_000));
+    apart(|| {
+        let (db, table) = open(&path, &relaxed().region_in_directory(true));
+        let filler = fill(root);
+        // These touch parts of the region that nothing has yet: the cache, the slots and the ring.
+        assert_has(&table, OLD.0, 12_000);
+        serve_a_crowd(&db, &table, 1250);
+        let (count, error) = put_until_error(&table, "full", 50_000);
+        assert_says(&error.unwrap(), FULL);
+        fs::remove_file(filler).unwrap();
+        put_many(&table, "later", 100);
+        close((db, table)).unwrap();
+        assert_holds(&path, &[(OLD.0, 12_000), ("full", count), ("later", 100)]);
+    });
+}
+
+#[test]
+fn a_region_on_a_disk_without_fallocate_raises_no_sigbus_when_that_fills_up() {
+    with_loop_devices(|site, _| fill_the_disk_under_a_region(&mount_disk(site, "ext2", 96)));
+}
+
+#[test]
+fn a_region_on_a_disk_with_fallocate_raises_no_sigbus_when_that_fills_up() {
+    with_loop_devices(|site, _| fill_the_disk_under_a_region(&mount_disk(site, "ext4", 112)));
+}
 
 #[test]
 fn opening_on_a_nearly_full_disk_without_fallocate_works_or_says_that_it_is_full() {

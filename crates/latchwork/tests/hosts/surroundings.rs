@@ -1,13 +1,14 @@
 //! Other hosts: clocks that disagree, other programs' locks, limits on files, and kernels that lack a call.
 
 use std::fs::{self, File};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use latchwork::testing::{self, Fate, TestOptions};
 use latchwork::{Db, Durability, Error, Options, Table};
+use rustix::fs::FlockOperation;
 use rustix::process::Resource;
 
 use crate::data::{
@@ -16,11 +17,12 @@ use crate::data::{
 };
 use crate::duties::{commit_and_exit, delete_all_and, fill_data_file, idler, wait_until_space_is_returned};
 use crate::host::{
-    MIB, apart, case, exit_at_once, in_own_process, lacks_tool, on_own_machine, run, set_limit, unshare,
+    MIB, apart, case, exit_at_once, files_in_ram, in_own_process, lacks_tool, on_own_machine, run, set_limit,
+    unshare,
 };
 use crate::peer::{Bystander, Number, Peer};
 use crate::support::fork::{self, expect_stopped, fork};
-use crate::support::{Child, Site, files, lacks};
+use crate::support::{Child, Site, files, lacks, wait_until};
 
 /// Puts this forked process's monotonic clocks that many seconds ahead of the machine's.
 fn set_clock_ahead(seconds: u64) {
@@ -258,6 +260,61 @@ fn flock_is_granted_on_an_open_database_and_a_database_is_made_around_its_lock_f
 /// SIGXFSZ would end the process, and so fail the test.
 const FILE_SIZE_LIMITS: [u64; 8] = [0, 512, 4096, 100_000, MIB, 6 * MIB, 12 * MIB, 20 * MIB];
 const REMEDY: &str = "ulimit -f";
+
+#[test]
+fn a_file_of_the_programs_under_the_name_of_a_lock_file_is_left_alone() {
+    const TEXT: &str = "the program's own";
+    let site = Site::new();
+    let (path, own) = (site.path("db"), site.path("pages.lock"));
+    fs::write(&own, TEXT).unwrap();
+    assert_says(&latchwork::pool::Pool::open(site.path("pages")).unwrap_err(), "move it away");
+    make(&path, &small());
+    for link in [std::os::unix::fs::symlink, fs::hard_link] {
+        fs::remove_file(path.join(LOCK)).unwrap();
+        link(own.clone(), path.join(LOCK)).unwrap();
+        assert_says(&small().open(&path).unwrap_err(), "move it away");
+    }
+    assert_eq!(fs::read_to_string(&own).unwrap(), TEXT);
+}
+
+#[test]
+fn opening_waits_for_a_file_server_to_give_up_its_lease() {
+    in_own_process(|site, _| {
+        case(site, "lease", |path| {
+            make(path, &small());
+            let server = Peer::start(|turns| {
+                let file = File::open(path.join("data")).unwrap();
+                // SAFETY: none of these takes a pointer.
+                let fcntl =
+                    |command, argument: i32| unsafe { libc::fcntl(file.as_raw_fd(), command, argument) };
+                // SAFETY: as above. The signal that asks for the lease would end this process.
+                unsafe { libc::signal(libc::SIGIO, libc::SIG_IGN) };
+                assert_eq!(fcntl(libc::F_SETLEASE, libc::F_RDLCK), 0);
+                turns.pause();
+                wait_until("the lease is asked for", || fcntl(libc::F_GETLEASE, 0) == libc::F_UNLCK);
+            });
+            server.release();
+            assert_holds(path, &[OLD]);
+            server.finish();
+        });
+    });
+}
+
+#[test]
+fn a_stopped_sweeper_holds_an_opener_up_no_longer_than_its_timeout() {
+    on_own_machine(|site, _| {
+        let path = site.path("db");
+        crash(&path, &small(), || {});
+        let region = File::options().write(true).open(&files_in_ram()[0]).unwrap();
+        rustix::fs::fcntl_lock(&region, FlockOperation::LockExclusive).unwrap();
+        apart(|| {
+            let error = small().timeout(Duration::from_millis(50)).open(&path).unwrap_err();
+            assert!(matches!(error, Error::Timeout { .. }), "{error}");
+        });
+        drop(region);
+        assert_holds(&path, &CRASHED);
+    });
+}
 
 #[test]
 fn under_any_limit_on_file_size_a_store_works_or_names_the_limit_and_loses_nothing() {

@@ -7,12 +7,16 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use latchwork::{Db, Durability, Error, Result, Table};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use crate::data::{
     CRASHED, LOCK, Layer, OLD, REGIONS, Region, assert_has, assert_holds, assert_says, close, crash, make,
     open, put, put_many, put_until_error, small, try_open,
 };
-use crate::host::{Event, apart, case, in_own_process, lacks_tool, on_own_machine, set_boot_id};
+use crate::host::{
+    ALICE, Event, apart, become_user, case, files_in_ram, in_own_process, lacks_tool, make_directory,
+    on_own_machine, set_boot_id,
+};
 use crate::peer::{Number, Peer};
 use crate::support::fork::{fork, join};
 use crate::support::{Child, Site, container, lacks, wait_until};
@@ -314,6 +318,29 @@ fn a_log_or_a_pool_is_refused_to_the_second_side() {
     with_fuse(|site, _| {
         share(site);
         [Layer::Log, Layer::Pool].into_iter().for_each(|layer| assert_second_side_is_refused(site, layer));
+    });
+}
+
+#[test]
+fn a_holder_whose_region_was_removed_and_whose_descriptors_are_hidden_still_counts() {
+    with_fuse(|site, _| {
+        share(site);
+        case(site, "hidden", |path| {
+            make_directory(path, ALICE, ALICE, 0o755);
+            let holder = Peer::start(|turns| {
+                become_user(ALICE, &[]);
+                // As any daemon is after `setuid`.
+                set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+                let _opened = open(path, &small());
+                turns.pause();
+            });
+            files_in_ram().into_iter().for_each(|region| fs::remove_file(region).unwrap());
+            apart(|| {
+                become_user(ALICE, &[]);
+                assert_says(&small().open(Mount.enter(site, path)).unwrap_err(), CAUSE);
+            });
+            holder.finish();
+        });
     });
 }
 

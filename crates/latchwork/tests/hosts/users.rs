@@ -6,11 +6,12 @@ use std::process::Command;
 
 use latchwork::testing::{self, Fate, TestOptions};
 use latchwork::{Durability, Error, Options};
-use rustix::fs::{Gid, Uid};
+use rustix::fs::{Access, Gid, Uid};
 
 use crate::data::{
     CRASHED, DURABILITIES, OLD, REGIONS, Region, assert_has, assert_holds, assert_says, close, crash, key,
-    make, open, put, put_many, put_until_error, small, try_open, value, wait_until_in_files,
+    make, open, put, put_many, put_megabytes, put_until_error, relaxed, small, try_open, value,
+    wait_until_in_files,
 };
 use crate::duties::{commit_and_exit, idler};
 use crate::host::{
@@ -20,7 +21,7 @@ use crate::host::{
 use crate::peer::{Bystander, Number, Peer};
 use crate::support::fork::{self, expect_stopped, fork, join};
 use crate::support::steps::assert_sound;
-use crate::support::{Site, container, sized};
+use crate::support::{Site, container, seeds, sized};
 
 const STAFF: u32 = 54_400;
 
@@ -246,6 +247,53 @@ fn small_writes_and_a_close_work_after_root_is_dropped() {
     });
 }
 
+/// Takes a new database's log to a little before the end of its first segment.
+fn write_to_near_a_segments_end(db: &latchwork::Db, table: &latchwork::Table) {
+    while db.stats().unwrap().log_since_checkpoint < (4 << 20) - 100_000 {
+        table.put("filler", vec![fastrand::u8(..); 30_000]).unwrap();
+    }
+}
+
+fn with_short_segments() -> Options {
+    relaxed().log_sizes(1 << 20, 4 << 20)
+}
+
+#[test]
+fn small_writes_work_after_root_is_dropped_though_it_opened_near_a_segments_end() {
+    on_own_machine(|site, _| {
+        case(site, "opened late", |path| {
+            apart(|| {
+                let (db, table) = open(path, &with_short_segments().without_threads());
+                write_to_near_a_segments_end(&db, &table);
+            });
+            apart(|| {
+                let (db, table) = open(path, &with_short_segments());
+                become_user(ALICE, &[]);
+                put_many(&table, "new", 1000);
+                close((db, table)).unwrap();
+            });
+            assert_holds(path, &[("new", 1000)]);
+        });
+    });
+}
+
+#[test]
+fn small_writes_work_after_root_is_dropped_though_it_wrote_up_to_a_segments_end() {
+    on_own_machine(|site, _| {
+        case(site, "loaded first", |path| {
+            apart(|| {
+                let (db, table) = open(path, &with_short_segments());
+                write_to_near_a_segments_end(&db, &table);
+                db.sync().unwrap();
+                become_user(ALICE, &[]);
+                put_many(&table, "new", 300);
+                close((db, table)).unwrap();
+            });
+            assert_holds(path, &[("new", 300)]);
+        });
+    });
+}
+
 #[test]
 fn a_write_that_needs_root_back_names_the_option_and_loses_nothing() {
     on_own_machine(|site, _| {
@@ -300,6 +348,30 @@ fn others_see_no_error_when_one_process_has_dropped_root() {
         idle.finish();
         dropper.finish();
         assert_holds(&path, &[bystanders, ("root", 1000), ("dropper", acknowledged.get())]);
+    });
+}
+
+#[test]
+fn space_is_returned_though_the_supervisor_has_dropped_root() {
+    on_own_machine(|site, _| {
+        let path = site.path("db");
+        close(open(&path, &small())).unwrap();
+        let dropper = Peer::start(|turns| {
+            let _opened = open(&path, &Options::new());
+            become_user(ALICE, &[]);
+            turns.pause();
+        });
+        let idle = idler(&path, &Options::new());
+        apart(|| {
+            let (db, table) = open(&path, &relaxed());
+            put_megabytes(&table, 6);
+            db.reclaim().unwrap();
+            table.delete_range(..).unwrap();
+            db.sync().unwrap();
+            crate::host::exit_at_once();
+        });
+        crate::duties::wait_until_space_is_returned(&path);
+        [dropper, idle].into_iter().for_each(Peer::finish);
     });
 }
 
@@ -370,8 +442,30 @@ fn an_owner_is_given_no_file_outside_the_database() {
     });
 }
 
+const USERS: [u32; 3] = [ALICE, BOB, CAROL];
+const GROUPS: [u32; 3] = [STAFF, STAFF + 1, STAFF + 2];
 /// No directory names this user or this group.
 const STRANGER: u32 = 54_999;
+
+/// Gives `path` a random owner, group, mode and list, and describes them.
+fn make_random_directory(path: &Path, random: &mut fastrand::Rng, digits: &[u32]) -> String {
+    let (user, group) =
+        (random.choice([0, ALICE, BOB]).unwrap(), random.choice([0, STAFF, STAFF + 1]).unwrap());
+    let mode = 0o700 | random.choice(digits).unwrap() << 3 | random.choice(digits).unwrap();
+    make_directory(path, user, group, mode);
+    let names =
+        USERS.map(|user| format!("u:{user}")).into_iter().chain(GROUPS.map(|group| format!("g:{group}")));
+    let mut entries = Vec::new();
+    for name in names.chain(["m:".into()]) {
+        if random.u8(..6) == 0 {
+            entries.push(format!("{name}:{}", random.choice(digits).unwrap()));
+        }
+    }
+    if !entries.is_empty() {
+        run(Command::new("setfacl").args(["-m", &entries.join(",")]).arg(path));
+    }
+    format!("{user}:{group} {mode:o} {entries:?}")
+}
 
 /// What the kernel answers to `ask` for that user in those groups.
 fn asking_as<T: Send>(user: u32, groups: &[u32], ask: impl FnOnce() -> T + Send) -> T {
@@ -383,6 +477,67 @@ fn asking_as<T: Send>(user: u32, groups: &[u32], ask: impl FnOnce() -> T + Send)
         ask()
     };
     std::thread::scope(|scope| scope.spawn(in_own_thread).join().unwrap())
+}
+
+/// Every user, in every combination of the groups.
+fn everyone() -> impl Iterator<Item = (u32, Vec<u32>)> {
+    let groups = |chosen: usize| (0..3).filter(|bit| chosen >> bit & 1 == 1).map(|bit| GROUPS[bit]).collect();
+    USERS.into_iter().chain([STRANGER]).flat_map(move |user| (0..8).map(move |chosen| (user, groups(chosen))))
+}
+
+fn check_who_may_open_the_region(site: &Site, _: u64) {
+    fs::create_dir(site.path("trees")).unwrap();
+    container::cover(site, site.path("trees"), "256m");
+    let in_ram = Number::new();
+    for seed in seeds(sized(120, 3000)) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let top = site.path(&format!("trees/{seed}"));
+        let (parent, path) = (top.join("parent"), top.join("parent/db"));
+        let tree = [
+            make_random_directory(&top, &mut random, &[0, 1, 5, 5, 5, 5, 7]),
+            make_random_directory(&parent, &mut random, &[0, 1, 4, 5, 5, 5, 7]),
+            make_random_directory(&path, &mut random, &[0, 3, 5, 6, 7, 7, 7]),
+        ];
+        let may = |user, groups: &[u32], wanted| {
+            asking_as(user, groups, || rustix::fs::access(&path, wanted).is_ok())
+        };
+        let writing = Access::WRITE_OK | Access::EXEC_OK;
+        let able = everyone().filter(|(user, groups)| may(*user, groups, writing | Access::READ_OK));
+        let able: Vec<_> = able.collect();
+        let (opener, its_groups) = random.choice(able).filter(|_| random.bool()).unwrap_or((0, Vec::new()));
+
+        let region = if random.u8(..4) == 0 { Region::Beside } else { Region::InRam };
+        let holder = Peer::start(|turns| {
+            become_user(opener, &its_groups);
+            let _opened = open(&path, &region.options().without_threads());
+            turns.pause();
+        });
+        let file = open(&path, &small().without_threads()).0.stats().unwrap().region.unwrap();
+        if file.starts_with("/dev/shm") {
+            in_ram.add();
+        }
+        // Whoever makes a file may open it, in whatever groups.
+        for (user, groups) in everyone().filter(|(user, groups)| *user != opener || *groups == its_groups) {
+            let opens = |write: bool| File::options().read(!write).write(write).open(&file).is_ok();
+            let found = asking_as(user, &groups, || [opens(false), opens(true)]);
+            assert_eq!(
+                found,
+                [may(user, &groups, writing); 2],
+                "LATCHWORK_SEED={seed}: reading and writing {file:?}, made by {opener} in {its_groups:?}, \
+                 as {user} in {groups:?}, under {tree:#?}"
+            );
+        }
+        holder.finish();
+        fs::remove_dir_all(top).unwrap();
+    }
+    assert!(in_ram.get() > 0 || std::env::var_os("LATCHWORK_SEED").is_some());
+}
+
+#[test]
+fn a_region_is_open_to_exactly_those_who_can_reach_and_write_the_directory() {
+    if !lacks_tool("setfacl") {
+        on_own_machine(check_who_may_open_the_region);
+    }
 }
 
 #[test]
@@ -477,5 +632,25 @@ fn two_users_of_an_access_control_list_share_a_database() {
                 });
             });
         }
+    });
+}
+
+#[test]
+fn a_region_that_another_user_made_takes_no_memory_after_the_last_close() {
+    on_own_machine(|site, _| {
+        let path = site.path("db");
+        make_directory(&path, 0, STAFF, 0o2770);
+        let attach = |user| {
+            Peer::start(|turns| {
+                become_user(user, &[STAFF]);
+                let (db, table) = open(&path, &relaxed());
+                put_megabytes(&table, 4);
+                turns.pause();
+                close((db, table)).unwrap();
+            })
+        };
+        [attach(ALICE), attach(BOB)].into_iter().for_each(Peer::finish);
+        let left: u64 = files_in_ram().iter().map(|region| crate::host::disk_use(region)).sum();
+        assert!(left < 64 << 10, "{left} bytes are left in /dev/shm");
     });
 }
