@@ -20,7 +20,7 @@ use crate::{callback, gil, reports};
 ///
 /// keys, values: the formats of the table `main`; see `Scope.table`.
 /// durability: "durable" commits survive a power cut. "relaxed" ones survive the kill of any or
-///     all processes, and a power cut can take the last 200 ms of them.
+///     all processes, and a power cut can take the latest of them.
 /// timeout: the most seconds that one wait for another process may last. None is no limit.
 /// read_only: refuse writes, and never make a database.
 /// create: make the database if it is missing, rather than raise NotFoundError.
