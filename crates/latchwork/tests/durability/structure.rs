@@ -109,6 +109,22 @@ fn dropping_a_table_reports_keys_out_of_order() {
 }
 
 #[test]
+fn validating_a_range_reports_a_fence_that_leads_back() {
+    guarded("a parent that disagrees with a fence", || {
+        // The second leaf now begins a little later for its parent, which a backward scan never notices.
+        let db = spoiled(|data| {
+            let cell = number(data.page(ROOT), SLOTS + 8 + 4, 2) as usize;
+            set_number(data.page(ROOT), cell, 8, 0);
+        });
+        let (table, mut transaction) = (db.table("t")?, db.begin()?);
+        assert_eq!(transaction.iter(&table).rev().filter(Result::is_ok).count(), 100);
+        transaction.put(&table, "key", "value")?;
+        assert!(matches!(transaction.commit(), Err(Error::Damaged { .. })));
+        Ok(())
+    });
+}
+
+#[test]
 fn check_notices_a_malformed_page() {
     expect("is malformed", |data| {
         let leaf = data.leaf(1);

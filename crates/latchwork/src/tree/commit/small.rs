@@ -113,8 +113,13 @@ pub(super) fn is_unchanged<'a>(
         let leaf = Node::new(read.view());
         let changed = has_changed(leaf, from, span, snapshot);
         let upper_stamp = if span.end.is_some() { leaf.copy_upper(&mut upper_key) } else { None };
+        let moves_on = upper_stamp.is_none() || leaf.ends_after(from);
         if !read.is_valid() {
             continue;
+        }
+        if !moves_on {
+            // Its parent disagrees with its fence, and would lead us back here for ever.
+            return Err(unexpected_page(access.pages(), read.id));
         }
         if changed {
             // With a version from beyond the log's end, no snapshot would ever be new enough.
