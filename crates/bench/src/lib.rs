@@ -9,10 +9,3 @@ pub mod pool;
 pub mod random;
 pub mod store;
 pub mod units;
-
-use std::path::Path;
-
-/// Frees the shared memory that killed clients left: making a region removes the abandoned ones.
-pub fn release_regions(empty_directory: &Path) {
-    let _ = latchwork::Db::open(empty_directory.join("db")).map(latchwork::Db::close);
-}

@@ -64,13 +64,12 @@ impl Fixtures {
             "{}: another benchmark is using it; wait, or choose another --dir",
             name()
         );
-        let tidy = |empty: &Path| {
+        let tidy = || {
             // After Ctrl-C, our store's region stays for as long as it holds unsynced commits.
             for load in [Load::Random, Load::Sorted, Load::Tenfold] {
                 let ours = directory.join(store_name(OURS, load, keys));
                 let _ = latchwork::Options::new().create(false).open(ours).map(latchwork::Db::close);
             }
-            latchwork_bench::release_regions(empty);
         };
         Ok(Self {
             keys,

@@ -23,9 +23,8 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// Makes the directories. At the end the janitor removes them, and then calls `tidy` with an
-    /// empty directory to work in.
-    pub fn new(parent: &Path, tidy: impl FnOnce(&Path)) -> Result<Self> {
+    /// Makes the directories. At the end the janitor calls `tidy`, and removes them.
+    pub fn new(parent: &Path, tidy: impl FnOnce()) -> Result<Self> {
         let name = format!("latchwork-bench-{}-{:x}", std::process::id(), os::now() as u32);
         let create = |path: &Path| DirBuilder::new().mode(0o711).create(path);
         let (mut reader, writer) = io::pipe()?;
@@ -33,7 +32,7 @@ impl Scratch {
         create(&disk).with_context(|| {
             format!("{}: cannot make a directory here; choose another with --dir", parent.display())
         })?;
-        let mut memory = Path::new("/dev/shm").join(name + "-memory");
+        let mut memory = Path::new("/dev/shm").join(format!("{name}-memory"));
         if create(&memory).is_err() {
             memory = disk.clone();
         }
@@ -44,15 +43,30 @@ impl Scratch {
             // A session of its own keeps the terminal's signals away.
             _ = rustix::process::setsid();
             let _ = reader.read_to_end(&mut Vec::new());
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(tidy));
             remove();
-            if create(&memory).is_ok() {
-                let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| tidy(&memory)));
-                remove();
-            }
+            remove_regions_within(&name);
             // SAFETY: ends the janitor without running the parent's destructors.
             unsafe { libc::_exit(0) };
         }
         Ok(Self { disk, memory, alive: Some(writer), janitor })
+    }
+}
+
+/// Removes the regions that killed clients left of files in the directory `name`. The library would keep
+/// their unsynced commits, since it cannot tell that the files have gone for good.
+fn remove_regions_within(name: &str) {
+    /// The path of a region's lock file lies within so many of its first bytes.
+    const HEAD: u64 = 8192;
+    for entry in fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
+        let mut head = Vec::new();
+        if entry.file_name().to_string_lossy().starts_with("latchwork-")
+            && entry.file_type().is_ok_and(|kind| kind.is_file())
+            && fs::File::open(entry.path()).and_then(|file| file.take(HEAD).read_to_end(&mut head)).is_ok()
+            && String::from_utf8_lossy(&head).contains(name)
+        {
+            let _ = fs::remove_file(entry.path());
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use clap::ValueEnum;
 use latchwork_bench::harness::{self, Scratch, Unverified, Workload};
 use latchwork_bench::store::plan::{Mix, Plan};
 use latchwork_bench::store::{self, Settings, StoreWorkload};
-use latchwork_bench::{latch, log, pool, release_regions};
+use latchwork_bench::{latch, log, pool};
 use serde_json::Value;
 
 use crate::{closed, output};
@@ -23,7 +23,7 @@ use table::Table;
 pub fn run(args: Args) -> ExitCode {
     let outcome = harness::interruptibly(|| {
         closed::check_stdout().map_err(|failure| anyhow::anyhow!(failure.message))?;
-        let scratch = Scratch::new(&args.dir, release_regions)?;
+        let scratch = Scratch::new(&args.dir, || {})?;
         Bench { args: &args, scratch: &scratch }.run()
     });
     let Err(error) = outcome else {

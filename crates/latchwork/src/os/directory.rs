@@ -11,7 +11,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{AtFlags, CWD, Dir, Gid, Mode, OFlags, Uid};
+use rustix::fs::{AtFlags, CWD, Dir, Gid, Mode, OFlags, StatxFlags, Uid};
+use rustix::io::Errno;
 
 use super::acl::Acl;
 use super::descriptor::{Descriptor, open_briefly};
@@ -66,7 +67,7 @@ impl OpenDirectory {
                 {
                     std::thread::sleep(Duration::from_millis(10));
                 }
-                opened => return opened,
+                opened => return opened.and_then(|file| refresh_size(file.get()?).map(|()| file)),
             }
         }
     }
@@ -120,5 +121,15 @@ impl OpenDirectory {
         }
         let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
         Ok(rustix::fs::chownat(directory, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+}
+
+/// A shared folder caches a file's size for a while, and reads stop there, though the other side may
+/// have grown the file since.
+fn refresh_size(file: &File) -> io::Result<()> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
+    match rustix::fs::statx(file, "", flags, StatxFlags::SIZE) {
+        Ok(_) | Err(Errno::NOSYS) => Ok(()),
+        Err(error) => Err(error.into()),
     }
 }

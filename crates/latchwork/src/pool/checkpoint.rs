@@ -67,7 +67,7 @@ fn wait_out_change(write_back: WriteBack<'_>, index: usize) -> Result<Option<Lat
 pub fn write_header(write_back: WriteBack<'_>, change: impl FnOnce(&mut PageFileHeader)) -> Result<()> {
     let (WriteBack { pool, client, .. }, state) = (write_back, &write_back.pool.state);
     let _held = write_back.lock()?;
-    // Relaxed: the write latch orders it. The sequence moves first, so that later batches count as
+    // Relaxed: the write-back latch orders it. The sequence moves first, so that later batches count as
     // newer than the header on disk, whether or not this one gets there.
     let sequence = state.sequence.fetch_add(1, Relaxed) + 1;
     let mut header = PageFileHeader { sequence, ..pool.file.header()? };

@@ -287,10 +287,8 @@ impl PageFile {
     /// Keeps the header true to its pages, so that an older log beside them is refused.
     fn raise_log_end(&self, position: Lsn) -> Result<()> {
         let header = self.header()?;
-        if header.log_end >= position.0 {
-            return Ok(());
-        }
-        self.data.write_at(&PageFileHeader { log_end: position.0, ..header }.encode(), 0)
+        // Even if it reads as raised: after a failed sync, the kernel may hold what the disk does not.
+        self.data.write_at(&PageFileHeader { log_end: position.0.max(header.log_end), ..header }.encode(), 0)
     }
 
     /// The batch in the double-write file, if it is whole, with the checkpoint that it follows.

@@ -76,7 +76,7 @@ shared_struct! {
         pub hand: CacheLine<AtomicU64>,
         pub partitions: [CacheLine<RawLatch>; PARTITIONS],
         /// Held to write the page file or the double-write file, and to recover torn pages.
-        pub write_latch: RawLatch,
+        pub write_back_latch: RawLatch,
         /// Not zero while the batch in the double-write file may be only partly in offsets.
         pub batch_in_flight: AtomicU32,
         /// The number of the last checkpoint begun.

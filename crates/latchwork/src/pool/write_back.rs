@@ -5,7 +5,7 @@
 //! 2. A page is overwritten in place only while a whole, durable copy of it exists. So a batch that
 //!    a death or a failure left in flight is written again before the next takes its place.
 //! 3. A frame stays dirty until its batch is synced, so the file is never read for a page in flight.
-//! 4. The holder of the write latch waits for no page, since a page's holder may be waiting for it.
+//! 4. The holder of the write-back latch waits for no page, since a page's holder may be waiting for it.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -38,15 +38,15 @@ impl<'a> WriteBack<'a> {
         (self.pool.capacity() / 4).clamp(1, MOST_IN_BATCH)
     }
 
-    /// Takes the write latch, with no batch in flight.
+    /// Takes the write-back latch, with no batch in flight.
     pub(super) fn lock(self) -> Result<Guard<'a>> {
-        let held = self.pool.state.write_latch.acquire(self.client, Mode::Exclusive, WRITE_BACK)?;
+        let held = self.pool.state.write_back_latch.acquire(self.client, Mode::Exclusive, WRITE_BACK)?;
         self.finish_batch_in_flight(&held).map(|()| held)
     }
 
     fn finish_batch_in_flight(self, held: &Guard<'_>) -> Result<()> {
         let (pool, state) = (self.pool, &self.pool.state);
-        // Relaxed: the write latch orders it.
+        // Relaxed: the write-back latch orders it.
         if state.batch_in_flight.load(Relaxed) != 0 {
             let (batch, _) = pool
                 .file
@@ -66,7 +66,7 @@ impl<'a> WriteBack<'a> {
 
     fn put_in_place(self, held: &Guard<'_>, batch: &Batch) -> Result<()> {
         let state = &self.pool.state;
-        assert!(held.is_of(&state.write_latch), "pages are written without the write latch");
+        assert!(held.is_of(&state.write_back_latch), "pages are written without the write-back latch");
         assert!(state.batch_in_flight.load(Relaxed) != 0, "pages are overwritten with no copy of them");
         self.client.region.expect_lease()?;
         let written = self.pool.file.write_in_place(batch, self.hooks.end().is_some());
@@ -130,7 +130,8 @@ impl<'a> WriteBack<'a> {
     /// Cleans the frames that the clock will want next. False if there were none to clean.
     pub(super) fn write_ahead_of_clock(self) -> Result<bool> {
         let pool = self.pool;
-        let Some(held) = pool.state.write_latch.acquire_or_wait(Wait::new(self.client, WRITE_BACK))? else {
+        let Some(held) = pool.state.write_back_latch.acquire_or_wait(Wait::new(self.client, WRITE_BACK))?
+        else {
             return Ok(true);
         };
         self.finish_batch_in_flight(&held)?;

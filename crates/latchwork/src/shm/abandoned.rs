@@ -112,7 +112,7 @@ impl Search<'_> {
         let on_disk = Integrity::on_disk(is_copy, is_same_boot);
         // After a reboot, anyone could have made a file of that name in RAM.
         let needs_trust = header.is_beside == 0 && is_same_boot == Some(false);
-        self.offer(file, on_disk, needs_trust, &salvage)
+        self.offer(file, on_disk, needs_trust, is_copy, &salvage)
     }
 
     /// Looks at every region that could be ours, since someone has removed the lock file.
@@ -137,7 +137,7 @@ impl Search<'_> {
                 Ok(file) => {
                     let on_disk =
                         Integrity::on_disk(file.header.id != file.id, file.header.boot.is_same_as(boot));
-                    self.offer(file, on_disk, needs_trust, &salvage)?
+                    self.offer(file, on_disk, needs_trust, true, &salvage)?
                 }
                 Err(error) if error.is_io(ErrorKind::NotFound) || matches!(error, Error::Damaged { .. }) => {
                     None
@@ -154,11 +154,13 @@ impl Search<'_> {
         Ok(None)
     }
 
+    /// `may_be_copy` unless our lock file is the very one in which the region was named.
     fn offer<T>(
         &self,
         file: RegionFile,
         on_disk: Integrity,
         needs_trust: bool,
+        may_be_copy: bool,
         salvage: &impl Fn(&Abandoned) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let integrity = || -> io::Result<Option<Integrity>> {
@@ -170,7 +172,7 @@ impl Search<'_> {
         };
         let integrity = integrity().during("examine its last shared memory", self.owner)?;
         match integrity.map(|integrity| Abandoned { file, integrity }) {
-            Some(region) if !self.is_copy_of_files_of(&region)? => salvage(&region),
+            Some(region) if !(may_be_copy && self.is_copy_of_files_of(&region)?) => salvage(&region),
             _ => Ok(None),
         }
     }
@@ -239,9 +241,7 @@ pub fn sweep_one(path: &Path, worth_saving: Option<WorthSaving>) -> Result<()> {
     let descriptor = OpenDirectory::default().open_file(path, by_name(OFlags::RDWR)).during("open", path)?;
     // The lock is kept until the name is gone, so that no joiner takes it for a live region.
     let region = match RegionFile::seize(descriptor, path) {
-        Ok(Some(file)) if file.header.size != 0 || found.blocks() > BLOCKS_WHEN_CUT_DOWN => {
-            Abandoned { file, integrity: Integrity::Intact }
-        }
+        Ok(Some(file)) => Abandoned { file, integrity: Integrity::Intact },
         Err(Error::Damaged { .. }) => {
             let age = found.modified().ok().and_then(|modified| modified.elapsed().ok());
             return if age > Some(NEVER_FINISHED) { remove() } else { Ok(()) };
@@ -254,6 +254,8 @@ pub fn sweep_one(path: &Path, worth_saving: Option<WorthSaving>) -> Result<()> {
         None => return Ok(()),
     };
     let is_worth_keeping = !kept.is_empty();
-    region.file.cut_down(kept).during("give back space", path)?;
+    if region.file.header.size != 0 || found.blocks() > BLOCKS_WHEN_CUT_DOWN {
+        region.file.cut_down(kept).during("give back space", path)?;
+    }
     if is_worth_keeping { Ok(()) } else { remove() }
 }

@@ -8,7 +8,6 @@ mod counter;
 mod db;
 mod directory;
 mod engine;
-mod features;
 mod flusher;
 mod held_files;
 mod inspect;

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Db, features};
+use super::Db;
 use crate::disk::Disk;
 use crate::disk::format::Features;
 use crate::shm::{DEFAULT_MAX_CLIENTS, MOST_CLIENTS, WaitLimits};
@@ -71,7 +71,7 @@ impl Default for Options {
                 threads: true,
                 supervisor: true,
                 validation: true,
-                known_features: features::KNOWN,
+                known_features: crate::tree::features::KNOWN,
                 disk: None,
             },
         }

@@ -7,7 +7,7 @@
 //! Rules:
 //! 1. It does no work and takes no latch, so it is never held up.
 //! 2. A newly elected one looks at everything, since its predecessor may have died with an alert.
-//! 3. One whose process cannot write the log makes way for another.
+//! 3. One whose process cannot write the log, or has failed at upkeep, makes way for another.
 //! 4. Its process may be stopped, so a deputy sees to each sync too.
 
 use std::sync::{Arc, Weak};
@@ -61,6 +61,9 @@ impl Supervisor {
                 // The cause may have passed, and there may be nobody else.
                 self.flusher.worker.request(Duration::ZERO);
                 return Some(STAND_ASIDE * (1 << terms_before.min(5)));
+            }
+            if self.upkeep.take_failure() {
+                return Some(STAND_ASIDE);
             }
             let next_looks =
                 [self.flusher.supervise(&mut last_look), self.upkeep.supervise(&mut last_taken_over)];

@@ -9,7 +9,7 @@
 //! It touches its own words, calls the tree's maintenance, and asks the flusher for log space.
 
 use std::ops::RangeInclusive;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -74,6 +74,8 @@ pub struct Upkeep {
     /// The least and the most log between checkpoints.
     intervals: RangeInclusive<u64>,
     has_threads: bool,
+    /// This process's thread could not start, or its last round failed. Relaxed: it is a hint.
+    has_failed: AtomicBool,
     pub worker: Worker,
 }
 
@@ -91,6 +93,7 @@ impl Upkeep {
             state,
             intervals,
             has_threads,
+            has_failed: AtomicBool::new(false),
             worker: Worker::new("latchwork-upkeep", this.clone(), has_threads),
         })
     }
@@ -177,7 +180,14 @@ impl Upkeep {
         self.storage.alert_supervisor();
         self.state.schedule.in_charge.store(self.storage.region.id(), Relaxed);
         self.promise_round_within(delay);
-        self.worker.request(delay);
+        if !self.worker.request(delay) {
+            self.has_failed.store(true, Relaxed);
+        }
+    }
+
+    /// Whether upkeep has failed in this process since this was last asked. The cause may be its own.
+    pub fn take_failure(&self) -> bool {
+        self.has_failed.swap(false, Relaxed)
     }
 
     fn is_in_charge(&self) -> bool {
@@ -319,6 +329,7 @@ impl Job for Upkeep {
         let is_done =
             self.storage.with_spare_access(|access| self.run_round(access, false)).unwrap_or_else(|error| {
                 tracing::warn!(%error, "upkeep failed");
+                self.has_failed.store(true, Relaxed);
                 false
             });
         // What an old snapshot keeps cannot go yet. Come back ever more seldom, and at last leave it

@@ -15,6 +15,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | [`features`] | What has been added to the format since version 1 |
 //! | [`page`] | The formats of pages |
 //! | [`redo`] | The formats of log records, and applying one to a page |
 //! | [`state`] | Shared memory: the gate, snapshots, and hints for allocation and vacuum |
@@ -25,6 +26,7 @@
 //! | [`commit`] | Small and large commits |
 
 mod commit;
+pub mod features;
 mod handle;
 mod maintenance;
 mod page;

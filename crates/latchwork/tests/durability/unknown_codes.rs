@@ -15,7 +15,8 @@ use crate::workload::{self, PATH};
 const TOMBSTONE: u64 = 1 << 12;
 const OVERFLOW: u64 = 1 << 13;
 const UNKNOWN_BIT: u64 = 1 << 15;
-const UNKNOWN_KIND: u8 = 4;
+const UNKNOWN_KIND: u8 = u8::MAX;
+const UNKNOWN_OPERATION: u8 = u8::MAX;
 
 fn is_damaged<T>(result: Result<T>) -> bool {
     matches!(result, Err(Error::Damaged { .. }))
@@ -200,7 +201,7 @@ fn assert_redo_refuses(known: u8, unknown: u8, sections: impl Fn(u8) -> Vec<u8>)
 fn redo_refuses_an_unknown_operation_or_operand() {
     const HIGH_BIT: u8 = (UNKNOWN_BIT >> 8) as u8;
     // The layouts are in `docs/format.md`.
-    assert_redo_refuses(3, 9, |operation| section(ROOT, &[operation, 1, 0, 0, 0]));
+    assert_redo_refuses(3, UNKNOWN_OPERATION, |operation| section(ROOT, &[operation, 1, 0, 0, 0]));
     assert_redo_refuses(0, HIGH_BIT, |flags| section(ROOT, &[3, 1, 0, 0, flags]));
     assert_redo_refuses(0, HIGH_BIT, |flags| section(ROOT, &[2, 2, 0, 0, flags, 1, 0, u8::MAX]));
     assert_redo_refuses(0, UNKNOWN_KIND, |kind| section(ROOT + 1, &[1, 1, 0, 0, 0, kind]));
@@ -210,7 +211,7 @@ fn redo_refuses_an_unknown_operation_or_operand() {
 #[test]
 fn redo_refuses_an_unknown_operation_that_its_page_does_not_need() {
     // After the first section the page is as new as the record, so the second is passed over.
-    assert_redo_refuses(3, 9, |operation| {
+    assert_redo_refuses(3, UNKNOWN_OPERATION, |operation| {
         [section(ROOT, &[]), section(ROOT, &[operation, 1, 0, 0, 0])].concat()
     });
 }
@@ -247,7 +248,7 @@ fn single_page_recovery_refuses_an_unknown_record_or_operation() {
     let cases = |_: &Site, _| {
         assert_eq!(read_after(|_| {}).unwrap().unwrap(), [7; 100]);
         assert!(is_damaged(read_after(|payload| payload[0] = UNKNOWN_KIND)));
-        assert!(is_damaged(read_after(|payload| payload[7] = 9)));
+        assert!(is_damaged(read_after(|payload| payload[7] = UNKNOWN_OPERATION)));
     };
     Site::new().spawn(0, cases).finish();
 }

@@ -98,6 +98,16 @@ fn unsynced_commits_survive_the_opening_of_a_copy() {
 }
 
 #[test]
+fn unsynced_commits_survive_a_copy_under_their_old_name() {
+    on_own_machine(|site, _| {
+        survives(site, |_, from, to| {
+            fs::rename(from, to).unwrap();
+            files::copy(to, from);
+        });
+    });
+}
+
+#[test]
 fn unsynced_commits_survive_the_loss_of_the_lock_file() {
     on_own_machine(|site, _| {
         survives(site, |_, from, to| {

@@ -180,7 +180,9 @@ fn one_database_leaves_half_of_a_containers_dev_shm_free() {
 }
 
 #[test]
-fn several_databases_leave_a_quarter_of_a_containers_dev_shm_free() {
+fn several_databases_share_half_of_a_containers_dev_shm_and_then_take_the_least() {
+    /// The least cache, the least ring, and the tables.
+    const LEAST_REGION: u64 = (4 + 1 + 1) * MIB;
     on_own_machine(|site, _| {
         let directory = quick_directory(site);
         for opens_all_first in [true, false] {
@@ -194,7 +196,10 @@ fn several_databases_leave_a_quarter_of_a_containers_dev_shm_free() {
             }
             opened.iter().filter(|_| opens_all_first).for_each(|(_, table)| put_megabytes(table, 25));
             let free = free_bytes("/dev/shm");
-            assert!(free >= 16 * MIB, "{free} bytes are free; all opened first: {opens_all_first}");
+            assert!(
+                free >= 32 * MIB - 3 * LEAST_REGION,
+                "{free} bytes are free; all opened first: {opens_all_first}"
+            );
         }
     });
 }

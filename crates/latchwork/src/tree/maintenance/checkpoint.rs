@@ -6,7 +6,7 @@
 //! 2. A page's space goes back only if it was free at a redo point that is now durable. Redo then
 //!    never reads it: any later life of it begins with an image.
 //! 3. A hole is made only under the page's map, while that still shows it free. Whoever claimed the
-//!    space before that, and allocates the page after, sees the pool's era change and claims it again.
+//!    space before that, and allocates the page after, sees the punch sequence move and claims it again.
 //!
 //! It touches the pool, its file, the start of the log and the allocation hints. It changes no page,
 //! and latches only a map, shared. One client runs it at a time.

@@ -32,7 +32,7 @@ pub struct Lookup {
     pub sync_needed: Lsn,
 }
 
-/// Reads `key` as of a snapshot, or as it is now, into `out`. `settle_doubt` is called on meeting a
+/// Reads `key` as of a snapshot, or as it is now, into `out`. `settle_commit` is called on meeting a
 /// version of a large commit whose outcome is in doubt, and returns once that commit is visible.
 #[inline]
 pub fn get(
@@ -41,7 +41,7 @@ pub fn get(
     key: &[u8],
     snapshot: Option<Lsn>,
     out: &mut Vec<u8>,
-    settle_doubt: impl Fn() -> Result<()>,
+    settle_commit: impl Fn() -> Result<()>,
 ) -> Result<Lookup> {
     let target = VersionKey { key, stamp: snapshot.unwrap_or(NEWEST) };
     loop {
@@ -51,7 +51,7 @@ pub fn get(
         let mut version = leaf.version_of(key, index);
         if version.as_ref().is_some_and(|cell| gate.hides(cell.stamp) && cell.meta.is_known()) {
             if gate.has_commit_in_doubt() {
-                settle_doubt()?;
+                settle_commit()?;
                 continue;
             }
             version = leaf.version_of(key, index + 1);

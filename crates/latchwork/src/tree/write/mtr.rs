@@ -59,7 +59,7 @@ pub struct WriteContext<'a> {
 #[derive(Clone, Copy)]
 pub struct FreeExtent {
     pub extent: Extent,
-    /// The pool's era from before the space was claimed.
+    /// The pool's punch sequence from before the space was claimed.
     pub claimed_in: PunchSequence,
 }
 
