@@ -260,7 +260,7 @@ def test_the_release_refuses_a_database_that_uses_a_later_feature(start, old, ma
     before = files("db")
     with pytest.raises(LibraryError, match="uses features"):
         new.db_open("db")
-    with pytest.raises(LibraryError, match="format version 2.*upgrade") as refusal:
+    with pytest.raises(LibraryError, match=r"format version 2.*upgrade") as refusal:
         old.db_open("db", *flags)
     assert refusal.value.variant == "Refused" and files("db") == before
 
