@@ -278,9 +278,10 @@ def test_a_stalled_sync_is_status_3_and_shows_in_stat(holder):
     with stalled_writer("db") as stalled:
         assert b"outcome unknown" in run("put", "db", "k", "v", "--timeout", "0.5", status=3).stderr
         holder.send("db_put", "main", "patient", "")
-        [blocked] = until(blocked_writer)
-        assert_has_fields(blocked, pid=int, group=str, holder=int)
-        assert blocked["holder"] == stalled.pid
+        # The thread that syncs for other processes may be waiting too.
+        for blocked in until(blocked_writer):
+            assert_has_fields(blocked, pid=int, group=str, holder=int)
+            assert blocked["holder"] == stalled.pid
     assert holder.receive() == []
 
 

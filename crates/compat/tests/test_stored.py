@@ -252,10 +252,10 @@ def use_feature(data, mask_offset):
 @pytest.mark.parametrize("mask_offset", [456, 464], ids=["to read", "to write"])
 @pytest.mark.parametrize("flags", [[], ["read-only"]])
 def test_the_release_refuses_a_database_that_uses_a_later_feature(start, old, mask_offset, flags):
+    old.db_open("db")
+    fill(old)
+    old.db_close()
     new = start(CURRENT)
-    new.db_open("db")
-    fill(new)
-    new.db_close()
     use_feature("db/data", mask_offset)
     before = files("db")
     with pytest.raises(LibraryError, match="uses features"):
