@@ -189,7 +189,9 @@ fn early_followers(checker: Checker) {
                 asleep.iter().for_each(|asleep| asleep.wait());
             };
             // It takes the write latch, begins the round, and is about to read the log's end.
-            stall_in("latch/raw.rs", || stall_in("log/flush.rs", || stall_in("log/wal.rs", let_them_come)));
+            stall_in("latch/raw.rs", || {
+                stall_in("log/group_commit.rs", || stall_in("log/state.rs", let_them_come))
+            });
             log.commit(world.client(), end).unwrap();
         });
         assert_eq!(log.durable(), end);
