@@ -120,6 +120,11 @@ impl Error {
         matches!(self, Self::Io { source, .. } if source.kind() == kind)
     }
 
+    /// Whether the disk, or the user's share of it, is full.
+    pub(crate) fn is_out_of_space(&self) -> bool {
+        self.is_io(io::ErrorKind::StorageFull) || self.is_io(io::ErrorKind::QuotaExceeded)
+    }
+
     /// Whether this process has run out of descriptors, locks or memory for now.
     pub(crate) fn is_shortage(&self) -> bool {
         matches!(self, Self::Io { source, .. } if crate::os::machine::is_shortage(source))

@@ -16,34 +16,39 @@ const fn kind(index: u8, name: &'static str, rank: Rank) -> WaitGroup {
 
 /// The user's own code runs under it, and may do anything.
 pub const TURN: WaitGroup = kind(9, "turn", Rank::single(1));
-/// Vacuum and checkpoints settle large commits, and change pages.
-pub const UPKEEP: WaitGroup = kind(8, "checkpoint", Rank::single(2));
-/// A large commit changes pages.
-pub const GATE: WaitGroup = kind(6, "large commit", Rank::single(3));
+/// An entry of the commit table. Its owner changes pages, helps with upkeep, and waits for other entries
+/// in an order of its own, which `tree/read/outcomes.rs` and `tree/write/resolve.rs` give.
+pub const LARGE_COMMIT: WaitGroup = kind(6, "large commit", Rank::repeatable(2));
+/// Its holder vacuums, and takes checkpoints.
+pub const UPKEEP: WaitGroup = kind(8, "checkpoint", Rank::single(3));
+/// Held for one step of vacuum, which changes pages.
+pub const VACUUM: WaitGroup = kind(8, "checkpoint", Rank::single(4));
 /// The tree waits for a page only while it holds none. Users of the pool choose an order of their own.
-pub const PAGE: WaitGroup = kind(3, "page", Rank::repeatable(4));
+pub const PAGE: WaitGroup = kind(3, "page", Rank::repeatable(5));
 /// Taken with pages held. Its holder waits only for the new page, which nobody else can name yet.
 pub const PAGE_COUNT: WaitGroup = PAGE;
 /// Pruning refreshes the list while it holds its leaf.
-pub const SNAPSHOT_LIST: WaitGroup = kind(7, "snapshot list", Rank::single(5));
+pub const SNAPSHOT_LIST: WaitGroup = kind(7, "snapshot list", Rank::single(6));
 /// A page's holder may need a free frame, so the holder of this never waits for a page.
-pub const WRITE_BACK: WaitGroup = kind(5, "write-back", Rank::single(6));
+pub const WRITE_BACK: WaitGroup = kind(5, "write-back", Rank::single(7));
 /// Taken under a frame's latch, or under write-back to verify a page. Nobody holds two.
-pub const PARTITION: WaitGroup = kind(4, "page table", Rank::single(7));
+pub const PARTITION: WaitGroup = kind(4, "page table", Rank::single(8));
 /// Held while each fragment of a long record is appended.
-pub const LOG_CHAIN: WaitGroup = kind(0, "log lane", Rank::single(8));
+pub const LOG_CHAIN: WaitGroup = kind(0, "log lane", Rank::single(9));
 /// Its holder waits for a group commit to free some of the ring.
-pub const LOG_ROOM: WaitGroup = kind(1, "log sync", Rank::single(9));
+pub const LOG_ROOM: WaitGroup = kind(1, "log sync", Rank::single(10));
 /// Its holder waits only for the disk.
-pub const LOG_SPACE: WaitGroup = kind(2, "log space", Rank::single(10));
+pub const LOG_SPACE: WaitGroup = kind(2, "log space", Rank::single(11));
+/// So does the holder of this.
+pub const RESERVE: WaitGroup = LOG_SPACE;
 /// The leader of a group commit. Waiting for the group counts as waiting for this.
-pub const LOG_WRITE: WaitGroup = kind(1, "log sync", Rank::single(11));
+pub const LOG_WRITE: WaitGroup = kind(1, "log sync", Rank::single(12));
 /// An appender waits for nothing while it holds one. Padding holes takes them all, first to last.
-pub const LOG_LANE: WaitGroup = kind(0, "log lane", Rank::repeatable(12));
+pub const LOG_LANE: WaitGroup = kind(0, "log lane", Rank::repeatable(13));
 
 /// The groups that waits are counted in, each at its own index.
 pub const COUNTED: [WaitGroup; 10] =
-    [LOG_LANE, LOG_WRITE, LOG_SPACE, PAGE, PARTITION, WRITE_BACK, GATE, SNAPSHOT_LIST, UPKEEP, TURN];
+    [LOG_LANE, LOG_WRITE, LOG_SPACE, PAGE, PARTITION, WRITE_BACK, LARGE_COMMIT, SNAPSHOT_LIST, UPKEEP, TURN];
 
 const _: () = {
     let mut index = 0;

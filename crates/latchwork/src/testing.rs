@@ -20,6 +20,8 @@ pub trait TestOptions: Sized {
     fn without_supervisor(self) -> Self;
     /// Commits without checking what was read, to show that the checker notices.
     fn without_validation(self) -> Self;
+    /// Makes a large commit of any with more keys than `count`, and a range tombstone of any such range.
+    fn most_small_writes(self, count: usize) -> Self;
     /// Knows `features` too, as a later release would.
     fn knowing(self, features: Features) -> Self;
     /// Keeps the files on `disk`, with a region that no other handle shares.
@@ -49,6 +51,11 @@ impl TestOptions for Options {
 
     fn without_validation(mut self) -> Self {
         self.tuning.validation = false;
+        self
+    }
+
+    fn most_small_writes(mut self, count: usize) -> Self {
+        self.tuning.most_small_writes = count;
         self
     }
 

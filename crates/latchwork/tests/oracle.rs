@@ -27,10 +27,11 @@ struct Run {
     snapshots: Vec<(Snapshot, [Map; 3])>,
 }
 
-fn open(path: &Path, threads: bool) -> (Db, Vec<Table>) {
+fn open(path: &Path, seed: u64) -> (Db, Vec<Table>) {
     let options = Options::new().durability(Durability::Relaxed).cache_size(256 << 10);
     let options = options.log_sizes(128 << 10, 256 << 10).checkpoint_every(1 << 20);
-    let db = if threads { options } else { options.without_threads() }.open(path).unwrap();
+    let options = if seed % 3 == 1 { options.most_small_writes(2) } else { options };
+    let db = if seed % 2 == 1 { options } else { options.without_threads() }.open(path).unwrap();
     let tables = NAMES.iter().map(|name| db.table(name).unwrap()).collect();
     (db, tables)
 }
@@ -189,7 +190,7 @@ impl Run {
 
 fn run(seed: u64) {
     let (directory, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
-    let (db, tables) = open(directory.path(), seed % 2 == 1);
+    let (db, tables) = open(directory.path(), seed);
     let mut run = Run {
         key_padding: [0, 12, 300, 1996][seed as usize % 4],
         key_count: [30, 400, 3000][rng.usize(..3)],
@@ -207,7 +208,7 @@ fn run(seed: u64) {
         run.snapshots.clear();
         run.tables.clear();
         run.db.close().unwrap();
-        (run.db, run.tables) = open(directory.path(), seed % 2 == 1);
+        (run.db, run.tables) = open(directory.path(), seed);
         run.verify();
     }
     NAMES.iter().for_each(|name| _ = run.db.drop_table(name).unwrap());

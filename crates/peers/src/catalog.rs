@@ -172,7 +172,7 @@ pub fn rows() -> Vec<Row> {
     rows
 }
 
-fn probes() -> [Row; 6] {
+fn probes() -> [Row; 9] {
     [
         ("stall", "Through two checkpoints", Probe::Stall),
         ("chaos", "Kills among 64 writers", Probe::Chaos),
@@ -180,6 +180,9 @@ fn probes() -> [Row; 6] {
         ("command", "`latchwork get` on a small closed database", Probe::Command),
         ("scale", "Time for each operation", Probe::Scale),
         ("recovery", "Recovery", Probe::Recovery),
+        ("neighbours", "A small relaxed put", Probe::Neighbours),
+        ("churn", "Loading and deleting for ever", Probe::Churn),
+        ("queue", "A queue", Probe::Queue),
     ]
     .map(|(name, title, probe)| Row::new(&format!("probe-{name}"), title, Work::Probe(probe), &[OURS], &[1]))
 }
@@ -277,6 +280,11 @@ fn stores() -> Vec<Row> {
     };
     let ycsb = |name, title, mix| Row::new(name, title, work(mix, true, true, false), &EMBEDDED, &[64]);
     let once = |name, title, work| Row::new(name, title, work, &EMBEDDED, &[1]);
+    let batch = |rows, clients: &[usize]| {
+        let (name, title) = (format!("batch-{rows}"), format!("Durable batches of {rows} scattered keys"));
+        let work = work(Mix::Batch(rows), false, true, false);
+        Row::new(&name, &title, work, &[OURS, "rocksdb"], clients).rate(clients, 2.0, Engine("rocksdb"))
+    };
     let (put, get) = (Mix::GetPut(100), Mix::GetPut(0));
     vec![
         uniform("put-durable", "Durable put", put, true, &[1, 64, 512])
@@ -293,6 +301,9 @@ fn stores() -> Vec<Row> {
             .with(PGBENCH)
             .rate(&[1], 3.0, Best)
             .rate(&[2, 64, 512], 4.0, Best),
+        batch(10, &[64]),
+        batch(300, &[8, 64]),
+        batch(5000, &[8]),
         uniform("get", "Get", get, true, &[1, 2, 64]).with(PGBENCH).rate(&[1, 2, 64], 1.2, Engine("lmdb")),
         // LMDB has no cache of its own to make small.
         Row::new(

@@ -38,9 +38,9 @@ fn measure(directory: &Path, arguments: &str) -> Vec<String> {
 fn every_store_passes_its_verification() {
     let directory = directory();
     let engines = "latchwork,sqlite,lmdb,berkeleydb,rocksdb,redb,redb-processes,fjall";
-    let rows = "put-relaxed,get-12x,scan,load,ycsb-e,transfer,incr,size-sorted";
+    let rows = "put-relaxed,get-12x,scan,load,ycsb-e,transfer,incr,size-sorted,batch-300";
     let cells = measure(directory.path(), &format!("--repeats 1 --rows {rows} --engines {engines}"));
-    assert_eq!(cells.len(), 7 + 7 + 8 + 8 + 8 + 8 + 2 + 7, "{cells:?}");
+    assert_eq!(cells.len(), 7 + 7 + 8 + 8 + 8 + 8 + 2 + 7 + 2, "{cells:?}");
 }
 
 #[test]
@@ -56,8 +56,8 @@ fn every_layer_runs_beside_postgres_which_is_stopped_afterwards() {
 #[test]
 fn probes_fill_their_table() {
     let directory = directory();
-    let rows = "probe-stall,probe-chaos,probe-idle,probe-scale,probe-recovery";
-    assert_eq!(measure(directory.path(), &format!("--repeats 1 --rows {rows}")).len(), 5);
+    let rows = "probe-stall,probe-chaos,probe-idle,probe-scale,probe-recovery,probe-neighbours,probe-churn,probe-queue";
+    assert_eq!(measure(directory.path(), &format!("--repeats 1 --rows {rows}")).len(), 8);
     let page = fs::read_to_string(directory.path().join("performance.md")).unwrap();
     for figure in
         ["longest durable commit", "median pause", "private memory", "get, ratio", "Recovery: ratio"]

@@ -145,6 +145,13 @@ impl Access<'_> {
         }
     }
 
+    pub fn clear(self, table: &Table) -> Result<(), Failure> {
+        match self {
+            Self::Live => Ok(table.clear()?),
+            other => other.delete_range(table, (Bound::Unbounded, Bound::Unbounded)).map(drop),
+        }
+    }
+
     pub fn add(self, table: &Table, key: &[u8], amount: i64) -> Result<i64, Failure> {
         if let Self::Live = self {
             return Ok(table.add(key, amount)?);

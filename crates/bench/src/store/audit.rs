@@ -30,7 +30,9 @@ pub fn verify(session: &mut dyn Session, plan: &Plan, board: &Board, limit: usiz
             verify!(added == done as i64, "{done} adds were acknowledged, but {added} are there");
             Ok(())
         }
-        Mix::GetPut(_) | Mix::ReadLatest | Mix::ShortScans => puts(session, plan, board, limit),
+        Mix::GetPut(_) | Mix::Batch(_) | Mix::ReadLatest | Mix::ShortScans => {
+            puts(session, plan, board, limit)
+        }
         Mix::GetUpdate(_) | Mix::Transfer | Mix::UpdateOne => sums(session, plan, board, limit),
     }
 }
@@ -45,21 +47,29 @@ fn replay(plan: &Plan, board: &Board, client: usize) -> impl Iterator<Item = (u6
     numbers.map(move |number| (number, plan.operation(board.stamp(), client, number)))
 }
 
+fn indexes_put(plan: &Plan, operation: Operation) -> impl Iterator<Item = u64> {
+    let (single, seed, rows) = match operation {
+        Operation::Put(index) => (Some(index), 0, 0),
+        Operation::Batch { seed, rows } => (None, seed, rows),
+        _ => (None, 0, 0),
+    };
+    single.into_iter().chain(plan.batch(seed, rows))
+}
+
 /// A key that was put must hold that put, a later one of that client, or one of another client.
 fn puts(session: &mut dyn Session, plan: &Plan, board: &Board, limit: usize) -> Result<()> {
     let mut buffer = Vec::new();
     let clients = board.scores().len();
     for client in 0..clients {
-        let puts = replay(plan, board, client).filter_map(|(number, operation)| match operation {
-            Operation::Put(index) => Some((number, index)),
-            _ => None,
-        });
+        let puts = replay(plan, board, client)
+            .flat_map(|(number, operation)| indexes_put(plan, operation).map(move |index| (number, index)));
         for (number, index) in puts.take(limit.div_ceil(clients)) {
             let found = read(session, index, &mut buffer)?;
             let writer = found.client as usize;
             let was_put = found.stamp == board.stamp()
                 && found.number < done(board, writer)
-                && plan.operation(found.stamp, writer, found.number) == Operation::Put(index)
+                && indexes_put(plan, plan.operation(found.stamp, writer, found.number))
+                    .any(|put| put == index)
                 && buffer == Fields { amount: 0, ..found }.encode();
             verify!(
                 was_put && (writer != client || found.number >= number),

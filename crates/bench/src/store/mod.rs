@@ -148,6 +148,12 @@ pub fn perform(
             let fields = Fields { index, stamp, client: client as u64, number, amount: 0 };
             session.put(&key(index), &fields.encode())
         }
+        Operation::Batch { seed, rows } => {
+            let row = |index| {
+                (key(index), Fields { index, stamp, client: client as u64, number, amount: 0 }.encode())
+            };
+            session.put_all(&plan.batch(seed, rows).map(row).collect::<Vec<_>>())
+        }
         Operation::Update(index) => add_to(session, stamp, [(index, 1)]),
         Operation::Transfer { from, to, amount } => add_to(session, stamp, [(from, -amount), (to, amount)]),
         Operation::Add => session.add(HOT_KEY, 1).map(drop),

@@ -9,6 +9,8 @@ pub enum Mix {
     GetPut(u64),
     /// Point reads and read-modify-write transactions.
     GetUpdate(u64),
+    /// Blind writes of so many keys in one commit.
+    Batch(u64),
     /// Moves an amount between two keys.
     Transfer,
     /// Adds one to a single key, with the store's best means.
@@ -26,10 +28,22 @@ pub enum Mix {
 pub enum Operation {
     Get(u64),
     Put(u64),
+    /// Its keys are those of `Plan::batch`.
+    Batch {
+        seed: u64,
+        rows: u64,
+    },
     Update(u64),
-    Transfer { from: u64, to: u64, amount: i64 },
+    Transfer {
+        from: u64,
+        to: u64,
+        amount: i64,
+    },
     Add,
-    Scan { from: u64, rows: usize },
+    Scan {
+        from: u64,
+        rows: usize,
+    },
 }
 
 /// One operation in this many is an insert, in the mixes that insert.
@@ -69,6 +83,7 @@ impl Plan {
                 to: (index + 1 + below(other, self.keys - 1)) % self.keys,
                 amount: 1 + (other % 100) as i64,
             },
+            Mix::Batch(rows) => Operation::Batch { seed: random, rows },
             Mix::Add => Operation::Add,
             Mix::UpdateOne => Operation::Update(0),
             Mix::ReadLatest | Mix::ShortScans if (number + 1).is_multiple_of(INSERT_EVERY) => {
@@ -78,6 +93,11 @@ impl Plan {
             Mix::ReadLatest => Operation::Get(self.keys - 1 - (index - inserts)),
             Mix::ShortScans => Operation::Scan { from: index, rows: 1 + below(other, 100) as usize },
         }
+    }
+
+    /// The indexes of a batch's keys, which may repeat.
+    pub fn batch(&self, seed: u64, rows: u64) -> impl Iterator<Item = u64> {
+        (0..rows).map(move |row| self.pick(draw(seed, 0, row)))
     }
 
     pub fn only_reads(&self) -> bool {

@@ -57,7 +57,7 @@ impl Features {
     pub const NONE: Self = Self { to_read: 0, to_write: 0 };
 
     /// The features of either.
-    pub fn with(self, other: Self) -> Self {
+    pub const fn with(self, other: Self) -> Self {
         Self { to_read: self.to_read | other.to_read, to_write: self.to_write | other.to_write }
     }
 

@@ -17,7 +17,7 @@ use std::io;
 use std::ops::Deref;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Lsn;
 
@@ -143,7 +143,9 @@ impl GroupCommit<'_> {
         leadership.target.store(target.0, SeqCst);
         kill_point!("log.leading");
         let result = Lanes(self).wait_until_filled(client, target).and_then(|()| {
+            let began = Instant::now();
             let written = client.region.expect_lease().and_then(|()| self.write_out(&held, target));
+            leadership.longest_sync.fetch_max(crate::os::sync::nanos(began.elapsed()), Relaxed);
             // Files that are gone are the cause of whatever else failed.
             client
                 .region

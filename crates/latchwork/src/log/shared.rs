@@ -126,11 +126,6 @@ impl SharedLog {
         if self.durable() >= end { Ok(()) } else { GroupCommit(self).join(client, end, InDoubt::Rewrite) }
     }
 
-    /// Waits until every record that begins before `target` is whole.
-    pub fn wait_for_lanes(&self, client: Client<'_>, target: Lsn) -> Result<()> {
-        Lanes(self).wait_until_filled(client, target)
-    }
-
     /// Syncs, and records that the log ends here. Nobody else is attached.
     pub fn close(&self, client: Client<'_>) -> Result<()> {
         self.flush(client, self.end())?;

@@ -48,12 +48,15 @@ impl LogSpace<'_> {
                 let from = self.prepared();
                 if from < needed {
                     client.region.expect_files_in_place()?;
-                    let step = from.0.clamp(SMALLEST_STEP, LARGEST_STEP);
+                    let mut step = from.0.clamp(SMALLEST_STEP, LARGEST_STEP);
                     // A disk too full for a whole step may have room for this record.
                     let least = (needed - from).next_multiple_of(ALIGN as u64).min(step);
-                    let reached = self
-                        .extend(from, step)
-                        .or_else(|error| if least < step { self.extend(from, least) } else { Err(error) })?;
+                    let mut reached = self.extend(from, step);
+                    while reached.is_err() && step > least {
+                        step = (step / 8).next_multiple_of(ALIGN as u64).max(least);
+                        reached = self.extend(from, step);
+                    }
+                    let reached = reached?;
                     // Pairs with the acquire in `LogCore::prepared`.
                     self.state.positions.prepared.store(reached.0, Release);
                     // It only helps recovery to tell damage from a torn tail, whenever it gets there.
@@ -135,6 +138,17 @@ impl LogSpace<'_> {
         self.recycle(keep_from, spare)
     }
 
+    /// For a full disk: gives back the space of the dropped records in the first segment that is kept.
+    pub fn punch_dropped(&self, client: Client<'_>) -> Result<()> {
+        let _held = self.state.space_latch.acquire(client, Mode::Exclusive, LOG_SPACE)?;
+        client.region.expect_files_in_place()?;
+        let (number, offset) = self.segments.locate(self.start().align_down(ALIGN));
+        if offset == SEGMENT_HEADER {
+            return Ok(());
+        }
+        self.segments.open_or_create(number)?.punch(SEGMENT_HEADER, offset - SEGMENT_HEADER)
+    }
+
     /// Removes the recycled segments that are not about to be used.
     pub fn shed_spares(&self, client: Client<'_>) -> Result<()> {
         let _held = self.state.space_latch.acquire(client, Mode::Exclusive, LOG_SPACE)?;
@@ -159,7 +173,9 @@ impl LogSpace<'_> {
         let mut vacant = (first_unused..wanted_end).filter(|number| numbers.binary_search(number).is_err());
         for &number in numbers.iter().filter(|&&number| number < first_kept || number >= wanted_end) {
             let path = directory.segment_path(number);
-            match vacant.next() {
+            // One with a hole would not keep rule 2.
+            let is_whole = directory.files.disk_use(&path)? >= size;
+            match is_whole.then(|| vacant.next()).flatten() {
                 Some(next) => directory.files.rename(&path, &directory.segment_path(next))?,
                 None => directory.files.remove(&path)?,
             }

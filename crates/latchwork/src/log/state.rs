@@ -51,6 +51,8 @@ shared_struct! {
         pub round: AtomicU64,
         /// The end of that group.
         pub target: AtomicU64,
+        /// The most nanoseconds that a group's write and sync have taken. Relaxed: it is only reported.
+        pub longest_sync: AtomicU64,
         /// Members of even and of odd groups sleep on these.
         pub event_counts: [EventCount; 2],
         /// Readers that follow the durable end sleep on this.
@@ -205,5 +207,9 @@ impl LogCore {
     /// How many groups have been written since the region was made.
     pub fn syncs(&self) -> u64 {
         self.state.leadership.round.load(Relaxed) / 2
+    }
+
+    pub fn longest_sync(&self) -> std::time::Duration {
+        std::time::Duration::from_nanos(self.state.leadership.longest_sync.load(Relaxed))
     }
 }

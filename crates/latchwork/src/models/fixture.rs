@@ -44,10 +44,15 @@ impl World {
         let open_lock = OpenLock::take(Path::new("model"), Sharing::Private, &contents, settings).unwrap();
         let entered = open_lock.enter(&contents, |region, places| Ok((Arc::clone(region), places)));
         let (region, places) = entered.unwrap();
+        (Self::around(region, Arc::default()), places)
+    }
+
+    /// Gives each thread a slot in `region`.
+    pub fn around(region: Arc<Region>, disk: Arc<MemoryDisk>) -> Self {
         as_each_thread(|| assert!(Client::current(&region).is_ok()));
         // It takes the lease, so no execution spends its steps on looking for deaths.
         region.reaper().check_liveness(None);
-        (Self { region, disk: Arc::default(), saved: Vec::new() }, places)
+        Self { region, disk, saved: Vec::new() }
     }
 
     pub fn client(&self) -> Client<'_> {

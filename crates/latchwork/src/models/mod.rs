@@ -1,4 +1,4 @@
-//! Model checking of the latch, the log and the pool. `scripts/test-models` runs it.
+//! Model checking of the latch, the log, the pool and commits. `scripts/test-models` runs it.
 //!
 //! The code under test is the code that ships. Only `os::sync` is replaced, by `sync.rs` here.
 //! Loom tries every schedule of a small case, up to a number of preemptions, with every stale value
@@ -14,6 +14,7 @@
 //! 5. `breaks.toml` lists what it guards, and `scripts/break-models` shows that it fails without.
 
 mod checker;
+mod commit;
 mod disk;
 pub mod execution;
 mod fixture;

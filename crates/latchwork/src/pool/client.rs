@@ -249,7 +249,6 @@ impl<'a> PoolClient<'a> {
     }
 
     /// See [`checkpoint::enable_features`].
-    #[cfg_attr(not(feature = "internal-testing"), expect(dead_code, reason = "no feature is defined yet"))]
     pub fn enable_features(self, features: Features) -> Result<()> {
         checkpoint::enable_features(self.write_back(), features)
     }

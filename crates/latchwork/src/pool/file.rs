@@ -246,7 +246,17 @@ impl PageFile {
     /// Gives the double-write file room for batches of `pages`.
     pub(super) fn claim_double(&self, pages: usize) -> Result<()> {
         let (double, len) = (self.double()?, (INDEX + pages * BLOCK) as u64);
-        if double.size()? < len { double.allocate(0, len) } else { Ok(()) }
+        if double.disk_use()? < len { double.allocate(0, len) } else { Ok(()) }
+    }
+
+    /// Gives back its room for more than that. No batch is in flight.
+    pub(super) fn trim_double(&self, pages: usize) -> Result<()> {
+        let (double, len) = (self.double()?, (INDEX + pages * BLOCK) as u64);
+        if double.disk_use()? > len {
+            double.punch(len, double.size()?.saturating_sub(len).max(1))
+        } else {
+            Ok(())
+        }
     }
 
     /// Seals each block of `batch`, and makes a durable copy of them all.

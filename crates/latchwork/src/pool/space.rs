@@ -103,6 +103,16 @@ impl FileSpace<'_> {
         punched
     }
 
+    /// For a full disk: gives back the room in the double-write file that the first `pages` cannot need.
+    pub fn trim_double(self, pages: u64) -> Result<()> {
+        let (pool, _held) = (self.0.pool, self.0.lock()?);
+        let dirty = pool.descriptors[..pool.frames_used()].iter().filter(|frame| frame.is_dirty()).count();
+        self.0.client.region.expect_lease()?;
+        // So that the next claim makes room again.
+        self.advance_punch_sequence(false);
+        pool.file.trim_double(pages.next_multiple_of(UNIT) as usize + dirty)
+    }
+
     /// Checks the file's copy of a page, unless a newer one is waiting to replace it.
     pub fn verify(self, id: PageId) -> Result<()> {
         let check = || match PageTable(self.0.pool).look_up_surely(self.0.client, id)? {

@@ -31,17 +31,27 @@ impl<'r> ReaderSlots<'r> {
         &self.0.reader_slots.entries[slot.0]
     }
 
+    /// Stops publishing, and keeps the slot.
+    pub fn withdraw(self, slot: &ReaderSlot) {
+        // Pairs with the load in `published`: what was read under the slot was read before it went.
+        self.word(slot).store(0, Release);
+    }
+
     /// Ends a reader slot, which must not be used again. The process keeps a few for its next readers.
     pub fn release(self, slot: &ReaderSlot) {
-        const KEPT: usize = 3;
+        /// The models put the region back as it was, and could not put these back.
+        const KEPT: usize = if cfg!(models) { 0 } else { 3 };
         if self.0.is_inherited() {
             return;
         }
-        // Pairs with the load in `published`: what was read under the slot was read before it went.
-        self.word(slot).store(0, Release);
+        self.withdraw(slot);
         let mut spare = self.0.spare_reader_slots.lock().unwrap_or_else(PoisonError::into_inner);
         debug_assert!(!spare.contains(&slot.0), "a reader slot is released twice");
-        if spare.len() < KEPT { spare.push(slot.0) } else { self.0.reader_slots.free(slot.0) }
+        if spare.len() == KEPT {
+            drop(spare);
+            return self.0.reader_slots.free(slot.0);
+        }
+        spare.push(slot.0);
     }
 
     /// How many entries `published` reads.

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use super::directory::{DATA, DbDirectory, LOCK};
+use super::directory::{DATA, DbDirectory, LOCK, RESERVE};
 use super::{Db, Durability, Options};
 use crate::disk::Files;
 use crate::error::Context;
@@ -77,6 +77,9 @@ fn copy(source: &Db, draft: &DbDirectory) -> Result<()> {
 /// Takes from the closed draft all but its `pages`, and adds the files that an open would make, so
 /// that it opens on a full disk too.
 fn trim(draft: &DbDirectory, pages: u64) -> Result<()> {
+    if draft.files.open_if_exists(&draft.join(RESERVE), false)?.is_some() {
+        draft.files.remove(&draft.join(RESERVE))?;
+    }
     let log_end = draft.log().skip_to_next_segment()?;
     PageFile::trim(&draft.files, &draft.join(DATA), pages, log_end)?;
     draft.files.create_empty(&draft.join(LOCK))?.write_at(&[0; LOCK_FILE_SIZE], 0)?;

@@ -8,8 +8,8 @@ use std::hash::Hasher;
 use std::path::Path;
 
 use super::keys::{self, PREFIX};
-use super::{Iter, Snapshot};
-use crate::tree::{Access, Value};
+use super::{Iter, Snapshot, Table};
+use crate::tree::{Access, Change, Value, Write};
 use crate::{Error, Result};
 
 pub const CATALOG: u64 = 0;
@@ -24,6 +24,27 @@ pub fn table_id(identity: u64, name: &str) -> u64 {
 
 pub fn entry_key(table: u64) -> [u8; 2 * PREFIX] {
     (u128::from(CATALOG) << 64 | u128::from(table)).to_be_bytes()
+}
+
+/// A table's row in the catalog.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Entry<'t> {
+    key: [u8; 2 * PREFIX],
+    name: &'t str,
+}
+
+impl Entry<'_> {
+    pub fn as_write(&self) -> Write<'_> {
+        Write { key: &self.key, change: Change::Put(self.name.as_bytes()) }
+    }
+}
+
+/// In key order.
+pub fn entries_of<'t>(tables: impl Iterator<Item = &'t Table>) -> Vec<Entry<'t>> {
+    let mut entries: Vec<_> =
+        tables.map(|table| Entry { key: entry_key(table.id()), name: table.name() }).collect();
+    entries.sort_unstable();
+    entries
 }
 
 pub fn check_name(path: &Path, name: &str) -> Result<()> {

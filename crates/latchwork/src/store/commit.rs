@@ -1,30 +1,37 @@
-//! Committing: in one mini-transaction if possible, behind the gate if not, and then waiting for the disk.
+//! A commit, from its write set to the disk. The steps follow each other down this file.
+//!
+//! One that fits in a mini-transaction is *small*. Any other is *large*: it writes provisional versions
+//! leaf by leaf, takes a position, validates, commits, and stamps them. Neither stops the other.
+//!
+//! Rules:
+//! 1. A table is listed at the position of each commit that puts a key in it. The commit looks the table
+//!    up in some drop epoch, and takes its position only in that one.
+//! 2. Whoever makes work for vacuum or a checkpoint faster than it is done, helps or waits.
+//! 3. A commit that only deletes may use the reserve on disk. So may cleaning up after any other.
 
-use std::cell::Cell;
-use std::time::Duration;
+use std::borrow::Cow;
 
 use super::engine::Engine;
-use super::keys::Bounds;
-use super::{Durability, Table};
-use super::{catalog, transacting};
+use super::space::Need;
+use super::{Durability, Table, catalog, transacting};
 use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::shm::{Client, Counter};
 use crate::tree::{
-    Access, Attempt, Change, Cursor, Direction, LargeCommit, Move, SmallCommit, Span, Write, Writer,
+    Access, Attempt, Change, Epoch, EpochUse, LargeCommit, SmallCommit, Span, Validator, Write, Writer, small,
 };
 use crate::{Error, Result, pool};
 
-/// A commit that has been turned back this often, and twice more for each key, closes the gate.
+/// A small commit that has been turned back this often, and twice more for each key, is made as a large one.
 const MOST_ATTEMPTS: usize = 64;
-
-/// A large commit has this much of its log written as it goes, so that its last sync is short.
-const WRITE_BEHIND: u64 = 512 << 10;
+/// A large commit asks whether to stop once in so many pages.
+const PAGES_BETWEEN_INTERRUPTS: u32 = 1024;
 
 pub const COMMITS: Counter = pool::MISSES.next();
 pub const CONFLICTS: Counter = COMMITS.next();
 
 /// What is to be committed.
+#[derive(Clone, Copy)]
 pub struct Request<'r> {
     /// In key order, one for each key.
     pub writes: &'r [Write<'r>],
@@ -33,6 +40,48 @@ pub struct Request<'r> {
     pub reads: &'r [Span],
     pub snapshot: Lsn,
     pub durability: Durability,
+}
+
+impl Request<'_> {
+    #[inline]
+    fn tables_put_in(&self) -> impl Iterator<Item = &Table> {
+        self.tables.iter().filter(|(_, is_put_in)| *is_put_in).map(|(table, _)| *table)
+    }
+
+    #[inline]
+    fn need(&self) -> Need {
+        if self.tables_put_in().next().is_some() { Need::Growth } else { Need::Removal }
+    }
+}
+
+#[inline]
+pub fn commit(engine: &Engine, request: &Request<'_>) -> Result<()> {
+    let end = install(engine, request)?;
+    make_durable(engine, end, request.durability)
+}
+
+/// Logs a commit and makes it visible, and returns the end of its record. `make_durable` must follow.
+#[inline]
+pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Lsn> {
+    let access = admit(engine)?;
+    engine.turn.defer(access.client, request.writes.iter().map(|write| (write.key, write.key)))?;
+    let (writer, notice) = (access.writer(), engine.watches.notice_for(request.tables));
+    let reads = if engine.options.tuning.validation { request.reads } else { &[] };
+    let request = &Request { reads, ..*request };
+    let commit = Commit { engine, access, writer: &writer, request, announce: &|| notice.announce() };
+    let installed = match commit.install_small() {
+        Ok(Some(end)) => Ok(end),
+        Ok(None) => commit.install_large(),
+        Err(error) => Err(error),
+    };
+    notice.wake();
+    match &installed {
+        Ok(_) => access.client.count(COMMITS),
+        Err(Error::Conflict) => access.client.count(CONFLICTS),
+        Err(_) => {}
+    }
+    engine.upkeep.help_vacuum(access, writer.pages_allocated.take());
+    installed
 }
 
 #[inline]
@@ -49,135 +98,180 @@ pub fn check_writable(engine: &Engine) -> Result<()> {
 }
 
 #[inline]
-fn admit(engine: &Engine) -> Result<Access<'_>> {
+pub fn admit(engine: &Engine) -> Result<Access<'_>> {
     check_writable(engine)?;
     let access = engine.access()?;
     access.pages().check_writable()?;
     engine.upkeep.apply_back_pressure(access)?;
-    engine.turn.defer(access.client)?;
     Ok(access)
 }
 
-#[inline]
-pub fn commit(engine: &Engine, request: &Request<'_>) -> Result<()> {
-    let end = install(engine, request)?;
-    make_durable(engine, end, request.durability)
+/// A commit that is under way.
+struct Commit<'c> {
+    engine: &'c Engine,
+    access: Access<'c>,
+    writer: &'c Writer<'c>,
+    request: &'c Request<'c>,
+    announce: &'c dyn Fn(),
 }
 
-/// Logs and installs a commit, and returns its end. `make_durable` must follow.
-#[inline]
-pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Lsn> {
-    let access = admit(engine)?;
-    let has_notified = Cell::new(false);
-    let announce = || has_notified.set(notify_watchers(engine, request.tables) | has_notified.get());
-    let installed = install_small_or_large(engine, access, request, &announce);
-    if has_notified.get() {
-        wake_watchers(engine, request.tables);
+impl<'c> Commit<'c> {
+    /// `None` if it must be made as a large one.
+    #[inline]
+    fn install_small(&self) -> Result<Option<Lsn>> {
+        let Request { writes, reads, .. } = self.request;
+        if writes.len() > self.engine.options.tuning.most_small_writes {
+            return Ok(None);
+        }
+        // Such a write waits its turn for one leaf, so it cannot be starved.
+        let is_single = writes.len() <= 1 && reads.is_empty();
+        let mut tries = 0;
+        loop {
+            match self.with_space(self.request.need(), || self.try_small())? {
+                Attempt::Done(end) => return Ok(Some(end)),
+                Attempt::Conflict => return Err(Error::Conflict),
+                Attempt::TooLarge
+                    if !matches!(writes, [Write { change: Change::ReadModifyWrite { .. }, .. }]) =>
+                {
+                    return Ok(None);
+                }
+                Attempt::Again
+                    if !is_single && tries as usize > MOST_ATTEMPTS + 2 * writes.len().min(1024) =>
+                {
+                    return Ok(None);
+                }
+                Attempt::Again | Attempt::TooLarge => small::count_failed_try(self.writer, &mut tries)?,
+            }
+        }
     }
-    match &installed {
-        Ok(_) => access.client.count(COMMITS),
-        Err(Error::Conflict) => access.client.count(CONFLICTS),
-        Err(_) => {}
-    }
-    installed
-}
 
-#[inline]
-fn install_small_or_large(
-    engine: &Engine,
-    access: Access<'_>,
-    request: &Request<'_>,
-    announce: &dyn Fn(),
-) -> Result<Lsn> {
-    let Request { snapshot, .. } = *request;
-    let reads = if engine.options.tuning.validation { request.reads } else { &[] };
-    let durable = request.durability == Durability::Durable;
-    let mut gate_held_open = None;
-    for _ in 0..MOST_ATTEMPTS + 2 * request.writes.len().min(1024) {
-        let Some(writer) = access.try_pass_gate() else {
-            gate_held_open = Some(access.hold_gate_open()?);
-            continue;
+    #[inline]
+    fn try_small(&self) -> Result<Attempt> {
+        let range_tombstones = self.writer.range_tombstones()?;
+        let entries = self.entries_for_unlisted(range_tombstones.epoch)?;
+        let commit = SmallCommit {
+            writes: &self.writes_after(&entries),
+            reads: self.request.reads,
+            snapshot: self.request.snapshot,
+            is_durable: self.request.durability == Durability::Durable,
+            range_tombstones: &range_tombstones,
+            epoch: EpochUse::Confirm(range_tombstones.epoch),
+            on_marked: &|| {},
+            announce: self.announce,
         };
-        let attempt = |writes: &[Write<'_>]| {
-            writer.try_commit(&SmallCommit { writes, reads, snapshot, durable, announce })
+        small::try_commit(self.writer, &commit)
+    }
+
+    #[cold]
+    fn install_large(&self) -> Result<Lsn> {
+        self.expect_no_conflict_yet()?;
+        let mut entries = self.entries_for_unlisted(self.writer.drop_epoch.load())?;
+        loop {
+            let (writes, is_durable) =
+                (self.writes_after(&entries), self.request.durability == Durability::Durable);
+            let mut large = self
+                .with_space(self.request.need(), || LargeCommit::begin(self.writer, &writes, is_durable))?;
+            // So that some process finishes it, even if this one dies at once.
+            self.engine.upkeep.notice_growth(self.writer.log.end());
+            let decided =
+                self.write_provisionally(&mut large).and_then(|()| self.decide(&mut large, &entries));
+            self.clean_up(large, decided.as_ref().err());
+            if let Some(end) = decided? {
+                return Ok(end);
+            }
+            // A table has been dropped meanwhile. With an entry for each, that cannot stop it again.
+            entries = catalog::entries_of(self.request.tables_put_in());
+        }
+    }
+
+    /// It only saves writing all that a conflict would have removed again.
+    fn expect_no_conflict_yet(&self) -> Result<()> {
+        let range_tombstones = self.writer.range_tombstones()?;
+        let mut validator = Validator::up_to_now(self.writer, &range_tombstones, self.request.snapshot);
+        if validator.are_unchanged(self.request.reads)? { Ok(()) } else { Err(Error::Conflict) }
+    }
+
+    fn write_provisionally(&self, large: &mut LargeCommit<'_>) -> Result<()> {
+        let (upkeep, mut pages) = (&self.engine.upkeep, 0u32);
+        while self.with_space(self.request.need(), || large.write_next())? {
+            upkeep.keep_pace(self.access)?;
+            upkeep.help_vacuum(self.access, self.writer.pages_allocated.take());
+            pages = pages.wrapping_add(1);
+            if pages.is_multiple_of(PAGES_BETWEEN_INTERRUPTS) && self.engine.region.is_interrupted() {
+                return Err(Error::Interrupted);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a position, validates, and commits. `None` if a table is neither listed nor among `entries`.
+    fn decide(&self, large: &mut LargeCommit<'_>, entries: &[catalog::Entry<'_>]) -> Result<Option<Lsn>> {
+        let (Request { reads, snapshot, .. }, need) = (*self.request, self.request.need());
+        let position = loop {
+            let epoch = self.writer.drop_epoch.load();
+            if !self.entries_for_unlisted(epoch)?.iter().all(|entry| entries.binary_search(entry).is_ok()) {
+                return Ok(None);
+            }
+            if reads.is_empty() {
+                if let Some(end) = self.with_space(need, || large.try_commit_blind(epoch, self.announce))? {
+                    return Ok(Some(end));
+                }
+            } else if let Some(position) = self.with_space(need, || large.try_take_position(epoch))? {
+                break position;
+            }
         };
-        match with_catalog_entries(writer, request, attempt)? {
-            Attempt::Done(end) => return Ok(end),
-            Attempt::Conflict => return Err(Error::Conflict),
-            Attempt::Again => {}
-            Attempt::TooLarge => break,
+        if !large.validate(&position, reads, snapshot)? {
+            return Err(Error::Conflict);
+        }
+        self.with_space(need, || large.commit_at(&position, self.announce)).map(Some)
+    }
+
+    /// Stamps its versions, or removes them. The outcome is settled, so a failure is left to vacuum.
+    fn clean_up(&self, mut large: LargeCommit<'_>, failure: Option<&Error>) {
+        let cleaned = loop {
+            match self.with_space(Need::Removal, || large.clean_up_next()) {
+                Ok(true) => self.engine.upkeep.notice_growth(self.writer.log.end()),
+                other => break other.map(drop),
+            }
+        };
+        drop(large);
+        let shrunk = cleaned.and_then(|()| match failure {
+            Some(error) if error.is_out_of_space() => {
+                self.engine.upkeep.shrink(self.access, &mut 0).map(drop)
+            }
+            _ => Ok(()),
+        });
+        if let Err(error) = shrunk {
+            tracing::warn!(%error, "cleaning up after a large commit is left to vacuum");
         }
     }
-    drop(gate_held_open);
-    let mut large = close_gate(engine, access)?;
-    if !large.is_unchanged(reads, snapshot)? {
-        return Err(Error::Conflict);
+
+    #[inline]
+    fn with_space<T>(&self, need: Need, step: impl FnMut() -> Result<T>) -> Result<T> {
+        self.engine.space().run(self.access, need, step)
     }
-    with_catalog_entries(large.as_writer(), request, |writes| write_large(engine, &mut large, writes))?;
-    large.finish(durable, announce)
-}
 
-fn close_gate<'a>(engine: &Engine, access: Access<'a>) -> Result<LargeCommit<'a>> {
-    access.close_gate().inspect(|_| engine.alert_supervisor())
-}
-
-/// Calls `commit` with the request's writes, after an entry for each table that is new.
-#[inline]
-fn with_catalog_entries<T>(
-    writer: Writer<'_>,
-    request: &Request<'_>,
-    commit: impl FnOnce(&[Write<'_>]) -> Result<T>,
-) -> Result<T> {
-    let mut new = Vec::new();
-    for (table, _) in request
-        .tables
-        .iter()
-        .filter(|(table, is_put_in)| *is_put_in && !table.was_listed_in(writer.open_period()))
-    {
-        if catalog::is_listed(*writer, table.id(), table.name())? {
-            table.note_listed_in(writer.open_period());
-        } else {
-            new.push((catalog::entry_key(table.id()), table.name()));
+    /// The catalog's entries for the tables that it puts keys in, and that are not listed in `epoch`.
+    #[inline]
+    fn entries_for_unlisted(&self, epoch: Epoch) -> Result<Vec<catalog::Entry<'c>>> {
+        let mut unlisted = Vec::new();
+        for table in self.request.tables_put_in().filter(|table| !table.was_listed_in(epoch)) {
+            if catalog::is_listed(self.access, table.id(), table.name())? {
+                table.note_listed_in(epoch);
+            } else {
+                unlisted.push(table);
+            }
         }
+        Ok(if unlisted.is_empty() { Vec::new() } else { catalog::entries_of(unlisted.into_iter()) })
     }
-    if new.is_empty() {
-        return commit(request.writes);
+
+    #[inline]
+    fn writes_after<'w>(&'w self, entries: &'w [catalog::Entry<'_>]) -> Cow<'w, [Write<'w>]> {
+        if entries.is_empty() {
+            return self.request.writes.into();
+        }
+        entries.iter().map(catalog::Entry::as_write).chain(self.request.writes.iter().copied()).collect()
     }
-    new.sort_unstable();
-    let entries = new.iter().map(|(key, name)| Write { key, change: Change::Put(name.as_bytes()) });
-    commit(&entries.chain(request.writes.iter().copied()).collect::<Vec<_>>())
-}
-
-fn write_large(engine: &Engine, large: &mut LargeCommit<'_>, writes: &[Write<'_>]) -> Result<()> {
-    let records = Cell::new(0u32);
-    large.write(writes, &|end| {
-        engine.upkeep.notice_growth(end);
-        if end - engine.tree.log.durable() > WRITE_BEHIND && records.get().is_multiple_of(256) {
-            engine.flusher.worker.request(Duration::ZERO);
-        }
-        records.set(records.get().wrapping_add(1));
-        if records.get().is_multiple_of(4096) && engine.region.is_interrupted() {
-            Err(Error::Interrupted)
-        } else {
-            Ok(())
-        }
-    })
-}
-
-#[inline]
-fn notify_watchers(engine: &Engine, tables: &[(&Table, bool)]) -> bool {
-    // Pairs with the fence in `EventCount::prepare_wait`: either we find the watcher, or it finds our pages.
-    crate::os::sync::fence(std::sync::atomic::Ordering::SeqCst);
-    let event_counts = tables.iter().filter_map(|(table, _)| engine.watches.find(table.id()));
-    event_counts.filter(|event_count| event_count.notify_without_waking()).count() > 0
-}
-
-#[cold]
-fn wake_watchers(engine: &Engine, tables: &[(&Table, bool)]) {
-    tables
-        .iter()
-        .filter_map(|(table, _)| engine.watches.find(table.id()))
-        .for_each(|event_count| event_count.wake_all());
 }
 
 /// Waits, holding nothing, until the commit that ends at `end` is as durable as was asked.
@@ -191,41 +285,4 @@ pub fn make_durable(engine: &Engine, end: Lsn, durability: Durability) -> Result
         Durability::Durable => engine.tree.log.commit(client, end),
         Durability::Relaxed => engine.flusher.sync_later(client),
     }
-}
-
-/// Deletes the keys of `range`, however many, in one commit and little memory; with `unlist`,
-/// the table too. Returns how many keys there were, and whether the table was listed.
-pub fn clear(engine: &Engine, table: &Table, range: &Bounds, unlist: bool) -> Result<(u64, bool)> {
-    const AT_ONCE: usize = 4096;
-    let access = admit(engine)?;
-    let mut large = close_gate(engine, access)?;
-    let was_listed = catalog::is_listed(access, table.id(), table.name())?;
-    if unlist {
-        write_large(
-            engine,
-            &mut large,
-            &[Write { key: &catalog::entry_key(table.id()), change: Change::Delete }],
-        )?;
-    }
-    let mut cursor = Cursor::new(&range.start..&range.end, Direction::Forward, large.boundary());
-    let (mut keys, mut count, mut is_done) = (Vec::new(), 0, false);
-    while !is_done {
-        match cursor.advance() {
-            Move::Entry => keys.push(cursor.key().to_vec()),
-            Move::NeedsLeaf => access.load_leaf(&mut cursor)?,
-            Move::End => is_done = true,
-        }
-        if is_done || keys.len() == AT_ONCE {
-            let writes: Vec<_> = keys.iter().map(|key| Write { key, change: Change::Delete }).collect();
-            write_large(engine, &mut large, &writes)?;
-            count += keys.drain(..).count() as u64;
-        }
-    }
-    let tables = [(table, false)];
-    let finished =
-        large.finish(table.durability() == Durability::Durable, &|| _ = notify_watchers(engine, &tables));
-    wake_watchers(engine, &tables);
-    make_durable(engine, finished?, table.durability())?;
-    access.client.count(COMMITS);
-    Ok((count, was_listed))
 }

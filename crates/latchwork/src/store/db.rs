@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::clear::{Goal, clear};
 use super::close::close;
 use super::commit::{self, Request};
 use super::engine::Engine;
@@ -14,6 +15,7 @@ use crate::log::Lsn;
 use crate::os::fork::PerProcess;
 use crate::os::sync;
 use crate::shm::Client;
+use crate::tree::Purpose;
 use crate::{Error, Result};
 
 /// `transact` queues for a turn after this many conflicts.
@@ -109,15 +111,15 @@ impl Db {
     }
 
     /// Deletes a table and all its keys, in one commit, and says whether it existed. Handles to it
-    /// stay usable: they see an empty table.
+    /// stay usable: they see an empty table. It takes no longer for a large table, whose space returns later.
     pub fn drop_table(&self, name: &str) -> Result<bool> {
         let table = self.table(name)?;
-        Ok(commit::clear(self.engine()?, &table, &keys::bounds(table.id(), &..), true)?.1)
+        Ok(clear(self.engine()?, &table, &keys::bounds(table.id(), &..), Goal::Drop)? > 0)
     }
 
     /// The database as it is now, for as long as the snapshot is kept. It holds no writer up.
     pub fn snapshot(&self) -> Result<Snapshot> {
-        Snapshot::new(self)
+        Snapshot::new(self, Purpose::Reading)
     }
 
     /// Begins a transaction, whose [`commit`](Transaction::commit) may give [`Error::Conflict`].
@@ -134,19 +136,19 @@ impl Db {
         mut work: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
         let engine = self.engine()?;
-        let (mut turn, mut conflicts, mut pause) = (None, 0, 2);
+        let (mut turn, mut conflicts, mut pause, mut last_reads) = (None, 0, 2, Vec::new());
         loop {
             if conflicts >= CONFLICTS_BEFORE_TURN && turn.is_none() {
                 turn =
                     engine.turn.take(Client::current(&engine.region)?, conflicts - CONFLICTS_BEFORE_TURN)?;
             }
-            turn.iter_mut().for_each(|turn| turn.renew());
+            turn.iter_mut().for_each(|turn| turn.renew(&last_reads));
             let mut transaction = Transaction::new(self, true)?;
             let outcome = {
                 let _inside = Transacting::enter(&engine.region);
                 work(&mut transaction)
             };
-            match transaction.install(outcome.is_ok()) {
+            match transaction.install(outcome.is_ok(), &mut last_reads) {
                 Err(Error::Conflict) => {
                     conflicts = conflicts.saturating_add(1);
                     sync::spin(&mut pause);
@@ -183,7 +185,7 @@ impl Db {
     }
 
     /// Verifies every checksum, the order of keys, every link, and that each page is used exactly
-    /// once or free. Others may use the database; commits wait during the pass over its tree.
+    /// once or free. Others read and write meanwhile.
     pub fn check(&self) -> Result<CheckReport> {
         inspect::check(self.engine()?)
     }
@@ -196,8 +198,6 @@ impl Db {
 
     /// Gives the space of deleted data and of old log back to the filesystem now. This also happens
     /// by itself, a moment after writing stops. What an open snapshot sees stays.
-    ///
-    /// It waits for a large commit that is under way, and the next one waits while it vacuums.
     pub fn reclaim(&self) -> Result<()> {
         let engine = self.engine()?;
         commit::check_writable(engine)?;

@@ -22,10 +22,13 @@ pub const DATA: &str = "data";
 const DRAFT: &str = "data.new";
 /// Made after the draft is renamed, but a power cut can keep this name and undo the renaming.
 const DOUBLE: &str = "data.double";
+pub const RESERVE: &str = "data.reserve";
 
 /// Whether a file of this name, in a database's directory, is the database's.
 pub fn is_database_file(name: &str) -> bool {
-    [DATA, DRAFT, DOUBLE].contains(&name) || name.starts_with(LOCK) || LogDirectory::is_log_file(name)
+    [DATA, DRAFT, DOUBLE, RESERVE].contains(&name)
+        || name.starts_with(LOCK)
+        || LogDirectory::is_log_file(name)
 }
 
 #[derive(Clone)]

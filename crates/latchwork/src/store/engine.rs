@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::flusher::Flusher;
 use super::held_files::HeldFiles;
 use super::options::Options;
+use super::space::Space;
 use super::storage::Storage;
 use super::supervisor::Supervisor;
 use super::turn::Turn;
@@ -45,6 +46,11 @@ impl Engine {
     #[inline]
     pub fn path(&self) -> &Path {
         self.region.path()
+    }
+
+    #[inline]
+    pub fn space(&self) -> Space<'_> {
+        Space(&self.upkeep)
     }
 
     /// The supervisor's first, since it gives the others work.

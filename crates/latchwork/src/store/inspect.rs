@@ -1,6 +1,7 @@
 //! Seeing inside a database: its statistics, and the check of its files.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::catalog::CATALOG;
 use super::commit::{COMMITS, CONFLICTS};
@@ -39,6 +40,8 @@ pub struct Stats {
     pub conflicts: u64,
     /// Syncs of the log. Each covers a group of commits.
     pub syncs: u64,
+    /// The longest that writing and syncing one group took, which tells the disk's stalls from others.
+    pub longest_sync: Duration,
     /// Processes that died holding or awaiting a latch, and were cleared up after.
     pub resets: u64,
     /// Checkpoints taken.
@@ -128,6 +131,7 @@ pub fn stats(engine: &Engine) -> Result<Stats> {
         commits: Activity(region).total(COMMITS),
         conflicts: Activity(region).total(CONFLICTS),
         syncs: tree.log.syncs(),
+        longest_sync: tree.log.longest_sync(),
         resets: region.resets(),
         checkpoints: pool.checkpoints(),
         max_clients: region.max_clients() as u64,

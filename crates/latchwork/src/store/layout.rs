@@ -2,6 +2,7 @@
 
 use super::flusher::Unsynced;
 use super::options::Options;
+use super::reserve::ReserveState;
 use super::turn::Turn;
 use super::upkeep::UpkeepState;
 use super::watches::Watches;
@@ -20,6 +21,7 @@ pub struct Offsets {
     pub upkeep: Offset<UpkeepState>,
     pub unsynced: Offset<CacheLine<Unsynced>>,
     pub supervisors: Offset<CacheLine<Election>>,
+    pub reserve: Offset<ReserveState>,
     pub turn: Offset<Turn>,
     pub watches: Offset<Watches>,
     pub tree: Offset<tree::TreeState>,
@@ -42,7 +44,8 @@ impl Contents for Options {
     fn sizes(&self, budget: u64) -> [u64; 3] {
         let fitting_ring = 1 << (budget / RING_SHARE).max(LEAST_RING_SIZE).ilog2();
         let ring_size = (self.tuning.ring_size as u64).min(fitting_ring);
-        let fixed = ring_size + (size_of::<tree::TreeState>() + size_of::<Watches>()) as u64;
+        let fixed =
+            ring_size + (size_of::<tree::TreeState>() + size_of::<Watches>() + size_of::<Turn>()) as u64;
         let [cache_bytes, is_default] =
             CacheSize::new(self.cache_size, budget.saturating_sub(fixed)).to_words();
         [ring_size, cache_bytes, is_default]
@@ -50,9 +53,9 @@ impl Contents for Options {
 
     fn lay_out(&self, layout: &mut Layout, [ring_size, cache_size @ ..]: [u64; 3]) -> (Offsets, SalvageNote) {
         let (upkeep, unsynced, supervisors) = (layout.one(), layout.one(), layout.one());
-        let (turn, watches, tree) = (layout.one(), layout.one(), layout.one());
+        let (reserve, turn, watches, tree) = (layout.one(), layout.one(), layout.one(), layout.one());
         let (log, note) = LogOffsets::lay_out(layout, ring_size as usize);
         let pool = PoolOffsets::lay_out(layout, CacheSize::from_words(cache_size));
-        (Offsets { upkeep, unsynced, supervisors, turn, watches, tree, log, pool }, note)
+        (Offsets { upkeep, unsynced, supervisors, reserve, turn, watches, tree, log, pool }, note)
     }
 }

@@ -2,6 +2,7 @@
 
 mod backup;
 mod catalog;
+mod clear;
 mod close;
 mod commit;
 mod counter;
@@ -17,7 +18,10 @@ mod layout;
 mod open;
 mod options;
 pub mod process;
+mod read_filter;
+mod reserve;
 mod snapshot;
+mod space;
 mod storage;
 mod supervisor;
 mod table;

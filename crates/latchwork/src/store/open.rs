@@ -5,13 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::directory::{self, DATA, DbDirectory, LOCK};
+use super::directory::{self, DATA, DbDirectory, LOCK, RESERVE};
 use super::engine::Engine;
 use super::flusher::Flusher;
 use super::held_files::HeldFiles;
 use super::layout::Offsets;
 use super::options::Options;
 use super::process;
+use super::reserve::Reserve;
 use super::storage::Storage;
 use super::supervisor::Supervisor;
 use super::upkeep::Upkeep;
@@ -140,7 +141,7 @@ fn attach(
         open_lock.is_first().then(|| find_end_of_log(directory, &open_lock, &header)).transpose()?;
     let engine = open_lock.enter(options, |region, offsets| {
         let tree = attach_tree(directory, region, &offsets, (file, &header), scanned)?;
-        Ok(assemble(region, &offsets, tree, options, sentinel))
+        Ok(assemble(directory, region, &offsets, tree, options, sentinel))
     })?;
     if is_shared && !options.read_only && options.tuning.threads {
         process::register(&engine);
@@ -192,6 +193,7 @@ fn attach_tree(
 
 /// Hands each job its part of the region. No thread starts yet.
 fn assemble(
+    directory: &DbDirectory,
     region: &Arc<Region>,
     offsets: &Offsets,
     tree: Tree,
@@ -203,7 +205,13 @@ fn assemble(
     let storage = Arc::new(Storage { region: Arc::clone(region), tree, supervisors });
     let flusher = Flusher::new(&storage, offsets.unsynced.within(mapping), tuning.threads);
     let intervals = tuning.checkpoint_interval.clone();
-    let upkeep = Upkeep::new(&storage, &flusher, offsets.upkeep.within(mapping), intervals, tuning.threads);
+    let reserve = Reserve {
+        state: offsets.reserve.within(mapping),
+        files: directory.files.clone(),
+        path: directory.join(RESERVE),
+    };
+    let upkeep =
+        Upkeep::new(&storage, &flusher, offsets.upkeep.within(mapping), reserve, intervals, tuning.threads);
     Arc::new(Engine {
         supervisor: Supervisor::new(&storage, &flusher, &upkeep, tuning.supervisor),
         storage,

@@ -49,6 +49,8 @@ pub(crate) struct Tuning {
     pub threads: bool,
     pub supervisor: bool,
     pub validation: bool,
+    /// A commit of more keys is large, and a range of more gets a range tombstone, however little room they take.
+    pub most_small_writes: usize,
     pub known_features: Features,
     pub disk: Option<Arc<dyn Disk>>,
 }
@@ -71,6 +73,7 @@ impl Default for Options {
                 threads: true,
                 supervisor: true,
                 validation: true,
+                most_small_writes: usize::MAX,
                 known_features: crate::tree::features::KNOWN,
                 disk: None,
             },

@@ -8,7 +8,7 @@ use super::keys::{self, Bounds, FullKey, KeyRange};
 use super::{Db, Entry, Iter, Table, catalog};
 use crate::log::Lsn;
 use crate::shm::{ReaderSlot, ReaderSlots};
-use crate::tree::{Lookup, OpenSnapshot, Value};
+use crate::tree::{Lookup, OpenSnapshot, Purpose, Value};
 use crate::{Error, Result};
 
 /// Every table as it was at one moment, whatever is committed afterwards.
@@ -33,13 +33,10 @@ impl Drop for Open {
 }
 
 impl Snapshot {
-    pub(super) fn new(db: &Db) -> Result<Self> {
+    pub(super) fn new(db: &Db, purpose: Purpose) -> Result<Self> {
         let engine = db.engine()?;
         engine.expect_current()?;
-        if engine.tree.has_commit_in_doubt() {
-            drop(engine.access()?.hold_gate_open()?);
-        }
-        let OpenSnapshot { reader_slot, position } = engine.tree.take_snapshot(&engine.region)?;
+        let OpenSnapshot { reader_slot, position } = engine.tree.take_snapshot(&engine.region, purpose)?;
         Ok(Self(Arc::new(Open { engine: Arc::clone(engine), reader_slot, position, db: db.clone() })))
     }
 
@@ -60,6 +57,13 @@ impl Snapshot {
             return Err(Error::invalid(self.0.db.path(), reason));
         }
         self.engine()
+    }
+
+    /// Stops keeping versions, unless an iterator shares it. Nothing is read through it afterwards.
+    pub(super) fn end_if_unshared(&self) {
+        if Arc::strong_count(&self.0) == 1 {
+            ReaderSlots(&self.0.engine.region).withdraw(&self.0.reader_slot);
+        }
     }
 
     pub(super) fn db(&self) -> &Db {

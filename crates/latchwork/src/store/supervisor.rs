@@ -1,7 +1,7 @@
 //! The supervisor, which sees to it that a duty outlives the process that took it on.
 //!
 //! Each process that may write has a thread that stands for election, and sleeps. The one that is
-//! elected sleeps too, until it is alerted to a `Relaxed` commit, a round of upkeep or a large commit.
+//! elected sleeps too, until it is alerted to a `Relaxed` commit or a round of upkeep.
 //! It then watches until that is done, and hands it to its own process's workers if it is late.
 //!
 //! Rules:

@@ -5,15 +5,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::clear::{Goal, clear};
 use super::commit::{self, Request};
 use super::keys::{self, FullKey, KeyRange, MAX_KEY_SIZE, MAX_VALUE_SIZE};
 use super::{Db, Durability, Entry, Iter, Watcher, catalog, counter};
 use crate::log::Lsn;
-use crate::tree::{Change, Lookup, OldValue, Value, Write};
+use crate::tree::{Change, Epoch, Lookup, OldValue, Value, Write};
 use crate::{Error, Result};
-
-/// Deleting a range of more keys than this takes the gate rather than a transaction's memory.
-const FEW_KEYS: usize = 1000;
 
 /// An ordered map from byte strings to byte strings. Each call is a transaction of its own.
 #[derive(Clone)]
@@ -26,8 +24,7 @@ pub struct Table {
 struct Shared {
     db: Db,
     name: Box<str>,
-    /// One more than the gate's open period in which the table was last seen in the catalog. Dropping a
-    /// table ends that period. Relaxed: it only saves a look-up.
+    /// The drop epoch in which the table was last seen in the catalog. Relaxed: it only saves a look-up.
     listed_in: AtomicU64,
 }
 
@@ -70,12 +67,12 @@ impl Table {
     }
 
     #[inline]
-    pub(super) fn was_listed_in(&self, period: Option<u64>) -> bool {
-        period.is_some_and(|period| self.shared.listed_in.load(Relaxed) == period + 1)
+    pub(super) fn was_listed_in(&self, epoch: Epoch) -> bool {
+        self.shared.listed_in.load(Relaxed) == epoch.0
     }
 
-    pub(super) fn note_listed_in(&self, period: Option<u64>) {
-        period.inspect(|period| self.shared.listed_in.store(period + 1, Relaxed));
+    pub(super) fn note_listed_in(&self, epoch: Epoch) {
+        self.shared.listed_in.store(epoch.0, Relaxed);
     }
 
     /// Puts the prefix and `key` in `full`, which is empty.
@@ -202,14 +199,15 @@ impl Table {
     }
 
     /// Removes every key of `range`, in one commit of any size, and returns how many there were.
+    ///
+    /// Counting them takes time, but holds nobody up.
     pub fn delete_range(&self, range: impl KeyRange) -> Result<u64> {
-        let (engine, bounds) = (self.db().engine()?, keys::bounds(self.id, &range));
-        commit::check_writable(engine)?;
-        let few = self.db().transact(|transaction| {
-            transaction.set_durability(self.durability);
-            transaction.delete_up_to(self, bounds.clone(), FEW_KEYS)
-        })?;
-        few.map_or_else(|| Ok(commit::clear(engine, self, &bounds, false)?.0), Ok)
+        clear(self.db().engine()?, self, &keys::bounds(self.id, &range), Goal::Count)
+    }
+
+    /// Removes every key, in one commit and in a time that does not depend on their number.
+    pub fn clear(&self) -> Result<()> {
+        clear(self.db().engine()?, self, &keys::bounds(self.id, &..), Goal::Clear).map(drop)
     }
 
     /// Every entry, in key order, as of now. Use `.rev()` for the other direction.

@@ -11,7 +11,7 @@ use super::keys::{self, Bounds, FullKey, KeyRange, MAX_TRANSACTION_SIZE, PREFIX}
 use super::write_set::WriteSet;
 use super::{Db, Durability, Entry, Iter, Snapshot, Table};
 use crate::log::Lsn;
-use crate::tree::{Change, Span, Write};
+use crate::tree::{Change, Purpose, Span, Write};
 use crate::{Error, Result};
 
 /// What a transaction and its iterators have read.
@@ -84,7 +84,7 @@ impl Ended {
 impl Transaction {
     pub(super) fn new(db: &Db, defers_sync: bool) -> Result<Self> {
         Ok(Self {
-            snapshot: db.snapshot()?,
+            snapshot: Snapshot::new(db, Purpose::Transaction)?,
             writes: Arc::default(),
             reads: Arc::new(Reads {
                 seen: Mutex::new(Seen { spans: Vec::new(), deferred_sync: defers_sync.then_some(Lsn(0)) }),
@@ -174,16 +174,9 @@ impl Transaction {
 
     /// Removes every key of `range`, which counts as read, and returns how many there were.
     pub fn delete_range(&mut self, table: &Table, range: impl KeyRange) -> Result<u64> {
-        Ok(self.delete_up_to(table, keys::bounds(table.id(), &range), usize::MAX)?.unwrap_or_default())
-    }
-
-    /// Removes the keys of `bounds` and counts them, unless there are more than `most`.
-    pub(super) fn delete_up_to(&mut self, table: &Table, bounds: Bounds, most: usize) -> Result<Option<u64>> {
+        let bounds = keys::bounds(table.id(), &range);
         let (mut entries, mut keys, mut size) = (self.iter_over(table, bounds), Vec::new(), self.size);
         while let Some((key, _)) = entries.next_key()? {
-            if keys.len() == most {
-                return Ok(None);
-            }
             size += key.len();
             check_size(table, size)?;
             keys.push(key.to_vec());
@@ -191,7 +184,7 @@ impl Transaction {
         drop(entries);
         self.has_deleted_range = true;
         keys.iter().try_for_each(|key| self.delete(table, key))?;
-        Ok(Some(keys.len() as u64))
+        Ok(keys.len() as u64)
     }
 
     fn write(&mut self, table: &Table, key: &[u8], value: Option<&[u8]>) -> Result<()> {
@@ -221,19 +214,23 @@ impl Transaction {
     /// transaction with no writes never conflicts.
     pub fn commit(self) -> Result<()> {
         let db = self.snapshot.db().clone();
-        self.install(true)?.wait(db.engine()?)
+        self.install(true, &mut Vec::new())?.wait(db.engine()?)
     }
 
-    /// Ends the transaction, with its writes or without.
-    pub(super) fn install(self, keep_writes: bool) -> Result<Ended> {
-        let engine = self.snapshot.engine()?;
+    /// Ends the transaction, with its writes or without. It leaves what it read in `spans`.
+    pub(super) fn install(self, keep_writes: bool, spans: &mut Vec<Span>) -> Result<Ended> {
+        let (engine, position) = (self.snapshot.engine()?, self.snapshot.position());
         let mut seen = self.reads.seen();
         let mut ended = Ended { commit: None, sync_needed: seen.deferred_sync.take().unwrap_or_default() };
         // The commit may wait, and an iterator on another thread must not wait for the mutex meanwhile.
         let has_iterators = Arc::strong_count(&self.reads) > 1;
-        let spans = if has_iterators { seen.spans.clone() } else { std::mem::take(&mut seen.spans) };
+        *spans = if has_iterators { seen.spans.clone() } else { std::mem::take(&mut seen.spans) };
         drop(seen);
         if keep_writes && !self.writes.is_empty() {
+            if spans.is_empty() {
+                // There is nothing to validate, so the versions that it supersedes need not be kept for it.
+                self.snapshot.end_if_unshared();
+            }
             let writes = self.writes.iter().map(|written| Write {
                 key: written.key(),
                 change: written.value().map_or(Change::Delete, Change::Put),
@@ -245,13 +242,13 @@ impl Transaction {
                     .iter()
                     .map(|(table, is_put_in)| (table, *is_put_in))
                     .collect::<SmallVec<[_; 2]>>(),
-                reads: &spans,
-                snapshot: self.snapshot.position(),
+                reads: spans,
+                snapshot: position,
                 durability: self.durability,
             };
             ended.commit = Some((commit::install(engine, &request)?, self.durability));
         } else if keep_writes && self.has_deleted_range && self.durability == Durability::Durable {
-            ended.sync_needed = ended.sync_needed.max(self.snapshot.position());
+            ended.sync_needed = ended.sync_needed.max(position);
         }
         Ok(ended)
     }

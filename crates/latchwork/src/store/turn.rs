@@ -1,24 +1,30 @@
 //! Turns: how a transaction that keeps losing conflicts gets to finish.
 //!
 //! Rules:
-//! 1. While a transaction has the turn, each other commit defers to it once, and for no longer than
-//!    its budget, which doubles with each of its attempts.
+//! 1. While a transaction has the turn, each other commit that writes what it has read defers to it once,
+//!    and for no longer than its budget, which doubles with each of its attempts.
 //! 2. User code runs during a turn, so nobody waits for one whose budget is spent.
 //! 3. The holder's own thread never waits for it, through any handle: that would stop the holder too.
+//! 4. What it has read is known from its earlier attempts. If it keeps losing, its reads must differ each
+//!    time, so whole tables count as read, and at last everything.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::read_filter::{Breadth, ReadFilter};
 use crate::latch::{Guard, Mode, RawLatch};
 use crate::latch_order::TURN;
 use crate::os::kill_point;
 use crate::os::sync::{self, AtomicU64, MILLISECOND, shared_now};
 use crate::shm::{CacheLine, Client, Slot, Wait, shared_struct};
+use crate::tree::Span;
 use crate::{Error, Result};
 
 const FIRST_BUDGET: u64 = 2 * MILLISECOND;
 /// How far past its budget a turn is still queued for; its holder may merely be descheduled.
 const GRACE: u64 = 200 * MILLISECOND;
+const LOSSES_BEFORE_TABLES: u32 = 4;
+const LOSSES_BEFORE_EVERYTHING: u32 = 8;
 
 shared_struct! {
     pub struct Turn {
@@ -27,12 +33,15 @@ shared_struct! {
         /// How long that budget was, which bounds a wait if the clock steps back.
         budget: AtomicU64,
         latch: RawLatch,
+        reads: ReadFilter,
     }
 }
 
 pub struct HeldTurn<'a> {
     turn: &'a Turn,
     budget: u64,
+    /// How many of its attempts have lost though they kept within their budget.
+    losses: u32,
     /// `None` only while it is dropped.
     held: Option<Guard<'a>>,
 }
@@ -52,7 +61,11 @@ impl Turn {
             other => other?,
         };
         let budget = FIRST_BUDGET << attempts.min(8) >> 1;
-        Ok(held.map(|held| HeldTurn { turn: self, budget, held: Some(held) }))
+        Ok(held.map(|held| {
+            self.until.store(0, Relaxed);
+            self.reads.clear();
+            HeldTurn { turn: self, budget, losses: 0, held: Some(held) }
+        }))
     }
 
     /// User code runs under no other latch, so whatever the thread holds through another handle is this.
@@ -60,11 +73,16 @@ impl Turn {
         self.latch.is_held_by(client) || client.any_other_slot(Slot::has_holds)
     }
 
+    /// For a commit that writes the keys from the first to the last of each of `written`.
     #[inline]
-    pub fn defer(&self, client: Client<'_>) -> Result<()> {
+    pub fn defer<'k>(
+        &self,
+        client: Client<'_>,
+        written: impl Iterator<Item = (&'k [u8], &'k [u8])>,
+    ) -> Result<()> {
         match self.until.load(Relaxed) {
-            0 => Ok(()),
-            until => self.wait_until(client, until),
+            until if until != 0 && self.reads.meets_any(written) => self.wait_until(client, until),
+            _ => Ok(()),
         }
     }
 
@@ -87,8 +105,15 @@ impl Turn {
 }
 
 impl HeldTurn<'_> {
-    /// Begins an attempt.
-    pub fn renew(&mut self) {
+    /// Begins an attempt, after one that read `last_reads`.
+    pub fn renew(&mut self, last_reads: &[Span]) {
+        self.losses += u32::from(shared_now() < self.turn.until.load(Relaxed));
+        let breadth = match self.losses {
+            ..LOSSES_BEFORE_TABLES => Breadth::Keys,
+            LOSSES_BEFORE_TABLES..LOSSES_BEFORE_EVERYTHING => Breadth::Tables,
+            _ => Breadth::Everything,
+        };
+        self.turn.reads.add(last_reads, breadth);
         self.budget = self.budget.saturating_mul(2).min(3600 * sync::SECOND);
         self.turn.budget.store(self.budget, Relaxed);
         self.turn.until.store(shared_now() + self.budget, Relaxed);

@@ -3,8 +3,9 @@
 //! Rules:
 //! 1. The commit that finds work due hands it to its own process's thread, which is then in charge
 //!    until the work is done or another takes over. If it stops coming round, the supervisor does.
-//! 2. Progress never depends on a thread: when the log has run far ahead, commits do the work.
-//! 3. The upkeep latch is held throughout, and nothing is held when it is taken.
+//! 2. Progress never depends on a thread: when the log has run far ahead, or the file grows faster than
+//!    vacuum goes, commits do the work. Large ones are held back first, so that small ones need not be.
+//! 3. The upkeep latch is held for a checkpoint, and no page is held when it is taken.
 //!
 //! It touches its own words, calls the tree's maintenance, and asks the flusher for log space.
 
@@ -14,6 +15,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::flusher::Flusher;
+use super::reserve::Reserve;
 use super::storage::Storage;
 use super::worker::{Job, Worker};
 use crate::latch::{Guard, Mode, RawLatch};
@@ -21,12 +23,15 @@ use crate::latch_order::UPKEEP;
 use crate::log::Lsn;
 use crate::os::sync::{self, AtomicU64, SECOND, coarse_shared_now};
 use crate::pool::BLOCK;
-use crate::shm::{CacheLine, Mapped, Wait, shared_struct};
-use crate::tree::{Access, CheckpointOptions, Tree};
+use crate::shm::{CacheLine, Mapped, ReaderSlots, Wait, shared_struct};
+use crate::tree::{Access, CheckpointOptions, LEAVES_PER_STEP, PageCounts, Tree};
 use crate::{Error, Result};
 
-/// Commits wait for a checkpoint once the log is this many intervals long.
+/// Commits wait for a checkpoint once the log is this many intervals long; and large ones, sooner.
 const MOST_INTERVALS: u64 = 3;
+const MOST_INTERVALS_FOR_LARGE: u64 = 2;
+/// On a full disk, fewer bytes of log or of free pages than this are not worth a checkpoint.
+const WORTH_DROPPING: u64 = 32 << 10;
 const FIRST_ROUND: Duration = Duration::from_millis(100);
 /// With nothing logged for this long, things are put away.
 const QUIET: u64 = SECOND;
@@ -64,6 +69,7 @@ shared_struct! {
 pub struct Circumstances {
     log_end: Lsn,
     oldest_snapshot: Option<Lsn>,
+    reader_slots_in_use: usize,
     has_abandoned_commit: bool,
 }
 
@@ -71,6 +77,7 @@ pub struct Upkeep {
     storage: Arc<Storage>,
     flusher: Arc<Flusher>,
     state: Mapped<UpkeepState>,
+    pub reserve: Reserve,
     /// The least and the most log between checkpoints.
     intervals: RangeInclusive<u64>,
     has_threads: bool,
@@ -84,6 +91,7 @@ impl Upkeep {
         storage: &Arc<Storage>,
         flusher: &Arc<Flusher>,
         state: Mapped<UpkeepState>,
+        reserve: Reserve,
         intervals: RangeInclusive<u64>,
         has_threads: bool,
     ) -> Arc<Self> {
@@ -91,6 +99,7 @@ impl Upkeep {
             storage: Arc::clone(storage),
             flusher: Arc::clone(flusher),
             state,
+            reserve,
             intervals,
             has_threads,
             has_failed: AtomicBool::new(false),
@@ -112,7 +121,7 @@ impl Upkeep {
 
     /// How much log a checkpoint would drop.
     fn backlog(&self) -> u64 {
-        self.tree().visible_end() - self.tree().pool.redo()
+        self.tree().log.end() - self.tree().pool.redo()
     }
 
     /// Whether there is more log than an idle database keeps.
@@ -120,28 +129,65 @@ impl Upkeep {
         self.backlog() >= *self.intervals.start()
     }
 
-    fn is_overdue(&self) -> bool {
-        self.backlog() >= self.interval() * if self.has_threads { MOST_INTERVALS } else { 1 }
+    /// Without a thread, nobody takes a checkpoint sooner than a commit does.
+    fn is_longer_than(&self, intervals: u64) -> bool {
+        self.backlog() >= self.interval() * if self.has_threads { intervals } else { 1 }
     }
 
     /// Before a commit: holds it back while the log is too far ahead.
     #[inline]
     pub fn apply_back_pressure(&self, access: Access<'_>) -> Result<()> {
-        if self.state.schedule.overdue.load(Relaxed) == 0 { Ok(()) } else { self.catch_up(access) }
+        if self.state.schedule.overdue.load(Relaxed) != 0 {
+            self.catch_up(access, MOST_INTERVALS)?;
+            self.state.schedule.overdue.store(0, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// After each page of a large commit: calls for whatever is due, and holds the commit back likewise.
+    #[inline]
+    pub fn keep_pace(&self, access: Access<'_>) -> Result<()> {
+        self.notice_growth(self.tree().log.end());
+        if self.is_longer_than(MOST_INTERVALS_FOR_LARGE) {
+            self.catch_up(access, MOST_INTERVALS_FOR_LARGE)
+        } else {
+            Ok(())
+        }
     }
 
     #[cold]
-    fn catch_up(&self, access: Access<'_>) -> Result<()> {
-        while self.is_overdue() {
+    fn catch_up(&self, access: Access<'_>, intervals: u64) -> Result<()> {
+        while self.is_longer_than(intervals) {
             if let Some(held) = self.state.latch.acquire_or_wait(Wait::new(access.client, UPKEEP))?
-                && self.is_overdue()
+                && self.is_longer_than(intervals)
             {
-                self.vacuum(&held, &|| true);
+                if !self.has_threads {
+                    self.vacuum(&held, &|| true);
+                }
                 self.checkpoint(&held, 2 * self.interval(), &|| true)?;
             }
         }
-        self.state.schedule.overdue.store(0, Relaxed);
         Ok(())
+    }
+
+    /// For a commit that has allocated so many `pages`: does its share of vacuum, if that is behind.
+    #[inline]
+    pub fn help_vacuum(&self, access: Access<'_>, pages: u32) {
+        if pages > 0 {
+            self.pay_vacuum(access, self.tree().vacuum_owed_for(pages));
+        }
+    }
+
+    #[cold]
+    fn pay_vacuum(&self, access: Access<'_>, mut leaves: u64) {
+        while leaves > 0 {
+            let step = leaves.min(LEAVES_PER_STEP);
+            leaves = match access.vacuum_step(step) {
+                Ok(false) => leaves - step,
+                Ok(true) => 0,
+                Err(error) => return tracing::debug!(%error, "a commit could not help vacuum"),
+            };
+        }
     }
 
     /// After a record that ends at `end`: calls for whatever is due.
@@ -165,7 +211,7 @@ impl Upkeep {
         if end - log.durable() >= log.ring_size() as u64 / 4 || log.space().is_short() {
             self.flusher.worker.request(Duration::ZERO);
         }
-        if self.is_overdue() {
+        if self.is_longer_than(MOST_INTERVALS) {
             schedule.overdue.store(1, Relaxed);
         } else if self.backlog() >= self.interval() && self.state.latch.is_available() {
             self.take_over(Duration::ZERO);
@@ -221,7 +267,11 @@ impl Upkeep {
             state.seen_since.store(time, Relaxed);
         }
         let is_quiet = time.abs_diff(state.seen_since.load(Relaxed)) >= QUIET;
-        self.vacuum(&held, &|| go_on() && !self.is_overdue());
+        self.vacuum(&held, &go_on);
+        if is_closing {
+            // What the first pass found pinned, the second parks.
+            self.vacuum(&held, &go_on);
+        }
         state.seen_end.store(tree.log.end().0, Relaxed);
 
         let has_space = tree.has_space_to_return();
@@ -235,46 +285,117 @@ impl Upkeep {
         Ok(is_quiet && go_on() && !tree.needs_vacuum() && !tree.has_space_to_return())
     }
 
-    /// A failure here, such as a full disk, must not keep a checkpoint from making room.
+    /// Vacuums to the end of a pass. A failure must not keep a checkpoint from making room.
     fn vacuum(&self, held: &Guard<'_>, go_on: &dyn Fn() -> bool) {
-        let access = self.tree().access(held.client());
-        self.tree().oldest_snapshot(&self.storage.region);
-        // A dead owner's large commit holds back the redo point, and all vacuuming.
-        if let Err(error) = access.settle_abandoned_gate().and_then(|()| access.vacuum(go_on)) {
+        if let Err(error) = self.finish_pass(held, go_on) {
             tracing::warn!(%error, "vacuum failed");
         }
     }
 
+    fn finish_pass(&self, held: &Guard<'_>, go_on: &dyn Fn() -> bool) -> Result<()> {
+        let access = self.tree().access(held.client());
+        self.tree().oldest_snapshot(&self.storage.region);
+        let mut least_use = u64::MAX;
+        while go_on() {
+            match access.vacuum_step(LEAVES_PER_STEP).inspect(|_| least_use = u64::MAX) {
+                Ok(true) => break,
+                // A long pass must not make the commits wait for a checkpoint.
+                Ok(false) if self.backlog() >= self.interval() => {
+                    self.checkpoint(held, 2 * self.interval(), go_on)?
+                }
+                Ok(false) => {}
+                Err(error)
+                    if error.is_out_of_space()
+                        && (self.reserve.give_up_piece(access.client)?
+                            || self.give_back_all(held, &mut least_use)?) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Vacuums all that was garbage when this was called: a pass that is under way may have passed some.
+    fn vacuum_all(&self, held: &Guard<'_>, go_on: &dyn Fn() -> bool) -> Result<()> {
+        self.tree().log.flush(held.client(), self.tree().log.end())?;
+        self.finish_pass(held, go_on).and_then(|()| self.finish_pass(held, go_on))
+    }
+
     fn checkpoint(&self, held: &Guard<'_>, spare_log_bytes: u64, go_on: &dyn Fn() -> bool) -> Result<()> {
         let options = CheckpointOptions { spare_log_bytes, return_space: self.tree().has_space_to_return() };
-        self.tree().access(held.client()).checkpoint(options, go_on)
+        let access = self.tree().access(held.client());
+        access.checkpoint(options, go_on)?;
+        if self.reserve.is_whole() {
+            // It grows with the data. If there is no room for that, it is as good as it was.
+            let _ = self.fill_reserve(access);
+        }
+        Ok(())
+    }
+
+    pub fn fill_reserve(&self, access: Access<'_>) -> Result<()> {
+        self.reserve.fill(access.client, self.tree().pool.file().data().disk_use()?)
+    }
+
+    /// For a full disk: vacuums, and gives back all space that is not needed. True if the files are then
+    /// smaller than they were, and than `least_use`, which is lowered.
+    #[cold]
+    pub fn shrink(&self, access: Access<'_>, least_use: &mut u64) -> Result<bool> {
+        *least_use = self.disk_use()?.min(*least_use);
+        let held = self.state.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
+        if self.tree().needs_vacuum() || self.tree().has_parked_garbage() {
+            let _ = self.vacuum_all(&held, &|| true);
+        }
+        self.give_back_all(&held, least_use)
+    }
+
+    /// The same, without vacuum.
+    fn give_back_all(&self, held: &Guard<'_>, least_use: &mut u64) -> Result<bool> {
+        let (access, before) = (self.tree().access(held.client()), self.disk_use()?.min(*least_use));
+        // Not only pages that were freed: a claim that failed may have taken some of its space.
+        let PageCounts { spanned, free } = access.page_counts()?;
+        let has_free_pages =
+            self.tree().pool.file().data().disk_use()? > (spanned - free) * BLOCK as u64 + WORTH_DROPPING;
+        if self.backlog() >= WORTH_DROPPING || has_free_pages {
+            access.checkpoint(CheckpointOptions { spare_log_bytes: 0, return_space: true }, &|| true)?;
+        }
+        self.tree().log.space().shed_spares(access.client)?;
+        access.pages().space().trim_double(spanned)?;
+        self.tree().log.space().punch_dropped(access.client)?;
+        *least_use = self.disk_use()?.min(before);
+        let has_shrunk = *least_use < before;
+        if has_shrunk {
+            // Before a neighbour takes it.
+            let _ = self.fill_reserve(access);
+        }
+        Ok(has_shrunk)
+    }
+
+    fn disk_use(&self) -> Result<u64> {
+        Ok(self.tree().pool.file().disk_use()? + self.tree().log.space().disk_use()?)
     }
 
     /// For the supervisor: takes over work that nobody has promised, and returns when to look again.
     /// `last` is how things stood when it last did.
     pub fn supervise(&self, last: &mut Option<Circumstances>) -> Option<Duration> {
-        const DURING_LARGE_COMMIT: Duration = Duration::from_millis(100);
         let (tree, region) = (self.tree(), &self.storage.region);
-        let has_abandoned_commit = tree.has_abandoned_large_commit(region);
-        let has_work = has_abandoned_commit
-            || self.state.schedule.promised_until.load(Relaxed) != 0
+        let has_work = self.state.schedule.promised_until.load(Relaxed) != 0
             || tree.needs_vacuum()
+            || tree.has_parked_garbage()
             || tree.has_space_to_return()
             || self.has_log_to_drop();
-        if has_abandoned_commit || has_work && !self.is_promised() {
-            // Nothing announces the end of a snapshot, nor the death of its holder.
-            let oldest_snapshot = tree.oldest_snapshot(region).map(|oldest| oldest.position);
-            let now = Some(Circumstances { log_end: tree.log.end(), oldest_snapshot, has_abandoned_commit });
+        if has_work && !self.is_promised() {
+            // Nothing announces the end of a snapshot, nor the death of its holder or of a commit's owner.
+            let now = Some(Circumstances {
+                log_end: tree.log.end(),
+                oldest_snapshot: tree.oldest_snapshot(region).map(|oldest| oldest.position),
+                reader_slots_in_use: ReaderSlots(region).published().count(),
+                has_abandoned_commit: tree.has_abandoned_commit(region),
+            });
             if *last != now || !self.is_in_charge() {
                 *last = now;
-                self.take_over(if has_abandoned_commit { Duration::ZERO } else { FIRST_ROUND });
+                self.take_over(FIRST_ROUND);
             }
         }
-        if tree.is_in_large_commit() {
-            Some(DURING_LARGE_COMMIT)
-        } else {
-            has_work.then_some(Duration::from_secs(1))
-        }
+        has_work.then_some(Duration::from_secs(1))
     }
 
     /// On closing: those who stay may only read, so finish what our commits left.
@@ -294,7 +415,9 @@ impl Upkeep {
     pub fn finish(&self, access: Access<'_>) -> Result<()> {
         let held = self.state.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
         self.tree().log.flush(access.client, self.tree().log.end())?;
-        self.vacuum(&held, &|| true);
+        if let Err(error) = self.vacuum_all(&held, &|| true) {
+            tracing::warn!(%error, "vacuum failed");
+        }
         let has_work = self.backlog() > 0 || self.tree().has_space_to_return();
         if has_work { self.checkpoint(&held, 0, &|| true) } else { Ok(()) }
     }
@@ -302,11 +425,10 @@ impl Upkeep {
     /// Vacuums, takes a checkpoint and gives all free space back, now.
     pub fn reclaim(&self) -> Result<()> {
         let (access, region) = (self.storage.access()?, &self.storage.region);
-        let _held = self.state.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
-        self.tree().log.flush(access.client, self.tree().log.end())?;
-        self.tree().oldest_snapshot(region);
+        let held = self.state.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
         let go_on = || !region.is_interrupted();
-        access.reclaim(&go_on)?;
+        self.vacuum_all(&held, &go_on)?;
+        access.checkpoint(CheckpointOptions { spare_log_bytes: 0, return_space: true }, &go_on)?;
         if go_on() { Ok(()) } else { Err(Error::Interrupted) }
     }
 

@@ -6,20 +6,11 @@ use std::time::Duration;
 
 use super::Table;
 use super::engine::Engine;
-use crate::shm::{EventCount, Rank, Wait, WaitGroup};
-use crate::tree::Access;
+use crate::shm::{Rank, Wait, WaitGroup};
 use crate::{Error, Result};
 
 /// Never counted: waiting for a change holds nothing up.
 const WATCH: WaitGroup = WaitGroup { index: 15, name: "a change", rank: Rank::NONE };
-
-/// Prepares to wait for every commit that a read after this call would miss.
-fn prepare_wait(access: Access<'_>, event_count: &EventCount) -> Result<u32> {
-    let token = event_count.prepare_wait();
-    // A large commit may have notified already, while the gate still hides it.
-    access.wait_for_ending_commit()?;
-    Ok(token)
-}
 
 /// Sleeps until a table changes. Made by [`Table::watch`].
 ///
@@ -34,7 +25,7 @@ pub struct Watcher {
 impl Watcher {
     pub(super) fn new(table: &Table) -> Result<Self> {
         let engine = Arc::clone(table.db().engine()?);
-        let token = prepare_wait(engine.access()?, engine.watches.claim(table.id()))?;
+        let token = engine.watches.claim(table.id()).prepare_wait();
         Ok(Self { table: table.clone(), engine, token })
     }
 
@@ -61,7 +52,7 @@ impl Watcher {
                 other => other?,
             };
         }
-        self.token = prepare_wait(access, event_count)?;
+        self.token = event_count.prepare_wait();
         Ok(true)
     }
 }

@@ -5,9 +5,13 @@
 //!    write. Neither a bit, nor a code or flag that a feature gives a meaning, is ever used again.
 //! 2. Before each use of a feature, its user calls `PoolClient::enable_features`. A database that
 //!    never uses one stays open to the releases that lack it.
-//!
-//! A feature is a constant here, joined to [`KNOWN`]. There is none yet.
 
 use crate::disk::format::Features;
 
-pub const KNOWN: Features = Features::NONE;
+/// Provisional versions, the status rows of their commits, and the redo that makes and stamps them.
+pub const PROVISIONAL_VERSIONS: Features = Features { to_read: 1 << 0, to_write: 0 };
+pub const RANGE_TOMBSTONES: Features = Features { to_read: 1 << 1, to_write: 0 };
+/// The marks on nodes, and on the links to them.
+pub const ALL_DEAD_MARKS: Features = Features { to_read: 1 << 2, to_write: 0 };
+
+pub const KNOWN: Features = PROVISIONAL_VERSIONS.with(RANGE_TOMBSTONES).with(ALL_DEAD_MARKS);

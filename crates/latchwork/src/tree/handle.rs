@@ -3,37 +3,46 @@
 //! Rules:
 //! 1. Only these two hold the log, the pool and all the shared state. They do no job themselves, but
 //!    hand each the parts that it needs.
-//!
-//! The methods of `Access` that close the gate, or wait for it, are with the commit path in `commit`.
 
 use super::maintenance::check::{self, Findings};
 use super::maintenance::checkpoint::{CheckpointOptions, Checkpointer};
 use super::maintenance::vacuum::Vacuum;
-use super::maintenance::{recovery, saved_hints};
+use super::maintenance::{gated, recovery, saved_hints, vacuum_leaf};
 use super::page::bitmap;
-use super::page::cell::VersionKey;
+use super::page::cell::{NOW, VersionKey};
 use super::page::edit::NodeBuilder;
 use super::page::node::LEAF;
 use super::page::overflow::OverflowRef;
 use super::read::cursor::Cursor;
+use super::read::fetch::unexpected_page;
 use super::read::lookup::{self, Lookup};
 use super::read::maps::{self, PageCounts};
 use super::read::overflow;
+use super::read::range_tombstones::RangeTombstoneCache;
+use super::read::reader::Reader;
+use super::read::search::find_leaf;
 use super::state::allocation_hints::AllocationHints;
+use super::state::commit_table::CommitTable;
 use super::state::dead_versions::DeadVersionMap;
-use super::state::gate::{Gate, GatePass};
-use super::state::snapshots::{self, OldestSnapshot, OpenSnapshot, SnapshotList, Snapshots};
-use super::write::mtr::WriteContext;
-use crate::Result;
+use super::state::drop_epoch::DropEpoch;
+use super::state::snapshots::{
+    self, FutureSnapshot, OldestSnapshot, OpenSnapshot, Purpose, SnapshotList, Snapshots,
+};
+use super::state::vacuum_pass::VacuumPass;
+use super::write::writer::Writer;
+use crate::disk::format::Features;
 use crate::log::{Lsn, SharedLog};
 use crate::pool::{self, Block, LogHooks, PageFileHeader, PoolClient, SharedPool, TornPage};
 use crate::shm::{CacheLine, Client, Mapped, Offset, Region, shared_struct};
+use crate::{Error, Result};
 
 shared_struct! {
     pub struct TreeState {
-        gate: Gate,
+        drop_epoch: CacheLine<DropEpoch>,
+        commits: CommitTable,
         snapshots: SnapshotList,
         hints: CacheLine<AllocationHints>,
+        vacuum: VacuumPass,
         dead_versions: DeadVersionMap,
     }
 }
@@ -43,11 +52,12 @@ pub struct Tree {
     pub log: SharedLog,
     pub pool: SharedPool,
     state: Mapped<TreeState>,
+    range_tombstone_cache: RangeTombstoneCache,
 }
 
 impl Tree {
     pub fn attach(region: &Region, offset: &Offset<TreeState>, log: SharedLog, pool: SharedPool) -> Self {
-        Self { log, pool, state: offset.within(region.mapping()) }
+        Self { log, pool, state: offset.within(region.mapping()), range_tombstone_cache: Default::default() }
     }
 
     /// The pages of an empty tree: its first allocation map, and its root.
@@ -64,42 +74,22 @@ impl Tree {
     }
 
     #[inline]
-    pub(super) fn gate(&self) -> &Gate {
-        &self.state.gate
+    fn snapshots(&self) -> Snapshots<'_> {
+        Snapshots { list: &self.state.snapshots, log: &self.log }
     }
 
-    #[inline]
-    pub(super) fn snapshots(&self) -> Snapshots<'_> {
-        Snapshots { list: &self.state.snapshots, gate: self.gate(), log: &self.log }
+    pub fn take_snapshot(&self, region: &Region, purpose: Purpose) -> Result<OpenSnapshot> {
+        self.snapshots().open(region, purpose)
     }
 
-    /// The latest position at which every commit is whole. It never moves back.
-    #[inline]
-    pub fn visible_end(&self) -> Lsn {
-        self.gate().visible_end(&self.log)
+    pub fn future_snapshot<'r>(&self, region: &'r Region) -> Result<FutureSnapshot<'r>> {
+        self.snapshots().open_future(region)
     }
 
-    /// Whether a large commit is hidden though it will count, so that a reader must settle it first.
-    #[inline]
-    pub fn has_commit_in_doubt(&self) -> bool {
-        self.gate().has_commit_in_doubt()
-    }
-
-    pub fn is_in_large_commit(&self) -> bool {
-        !self.gate().is_open()
-    }
-
-    /// Whether a large commit has been left unfinished. If its owner is dead, that is cleared up after.
-    pub fn has_abandoned_large_commit(&self, region: &Region) -> bool {
-        let owner = || self.gate().latch.exclusive_holder();
-        self.is_in_large_commit() && {
-            owner().inspect(|&owner| region.reaper().reap_owner_of(owner));
-            owner().is_none() && self.is_in_large_commit()
-        }
-    }
-
-    pub fn take_snapshot(&self, region: &Region) -> Result<OpenSnapshot> {
-        self.snapshots().open(region)
+    /// For a model, which puts the region back as it was.
+    #[cfg(all(test, models))]
+    pub fn forget_range_tombstones(&self) {
+        self.range_tombstone_cache.forget();
     }
 
     /// The oldest snapshot that a live process holds. Dead holders of older ones are cleared away.
@@ -107,10 +97,25 @@ impl Tree {
         snapshots::oldest(region)
     }
 
-    /// Whether some leaf may hold dead versions.
+    /// Whether there may be garbage that is not parked, or a large commit that may leave some.
     #[inline]
     pub fn needs_vacuum(&self) -> bool {
-        !self.state.dead_versions.is_empty()
+        self.state.dead_versions.is_pass_wanted()
+    }
+
+    /// Whether some garbage waits for a snapshot to end.
+    pub fn has_parked_garbage(&self) -> bool {
+        self.state.dead_versions.has_parked()
+    }
+
+    /// Counts `pages` that have been allocated, and returns how many leaves their allocator must vacuum.
+    pub fn vacuum_owed_for(&self, pages: u32) -> u64 {
+        if self.needs_vacuum() { self.state.vacuum.charge_for(pages) } else { 0 }
+    }
+
+    /// Whether a large commit's owner has died, and vacuum has yet to notice.
+    pub fn has_abandoned_commit(&self, region: &Region) -> bool {
+        self.state.commits.has_abandoned(region)
     }
 
     /// Whether enough pages have been freed to be worth returning their space to the filesystem.
@@ -156,20 +161,38 @@ impl<'a> Access<'a> {
     }
 
     #[inline]
-    pub(super) fn write_context(self, pass: GatePass<'a>) -> WriteContext<'a> {
+    pub fn reader(self) -> Reader<'a> {
+        let Tree { log, state, range_tombstone_cache, .. } = self.tree;
+        Reader {
+            pages: self.pages(),
+            log,
+            commits: &state.commits,
+            drop_epoch: &state.drop_epoch,
+            range_tombstone_cache,
+        }
+    }
+
+    #[inline]
+    pub fn writer(self) -> Writer<'a> {
         let TreeState { hints, dead_versions, .. } = &*self.tree.state;
-        WriteContext { pages: self.pages(), log: &self.tree.log, pass, hints, dead_versions }
+        let (reader, snapshots) = (self.reader(), self.tree.snapshots());
+        Writer { reader, snapshots, hints, dead_versions, pages_allocated: 0.into() }
     }
 
     /// Brings the pages up to the end of the log, and starts the tree's shared state in a new region.
     /// Nobody else is attached.
     pub fn recover(self, header: &PageFileHeader) -> Result<()> {
-        let TreeState { gate, hints, dead_versions, .. } = &*self.tree.state;
+        let (TreeState { drop_epoch, hints, dead_versions, .. }, log) = (&*self.tree.state, &self.tree.log);
         self.pages().recover(header)?;
         saved_hints::restore(&header.owner_data, hints, dead_versions);
-        let unfinished = recovery::redo_all(self.pages(), &self.tree.log, dead_versions, Lsn(header.redo))?;
-        gate.start(unfinished);
-        Ok(())
+        let unfinished = recovery::redo_all(self.pages(), log, dead_versions, Lsn(header.redo))?;
+        let may_have_system_rows = header.features != Features::NONE
+            && (saved_hints::may_have_system_rows(&header.owner_data) || Lsn(header.redo) < log.end());
+        drop_epoch.start(may_have_system_rows);
+        if may_have_system_rows {
+            dead_versions.request_pass();
+        }
+        unfinished.map_or(Ok(()), |stamp| gated::undo(&self.writer(), stamp))
     }
 
     /// Reads `key` as of an open snapshot, or as it is now, into `out`.
@@ -179,7 +202,7 @@ impl<'a> Access<'a> {
             snapshot.is_none() || !self.tree.snapshots().none_exists(),
             "a snapshot is not counted"
         );
-        lookup::get(self.pages(), self.tree.gate(), key, snapshot, out, || self.hold_gate_open().map(drop))
+        lookup::get(&self.reader(), key, snapshot.unwrap_or(NOW), out)
     }
 
     /// Puts the bytes of `value` in `out`. The caller holds a snapshot that sees it.
@@ -189,56 +212,43 @@ impl<'a> Access<'a> {
 
     /// Gives `cursor` its next leaf.
     pub fn load_leaf(self, cursor: &mut Cursor) -> Result<()> {
-        cursor.load_leaf(self.pages(), &self.tree.log)
+        cursor.load_leaf(&self.reader())
+    }
+
+    /// The error for a scan that has given `key` out of order.
+    pub fn damage_at(self, key: &[u8]) -> Error {
+        let leaf = find_leaf(self.pages(), VersionKey::newest(key));
+        leaf.map_or_else(|error| error, |leaf| unexpected_page(self.pages(), leaf.id))
     }
 
     pub fn page_counts(self) -> Result<PageCounts> {
         maps::page_counts(self.pages())
     }
 
-    /// `None` while the gate is closed.
-    fn try_begin_vacuum(self) -> Option<Vacuum<'a>> {
-        let pass = self.tree.gate().try_pass()?;
-        Some(Vacuum { context: self.write_context(pass), snapshots: self.tree.snapshots() })
-    }
-
-    /// Vacuums each leaf that needs it, until `go_on` says no or the gate closes. One client at a time.
-    pub fn vacuum(self, go_on: &dyn Fn() -> bool) -> Result<()> {
-        self.try_begin_vacuum().map_or(Ok(()), |vacuum| vacuum.run(go_on))
+    /// Vacuums up to so many `leaves`. True if that ended a pass, or none was wanted.
+    pub fn vacuum_step(self, leaves: u64) -> Result<bool> {
+        Vacuum { writer: &self.writer(), pass: &self.tree.state.vacuum }.step(leaves)
     }
 
     /// Vacuums the leaf that `cursor` has finished, if that gave it no entry.
     pub fn vacuum_behind(self, cursor: &Cursor) {
         if let Some(leaf) = cursor.barren_leaf()
-            && let Some(vacuum) = self.try_begin_vacuum()
-            && let Err(error) = vacuum.run_behind_scan(leaf)
+            && let Err(error) = vacuum_leaf::vacuum_behind_scan(&self.writer(), leaf)
         {
             // The read goes on regardless: a full disk must not fail it.
             tracing::debug!(%error, "a leaf was left with its dead versions");
         }
     }
 
-    fn checkpointer(self) -> Checkpointer<'a> {
-        let TreeState { gate, hints, dead_versions, .. } = &*self.tree.state;
-        Checkpointer { pages: self.pages(), log: &self.tree.log, gate, hints, dead_versions }
-    }
-
     /// Writes every dirty page, and drops the log before them. One client at a time.
     pub fn checkpoint(self, options: CheckpointOptions, go_on: &dyn Fn() -> bool) -> Result<()> {
-        self.checkpointer().run(options, None, go_on)
-    }
-
-    /// Vacuums, takes a checkpoint and returns all free space. Behind a closed gate nothing is
-    /// vacuumed or found free, so this holds it open until it has its redo point.
-    pub fn reclaim(self, go_on: &dyn Fn() -> bool) -> Result<()> {
-        let held_open = self.hold_gate_open()?;
-        self.vacuum(go_on)?;
-        let options = CheckpointOptions { spare_log_bytes: 0, return_space: true };
-        self.checkpointer().run(options, Some(held_open), go_on)
+        let TreeState { drop_epoch, hints, dead_versions, .. } = &*self.tree.state;
+        Checkpointer { pages: self.pages(), log: &self.tree.log, drop_epoch, hints, dead_versions }
+            .run(options, go_on)
     }
 
     /// Verifies the whole tree, and counts the live entries from `first_key` on.
     pub fn check(self, first_key: &[u8]) -> Result<Findings> {
-        check::check(self.pages(), &self.tree.log, first_key, || self.close_gate())
+        check::check(&self.reader(), self.tree.snapshots(), first_key)
     }
 }

@@ -7,23 +7,23 @@
 //! 3. So a mini-transaction that has its position is either applied or still holds its pages, and the
 //!    log's reserved end is both a snapshot and a redo point.
 //! 4. A version is stamped with the end of its record. It is visible to snapshots from there on.
+//!    That of a large commit is provisional at first, and is stamped with that commit's position later.
 //! 5. Whatever a page or a record holds, the result is data or an error. An assertion is only ever
 //!    about what this code itself computed.
 //!
-//! Each module uses only those before it, except that `handle` calls into `commit` to close the gate
-//! or wait for it:
+//! Each module uses only those before it, except that a commit which keeps failing runs the check:
 //!
 //! | Module | Job |
 //! |---|---|
 //! | [`features`] | What has been added to the format since version 1 |
 //! | [`page`] | The formats of pages |
 //! | [`redo`] | The formats of log records, and applying one to a page |
-//! | [`state`] | Shared memory: the gate, snapshots, and hints for allocation and vacuum |
+//! | [`state`] | Shared memory: commits in flight, the drop epoch, snapshots, and the progress of vacuum |
 //! | [`read`] | Searches, lookups and cursors |
-//! | [`mod@write`] | Mini-transactions: allocation, new versions, pruning, splits and merges |
+//! | [`mod@write`] | Mini-transactions: allocation, new versions, stamping, pruning, splits and merges |
+//! | [`commit`] | Small and large commits, and validation |
 //! | [`maintenance`] | Vacuum, checkpoints, recovery and checking |
 //! | [`handle`] | [`Tree`] and [`Access`], which hand each job what it needs |
-//! | [`commit`] | Small and large commits |
 
 mod commit;
 pub mod features;
@@ -36,14 +36,19 @@ mod state;
 mod write;
 
 pub use commit::large::LargeCommit;
-pub use commit::small::{Attempt, SmallCommit, Span};
-pub use commit::writer::Writer;
+pub use commit::small::{self, Attempt, EpochUse, SmallCommit};
+pub use commit::validate::{Span, Validator};
 pub use handle::{Access, Tree, TreeState};
 pub use maintenance::check::Findings;
 pub use maintenance::checkpoint::CheckpointOptions;
+pub use maintenance::vacuum::LEAVES_PER_STEP;
 pub use page::cell::MAX_KEY;
-pub use read::cursor::{Cursor, Direction, Move};
+pub use page::system_row::{range_tombstone_keys, stored_bound};
+pub use read::cursor::{Cursor, Move};
 pub use read::lookup::{Lookup, Value};
 pub use read::maps::PageCounts;
-pub use state::snapshots::{OldestSnapshot, OpenSnapshot};
+pub use read::search::Direction;
+pub use state::drop_epoch::Epoch;
+pub use state::snapshots::{OldestSnapshot, OpenSnapshot, Purpose};
 pub use write::change::{Change, OldValue, ShortValue, Write};
+pub use write::writer::Writer;

@@ -130,6 +130,8 @@ fn reading_back_settles_an_unknown_outcome_for_good() {
                 table.prefix("key").next().transpose().map(|entry| entry.is_some())
             }
         };
+        // The first large commit also syncs the data file's header.
+        table.put("earlier", vec![1; len]).unwrap();
         fail_syncs(&disk, u64::MAX);
         assert!(matches!(table.put("key", vec![1; len]), Err(Error::OutcomeUnknown { .. })));
         assert!(matches!(read_back(), Err(Error::Io { .. })), "{len} bytes: an answer that may not hold");

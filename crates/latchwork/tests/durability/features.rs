@@ -118,6 +118,26 @@ fn processes_that_know_different_features_never_share_a_region() {
 }
 
 #[test]
+fn each_feature_is_named_in_the_header_from_its_first_use_and_no_sooner() {
+    let site = Site::new();
+    let db = Db::open(site.path("db")).unwrap();
+    let (table, header) = (db.table("t").unwrap(), || header_of(&fs::read(site.path("db/data")).unwrap()));
+    let load = |count: u32| (0..count).for_each(|key| table.put(key.to_be_bytes(), [1; 1000]).unwrap());
+    load(20);
+    assert!(db.drop_table("t").unwrap() && db.check().unwrap().is_ok());
+    load(200);
+    assert_eq!(header(), (1, Features::NONE));
+
+    table.put("large", vec![1; 2 << 20]).unwrap();
+    assert_eq!(header(), (2, Features { to_read: 0b001, to_write: 0 }));
+    let _pinning = db.snapshot().unwrap();
+    table.clear().unwrap();
+    assert_eq!(header().1.to_read & 0b011, 0b011);
+    assert_eq!(table.first().unwrap(), None);
+    assert_eq!(header(), (2, Features { to_read: 0b111, to_write: 0 }));
+}
+
+#[test]
 fn checkpoints_and_later_features_keep_a_feature() {
     let site = Site::new();
     let db = use_feature(&site.path("db"), TO_READ);
@@ -141,11 +161,11 @@ fn a_power_cut_leaves_a_database_whole_and_upgraded_or_not() {
             let image = disk.cut(image);
             let (_, features) = header_of(&image.read(path_of("data")));
             let today = workload::open(&disk.sibling(image.clone()));
-            assert_eq!(today.is_ok(), features == Features::NONE);
+            assert_eq!(today.is_ok(), features.to_read & TO_READ.to_read == 0);
             let db = later(workload::options(&disk.sibling(image))).open(PATH).unwrap();
             assert!(Contents::read(&db).unwrap() == contents);
             world::check(&db, &contents).unwrap();
-            features == TO_READ
+            today.is_err()
         };
         assert!(!is_upgraded_after_cut(&moments[0].image));
         for _ in 0..8 {

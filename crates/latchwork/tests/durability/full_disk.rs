@@ -1,4 +1,5 @@
 //! A real filesystem fills: commits fail with that cause, reads go on, and writes resume with room.
+//! Deleting works all the while.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -6,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::Ordering::SeqCst;
 
-use latchwork::{Db, Durability, Error, Options};
+use latchwork::{Db, Durability, Error, Options, Table};
 
 use crate::support::{Child, Site};
 
@@ -98,20 +99,103 @@ fn fill_and_free(site: &Site, kind: u64) {
     expect_all(&open().unwrap(), next);
 }
 
-fn in_private_namespace(kind: u64) {
+/// Each way of deleting works while a neighbour takes every byte that comes free.
+fn delete_when_full(site: &Site, kind: u64) {
+    if !mount(site, kind) {
+        return;
+    }
+    site.counter(0).store(1, SeqCst);
+    let open = || Options::new().durability(Durability::Relaxed).open(site.path("mount/db")).unwrap();
+    let removals: [fn(&Db, &Table, u32, &mut dyn FnMut()); 5] = [
+        |db, _, _, _| assert!(db.drop_table("t").unwrap()),
+        |_, table, _, _| table.clear().unwrap(),
+        |_, table, count, _| assert_eq!(table.delete_range(..).unwrap(), count.into()),
+        |_, table, count, neighbour| {
+            for number in (0..count).map(|number| number * 7919 % count).chain(0..count) {
+                table.delete(number.to_be_bytes()).unwrap();
+                (number % 500 == 0).then(&mut *neighbour);
+            }
+        },
+        |db, table, count, neighbour| {
+            for _ in 0..count.div_ceil(100) {
+                db.transact(|tx| tx.iter(table).take(100).try_for_each(|entry| tx.delete(table, entry?.0)))
+                    .unwrap();
+                neighbour();
+            }
+        },
+    ];
+    for (round, remove) in removals.into_iter().enumerate() {
+        let mut ballast = File::create(site.path("mount/ballast")).unwrap();
+        ballast.sync_all().unwrap();
+        let (mut db, mut count) = (open(), 0);
+        for _ in 0..3 {
+            write_until_full(&db, &mut count);
+            stuff(&mut ballast);
+        }
+        if round % 2 == 1 {
+            drop(db);
+            stuff(&mut ballast);
+            db = open();
+        }
+        let table = db.table("t").unwrap();
+        remove(&db, &table, count, &mut || stuff(&mut ballast));
+        assert_eq!(table.first().unwrap(), None);
+        db.reclaim().unwrap();
+        let report = db.check().unwrap();
+        assert!(report.is_ok() && report.pages - report.free_pages < 10, "{report:?}");
+    }
+}
+
+fn commit_too_much(site: &Site, kind: u64) {
+    if !mount(site, kind) {
+        return;
+    }
+    site.counter(0).store(1, SeqCst);
+    let free_bytes = || rustix::fs::statvfs(site.path("mount")).map(|it| it.f_bavail * it.f_frsize).unwrap();
+    for (rows, len) in [(20_000u32, 2000), (400_000, 100), (1, 40 << 20)] {
+        let db = Db::open(site.path("mount/db")).unwrap();
+        let table = db.table("t").unwrap();
+        table.put("keep", "1").unwrap();
+        let (before, mut tx) = (free_bytes(), db.begin().unwrap());
+        (0..rows).for_each(|row| tx.put(&table, row.to_be_bytes(), vec![7; len]).unwrap());
+        let error = tx.commit().unwrap_err();
+        assert!(
+            matches!(&error, Error::Io { source, .. } if source.kind() == ErrorKind::StorageFull),
+            "{error}"
+        );
+        rustix::fs::syncfs(File::open(site.path("mount")).unwrap()).unwrap();
+        assert!(free_bytes() + (2 << 20) > before, "{} bytes are free, of {before}", free_bytes());
+        table.put("after", vec![1; 1 << 20]).unwrap();
+        table.delete("after").unwrap();
+        let report = db.check().unwrap();
+        assert!(report.is_ok() && report.entries == 1, "{report:?}");
+    }
+}
+
+fn in_private_namespace(kind: u64, work: fn(&Site, u64)) {
     let site = Site::new();
     if succeeds("unshare", &["--mount", "true"], &[]) {
-        Child::start(site.command(&["unshare", "--mount"], kind, fill_and_free)).finish();
+        Child::start(site.command(&["unshare", "--mount"], kind, work)).finish();
     }
     crate::support::lacks("root, to mount a filesystem", site.counter(0).load(SeqCst) != 0);
 }
 
 #[test]
 fn full_tmpfs_fails_commits_until_there_is_room() {
-    in_private_namespace(TMPFS);
+    in_private_namespace(TMPFS, fill_and_free);
 }
 
 #[test]
 fn full_ext4_fails_commits_until_there_is_room() {
-    in_private_namespace(EXT4);
+    in_private_namespace(EXT4, fill_and_free);
+}
+
+#[test]
+fn deleting_works_on_a_full_disk() {
+    [TMPFS, EXT4].into_iter().for_each(|kind| in_private_namespace(kind, delete_when_full));
+}
+
+#[test]
+fn a_commit_larger_than_the_disk_fails_and_leaves_the_database_as_it_was() {
+    [TMPFS, EXT4].into_iter().for_each(|kind| in_private_namespace(kind, commit_too_much));
 }

@@ -7,6 +7,9 @@ mod support;
 
 mod disk;
 mod guard;
+#[path = "../processes/history.rs"]
+#[allow(dead_code, reason = "this suite uses a part")]
+mod history;
 mod layout;
 mod sample;
 mod workload;

@@ -9,6 +9,7 @@ use latchwork::{Db, Durability, Error, Options, Table};
 
 use crate::disk::{Call, Image, SECTOR, SimulatedDisk};
 use crate::guard::guarded;
+use crate::history::{History, PERIOD};
 use crate::sample::{self, FIRST_SEGMENT, path_of};
 use crate::support::{seeds, sized};
 use crate::workload::{self, Contents, PATH};
@@ -183,6 +184,46 @@ fn crowd(seed: u64) -> Verdict {
 fn concurrent_writers_and_background_upkeep_leave_a_prefix() {
     for seed in seeds(sized(3, 60)) {
         guarded(&format!("seed {seed}"), move || crowd(seed));
+    }
+}
+
+/// Large commits to the same keys overlap with small ones, drops, range deletes and snapshots.
+fn heavy_crowd(seed: u64) -> Verdict {
+    const LARGE: usize = 30_000;
+    let disk = SimulatedDisk::new(seed).recording();
+    let options =
+        Options::new().cache_size(512 << 10).log_sizes(64 << 10, 128 << 10).checkpoint_every(256 << 10);
+    let history = History::new(options.disk(disk.shared()).open(PATH)?, LARGE);
+    let write = |writer: u64| {
+        let commit =
+            |commit| history.commit(writer, commit).map(|()| (disk.calls(), writer, commit)).unwrap();
+        (1..=3 * PERIOD).map(commit).collect::<Vec<_>>()
+    };
+    let acknowledged: Vec<_> = thread::scope(|scope| {
+        let writers = [0, 1, 8, 16].map(|writer| scope.spawn(move || write(writer)));
+        writers.into_iter().flat_map(|writer| writer.join().unwrap()).collect()
+    });
+    drop(history);
+    let (moments, mut rng) = (disk.take_moments(), Rng::with_seed(seed));
+    for moment in (0..sized(40, 200)).map(|_| &moments[rng.usize(..moments.len())]) {
+        let copy = disk.sibling(disk.cut(&moment.image));
+        let history = History::new(workload::open(&copy)?, LARGE);
+        let counts = history.verify(Table::iter, || {});
+        for (_, writer, commit) in acknowledged.iter().filter(|(calls, ..)| *calls <= moment.calls) {
+            assert!(counts.get(writer) >= Some(commit), "a durable commit is lost");
+        }
+        assert_eq!(history.db.check()?.problems, [""; 0]);
+        history.db.reclaim()?;
+        assert_eq!(history.verify(Table::iter, || {}), counts, "vacuum has changed an outcome");
+        assert_eq!(history.db.check()?.problems, [""; 0]);
+    }
+    Ok(())
+}
+
+#[test]
+fn overlapping_large_commits_and_drops_are_whole_or_absent_after_a_power_cut() {
+    for seed in seeds(sized(2, 50)) {
+        guarded(&format!("seed {seed}"), move || heavy_crowd(seed));
     }
 }
 

@@ -169,6 +169,20 @@ fn check_notices_a_page_that_is_not_used_exactly_once() {
 }
 
 #[test]
+fn check_finds_exactly_the_leaked_page_while_pages_change_hands() {
+    let db = spoiled(|data| data.flip_allocation(25));
+    let (table, expected) = (db.table("busy").unwrap(), db.check().unwrap().problems);
+    assert_eq!(expected.iter().filter(|problem| problem.contains("nothing links to it")).count(), 1);
+    std::thread::scope(|scope| {
+        let writer =
+            scope.spawn(|| (0..300).for_each(|n| table.put([n as u8 % 5], vec![1; n * 200]).unwrap()));
+        while !writer.is_finished() {
+            assert_eq!(db.check().unwrap().problems, expected);
+        }
+    });
+}
+
+#[test]
 fn forged_length_of_a_value_takes_no_memory() {
     guarded("a value of 1 GiB", || {
         let db = spoiled(|data| {

@@ -94,6 +94,9 @@ enum Change {
 pub struct Commit {
     change: Change,
     pub durability: Durability,
+    /// A transaction first reads a key, so that it validates. A deletion is made under a snapshot, and
+    /// scanned, so that its leaves are marked.
+    reads: bool,
 }
 
 fn bytes(rng: &mut Rng, lengths: Range<usize>) -> Vec<u8> {
@@ -118,7 +121,7 @@ impl Commit {
         let change = match rng.u8(..100) {
             0..35 => writes(rng, 1..2, 0..600),
             35..65 => writes(rng, 2..9, 0..500),
-            // Values on overflow pages: in one step, and behind the gate.
+            // Values on overflow pages: in a small commit, and in a large one.
             65..75 => writes(rng, 1..2, 2100..8000),
             75..80 => writes(rng, 1..3, 9000..50_000),
             // Large commits, of many leaves.
@@ -132,12 +135,19 @@ impl Commit {
                 Change::DropTable(rng.usize(..2))
             }
         };
-        Self { change, durability }
+        Self { change, durability, reads: rng.u8(..3) == 0 }
     }
 
     pub fn run(&self, db: &Db) -> Result<()> {
         let table =
             |index: usize| db.table(TABLES[index]).map(|table| table.with_durability(self.durability));
+        let pinning_and_scanning = |index: usize, delete: &dyn Fn() -> Result<()>| {
+            let _snapshot = self.reads.then(|| db.snapshot()).transpose()?;
+            delete()?;
+            // The commit has been made, whatever becomes of this.
+            let _ = self.reads.then(|| table(index).map(|table| table.iter().count()));
+            Ok(())
+        };
         match &self.change {
             Change::Writes(writes) => match &writes[..] {
                 [(index, number, Some(value))] => table(*index)?.put(key(*index, *number), value),
@@ -145,6 +155,9 @@ impl Commit {
                 _ => {
                     let (tables, mut transaction) = ([table(0)?, table(1)?], db.begin()?);
                     transaction.set_durability(self.durability);
+                    if self.reads {
+                        transaction.get(&tables[0], key(0, 0))?;
+                    }
                     for (index, number, value) in writes {
                         let (table, key) = (&tables[*index], key(*index, *number));
                         match value {
@@ -155,10 +168,12 @@ impl Commit {
                     transaction.commit()
                 }
             },
-            Change::DeleteRange(index, numbers) => {
+            Change::DeleteRange(index, numbers) => pinning_and_scanning(*index, &|| {
                 table(*index)?.delete_range(key(*index, numbers.start)..key(*index, numbers.end)).map(drop)
+            }),
+            Change::DropTable(index) => {
+                pinning_and_scanning(*index, &|| db.drop_table(TABLES[*index]).map(drop))
             }
-            Change::DropTable(index) => db.drop_table(TABLES[*index]).map(drop),
         }
     }
 }

@@ -187,7 +187,7 @@ fn an_idle_process_undoes_the_large_commit_of_a_dead_worker() {
         case(site, "undone", |path| {
             let idle = Peer::start(|turns| {
                 let (db, table) = open(path, &Options::new());
-                testing::arm("large.undoing", 0, Fate::Stop);
+                testing::arm("large.sweeping", 0, Fate::Stop);
                 turns.pause();
                 assert_eq!(table.iter().count(), 0);
                 assert_sound(&db);
@@ -206,7 +206,7 @@ fn an_idle_process_makes_visible_the_large_commit_that_a_dead_worker_had_logged(
         case(site, "finished", |path| {
             let idle = idler(path, &Options::new());
             let (_db, reader) = open(path, &Options::new().read_only(true));
-            die_in_a_large_commit(path, "large.ended", 0);
+            die_in_a_large_commit(path, "large.committed", 0);
             wait_until("the commit is visible", || reader.iter().count() == 1000);
             idle.finish();
         });

@@ -5,6 +5,7 @@ mod support;
 
 mod backup;
 mod events;
+mod garbage;
 mod space;
 
 use std::os::unix::fs::MetadataExt;

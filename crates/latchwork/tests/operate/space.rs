@@ -184,24 +184,22 @@ fn a_commit_has_its_space_even_if_whoever_gave_that_back_died_at_once() {
 }
 
 #[test]
-fn reclaiming_waits_for_a_large_commit_rather_than_give_nothing_back() {
+fn reclaiming_gives_space_back_beside_a_stopped_large_commit() {
     let site = Site::new();
     let db = open_untended(&site);
     let table = db.table("t").unwrap();
     table.put("gone", value(1, 4 << 20)).unwrap();
     table.delete("gone").unwrap();
     let writer = site.spawn(0, |site, _| {
-        arm("large.closing", 0, Fate::Stop);
-        open_untended(site).drop_table("t").unwrap();
+        arm("large.begun", 0, Fate::Stop);
+        open_untended(site).table("t").unwrap().put("new", value(1, 4 << 20)).unwrap();
     });
     wait_until_stopped(&writer);
     let impatient = Options::new().without_threads().timeout(Duration::from_millis(50));
-    let outcome = impatient.open(site.path("db")).unwrap().reclaim();
-    assert!(matches!(outcome, Err(latchwork::Error::Timeout { .. })), "{outcome:?}");
+    impatient.open(site.path("db")).unwrap().reclaim().unwrap();
+    assert!(db.stats().unwrap().pages < 10);
     writer.signal(libc::SIGCONT);
-    db.reclaim().unwrap();
     writer.finish();
-    assert!(db.stats().unwrap().data_bytes < 2 << 20);
 }
 
 #[test]

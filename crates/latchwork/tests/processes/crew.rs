@@ -192,8 +192,6 @@ pub fn audit_through(site: &Site, history: &History) {
     verify_snapshot(site, history, || {});
     let report = history.db.check().unwrap();
     assert!(report.is_ok(), "{:#?}", report.problems);
-    // The check has decided any large commit that was left unfinished.
-    verify_snapshot(site, history, || {});
 }
 
 /// Opens the database, verifies it, checks it and closes it. Returns its count of resets.
@@ -208,12 +206,13 @@ pub fn final_audit(site: &Site) {
     let history = open(site, 0);
     audit_through(site, &history);
     history.db.reclaim().unwrap();
-    let live: usize =
-        history.items.iter().map(Result::unwrap).map(|(key, value)| key.len() + value.len()).sum();
+    let sizes =
+        history.db.tables().unwrap().into_iter().map(|name| history.db.table(&name).unwrap().size().unwrap());
+    let live = sizes.map(|size| size.key_bytes + size.value_bytes).sum::<u64>() as usize;
     let stats = history.db.stats().unwrap();
     let used = (stats.pages - stats.free_pages) as usize * 8192;
     println!("{live} bytes of items in {used} bytes of pages");
-    assert!(used < 4 * live + (256 << 10), "{live} bytes of items: {stats:?}");
+    assert!(used < 2 * live + (256 << 10), "{live} bytes of items: {stats:?}");
 }
 
 /// Writers, numbered from zero, and then readers.

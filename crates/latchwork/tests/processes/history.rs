@@ -3,6 +3,9 @@
 //! Each writer makes commits 1, 2, 3 …, and each commit sets that writer's count. All else that it
 //! writes follows from the writer and the number. So the counts say exactly what the database must
 //! hold, and a commit that is missing, doubled or there in part shows.
+//!
+//! One writer in eight is *heavy*. It makes large commits, blind and not, to keys that all such writers
+//! share. It also loads a table of its own, and empties that in one of three ways.
 
 use std::collections::BTreeMap;
 
@@ -11,6 +14,12 @@ use latchwork::{Db, Error, Iter, Result, Table, Transaction};
 /// The kinds of commit repeat with this period, and each replaces what the last of its phase wrote.
 pub const PERIOD: u64 = 32;
 const ACCOUNTS: u64 = 24;
+/// The phases in which a heavy writer overwrites the shared keys: with a transfer, and blindly.
+const SHARING_PHASES: [u64; 2] = [13, 31];
+const SHARED_KEYS: u64 = 30;
+/// The phase in which it loads its own table. It empties that before its next commit.
+const LOADING_PHASE: u64 = 15;
+const LOADED_ROWS: u64 = 160;
 
 pub type Entry = (Vec<u8>, Vec<u8>);
 
@@ -19,6 +28,7 @@ pub struct History {
     pub counts: Table,
     pub accounts: Table,
     pub items: Table,
+    shared: Table,
     /// The size of a value that makes its commit a large one.
     large: usize,
 }
@@ -31,6 +41,15 @@ fn number(text: &[u8]) -> i64 {
     str::from_utf8(text).unwrap().parse().unwrap()
 }
 
+fn is_heavy(writer: u64) -> bool {
+    writer.is_multiple_of(8)
+}
+
+/// What a heavy writer loads.
+fn loaded_rows(commit: u64) -> impl Iterator<Item = Entry> {
+    (0..LOADED_ROWS).map(move |row| (name(row).into(), format!("{commit:010}").repeat(90).into()))
+}
+
 /// The accounts and the amount, if this commit is a transfer.
 fn transfer(writer: u64, commit: u64) -> Option<(u64, u64, i64)> {
     let phase = commit % PERIOD;
@@ -40,8 +59,9 @@ fn transfer(writer: u64, commit: u64) -> Option<(u64, u64, i64)> {
 
 impl History {
     pub fn new(db: Db, large: usize) -> Self {
-        let [counts, accounts, items] = ["counts", "accounts", "items"].map(|name| db.table(name).unwrap());
-        Self { db, counts, accounts, items, large }
+        let [counts, accounts, items, shared] =
+            ["counts", "accounts", "items", "shared"].map(|name| db.table(name).unwrap());
+        Self { db, counts, accounts, items, shared, large }
     }
 
     /// The items that a commit writes.
@@ -54,7 +74,7 @@ impl History {
         // Keys that move on split and merge leaves. Keys that stay gather versions.
         let moving = commit + PERIOD;
         match commit % PERIOD {
-            31 if writer.is_multiple_of(16) => (0..200)
+            31 if is_heavy(writer) => (0..200)
                 .map(|index| item(moving, index, if index == 100 { self.large } else { 200 }))
                 .collect(),
             3 => vec![item(3, 0, 12_000)],
@@ -62,6 +82,37 @@ impl History {
             phase if phase % 8 >= 6 => (0..5).map(|index| item(moving, index, 250)).collect(),
             _ => Vec::new(),
         }
+    }
+
+    /// What a commit writes to the shared keys.
+    fn shared_of(&self, writer: u64, commit: u64) -> Vec<Entry> {
+        let row = |row: u64| {
+            let (pattern, size) =
+                (format!("{writer}.{commit} "), if row == 7 { self.large } else { row as usize * 60 });
+            (name(row).into(), pattern.repeat(1 + size / pattern.len()).into())
+        };
+        (0..SHARED_KEYS)
+            .filter(|_| is_heavy(writer) && SHARING_PHASES.contains(&(commit % PERIOD)))
+            .map(row)
+            .collect()
+    }
+
+    fn loaded_table(&self, writer: u64) -> Table {
+        self.db.table(&format!("loaded by {writer}")).unwrap()
+    }
+
+    /// Empties it under a snapshot, so that the scan finds its leaves dead and cannot prune them.
+    fn empty_loaded_table(&self, writer: u64, commit: u64) -> Result<()> {
+        let (table, before) = (self.loaded_table(writer), self.db.snapshot()?);
+        let rows = before.iter(&table).count() as u64;
+        match commit / PERIOD % 3 {
+            0 => assert_eq!(table.delete_range(..)?, rows),
+            1 => assert!(self.db.drop_table(table.name())? || rows == 0),
+            _ => table.clear()?,
+        }
+        assert_eq!(table.first()?, None);
+        assert_eq!(before.iter(&table).count() as u64, rows);
+        Ok(())
     }
 
     /// The writer's count, once whatever its predecessor left unfinished has been decided.
@@ -74,6 +125,9 @@ impl History {
     }
 
     pub fn commit(&self, writer: u64, commit: u64) -> Result<()> {
+        if is_heavy(writer) && commit % PERIOD == LOADING_PHASE + 1 {
+            self.empty_loaded_table(writer, commit)?;
+        }
         if commit.is_multiple_of(4) {
             assert_eq!(self.counts.add(name(writer), 1)?, commit as i64, "writer {writer}");
             return Ok(());
@@ -92,6 +146,13 @@ impl History {
             }
             for (key, value) in self.items_of(writer, commit) {
                 tx.put(&self.items, key, value)?;
+            }
+            for (key, value) in self.shared_of(writer, commit) {
+                tx.put(&self.shared, key, value)?;
+            }
+            if is_heavy(writer) && commit % PERIOD == LOADING_PHASE {
+                let table = self.loaded_table(writer);
+                loaded_rows(commit).try_for_each(|(key, value)| tx.put(&table, key, value))?;
             }
             tx.put(&self.counts, name(writer), commit.to_string())
         })
@@ -132,6 +193,32 @@ impl History {
         }
         assert!(found.next().is_none(), "there are items of no commit; counts {counts:?}");
         assert_eq!(numbers(&self.accounts).collect::<BTreeMap<_, _>>(), balances, "counts {counts:?}");
+        self.verify_heavy(&counts, |table| read(table).map(Result::unwrap).collect());
         counts
+    }
+
+    fn verify_heavy(&self, counts: &BTreeMap<u64, u64>, read: impl Fn(&Table) -> Vec<Entry>) {
+        let mut latest_shared = Vec::new();
+        for (&writer, &count) in counts.iter().filter(|(writer, _)| is_heavy(**writer)) {
+            latest_shared.extend(
+                (1..=count)
+                    .rfind(|commit| SHARING_PHASES.contains(&(commit % PERIOD)))
+                    .map(|it| (writer, it)),
+            );
+            let loaded = read(&self.loaded_table(writer));
+            let is_whole = count % PERIOD == LOADING_PHASE && loaded.iter().cloned().eq(loaded_rows(count));
+            assert!(
+                is_whole || loaded.is_empty(),
+                "writer {writer} has {} rows loaded at {count}",
+                loaded.len()
+            );
+        }
+        let shared = read(&self.shared);
+        let is_of_one =
+            latest_shared.iter().any(|&(writer, commit)| shared == self.shared_of(writer, commit));
+        assert!(
+            is_of_one || shared.is_empty() && latest_shared.is_empty(),
+            "the shared keys are of no commit"
+        );
     }
 }

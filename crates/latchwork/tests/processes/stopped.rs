@@ -13,14 +13,14 @@ use crate::support::{Child, Site, sized, wait_until};
 
 const TIMEOUT: Duration = Duration::from_millis(200);
 
-/// Holding a page, a lane, the log's write latch, and the gate.
-const STOPS: [&str; 4] = ["mtr.marked", "log.copying", "log.leading", "large.leaf_written"];
+/// Holding a page, a lane, and the log's write latch.
+const STOPS: [&str; 3] = ["mtr.marked", "log.copying", "log.leading"];
 
 fn stop_while_writing(site: &Site, stop: usize) -> Child {
     let mut child = site.spawn(stop as u64, |site, stop| {
         let ((_db, table), point) = (open(site), STOPS[stop as usize]);
         testing::arm(point, 0, Fate::Stop);
-        table.put("stopped", vec![b'.'; if point == "large.leaf_written" { 1 << 20 } else { 1 }]).unwrap();
+        table.put("stopped", ".").unwrap();
     });
     wait_until_stopped(&mut child);
     child

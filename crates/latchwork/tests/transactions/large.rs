@@ -70,13 +70,13 @@ fn a_large_commit_whose_owner_is_killed_counts_only_if_it_had_ended() {
         let owner = site.spawn(has_ended.into(), |site, has_ended| {
             let (db, table) = small_pool(site);
             let (point, passes) =
-                if has_ended == 1 { ("large.ended", 0) } else { ("large.leaf_written", 150) };
+                if has_ended == 1 { ("large.committed", 0) } else { ("large.leaf_written", 150) };
             arm(point, passes, Fate::Kill);
             fill(&db, &table, 2000, 2);
         });
         owner.expect_killed();
         let (db, table) = survivor.unwrap_or_else(|| small_pool(&site));
-        assert!([(500, 1), (2000, 2)][..=usize::from(has_ended)].contains(&survey(&table)));
+        assert_eq!(survey(&table), if has_ended { (2000, 2) } else { (500, 1) });
         db.table("other").unwrap().put("k", "v").unwrap();
         assert_eq!(survey(&table), if has_ended { (2000, 2) } else { (500, 1) });
         assert_sound(&db);
@@ -125,7 +125,7 @@ fn a_checkpoint_that_overlaps_the_end_of_a_large_commit_can_be_recovered_from() 
     }));
     let janitor = once_stopped(site.spawn(0, |site, _| {
         let (db, _) = small_pool(site);
-        stop_at("gate.end_read");
+        stop_at("checkpoint.begun");
         checkpoint(&db).unwrap();
         DONE.add(site, 1);
         STOP.wait_for(site, 1);

@@ -12,6 +12,7 @@ mod endings;
 mod growth;
 mod large;
 mod limits;
+mod overlap;
 mod peer;
 mod races;
 mod tables;

@@ -1,7 +1,5 @@
 //! A commit stops after all its checks and before it has a position, and the world moves on.
 
-use std::time::Duration;
-
 use latchwork::testing::TestOptions;
 use latchwork::{Db, Error, Table};
 
@@ -53,24 +51,4 @@ fn a_late_snapshot_keeps_the_version_that_was_to_be_overwritten() {
     resume(writer);
     assert_eq!(text(snapshot.get(&table, "z").unwrap()), "old");
     assert_eq!(text(table.get("z").unwrap()), "new");
-}
-
-#[test]
-fn a_late_large_commit_lets_no_other_in_behind_it() {
-    let site = Site::new();
-    let (_db, table) = spread(&site);
-    let small = once_stopped(site.spawn(0, |site, _| {
-        let (_db, table) = open_with(site, relaxed().without_threads().timeout(Duration::from_millis(30)));
-        stop_at(CHECKED);
-        // Were it to commit, snapshots that begin afterwards would miss it.
-        assert!(matches!(table.put("z", "new"), Err(Error::Timeout { .. })));
-    }));
-    let large = once_stopped(site.spawn(0, |site, _| {
-        let (_db, table) = open(site);
-        stop_at("large.leaf_written");
-        table.put("a", vec![1; 3 << 20]).unwrap();
-    }));
-    resume(small);
-    resume(large);
-    assert_eq!(text(table.get("z").unwrap()), "old");
 }

@@ -69,25 +69,6 @@ fn a_timeout_after_the_commit_is_logged_says_that_its_outcome_is_unknown() {
 }
 
 #[test]
-fn a_stopped_large_commit_holds_up_writers_and_no_reader() {
-    let site = Site::new();
-    let (db, table) = open_with(&site, impatient());
-    table.put("k", "old").unwrap();
-    let owner = once_stopped(site.spawn(0, |site, _| {
-        let (_db, table) = open_with(site, relaxed().without_threads());
-        stop_at("large.leaf_written");
-        table.put("k", vec![1; 4 << 20]).unwrap();
-    }));
-    assert_eq!(text(table.get("k").unwrap()), "old");
-    assert_eq!(listed(table.iter()), "k=old");
-    assert_eq!(text(db.transact(|tx| tx.get(&table, "k")).unwrap()), "old");
-    assert_waited_for(table.put("ours", ""), &owner);
-    assert_waited_for(db.drop_table("t"), &owner);
-    resume(owner);
-    assert_eq!(table.size().unwrap().value_bytes, 4 << 20);
-}
-
-#[test]
 fn a_stopped_reader_holds_no_writer_up() {
     let site = Site::new();
     let (db, table) = open_with(&site, impatient());

@@ -49,7 +49,7 @@ fn reads_rollbacks_and_other_tables_end_no_wait() {
 #[test]
 fn a_commit_under_way_is_in_the_next_snapshot_or_ends_the_wait() {
     const POINTS: [&str; 6] =
-        ["mtr.marked", "log.reserved", "log.copying", "mtr.applied", "large.closing", "large.leaf_written"];
+        ["mtr.marked", "log.reserved", "log.copying", "mtr.applied", "large.ordering", "large.leaf_written"];
     for (point, name) in POINTS.iter().enumerate() {
         let site = Site::new();
         let (db, table) = open(&site);

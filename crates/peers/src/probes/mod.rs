@@ -2,7 +2,9 @@
 
 mod commits;
 mod footprint;
+mod garbage;
 mod growth;
+mod neighbours;
 
 use std::path::Path;
 use std::time::Duration;
@@ -21,6 +23,9 @@ pub enum Probe {
     Command,
     Scale,
     Recovery,
+    Neighbours,
+    Churn,
+    Queue,
 }
 
 #[derive(Clone, Copy)]
@@ -40,8 +45,13 @@ pub struct Figure {
     pub unit: Unit,
     /// Whether the greatest of the runs counts, and not their median.
     pub worst: bool,
-    /// The most that it should be.
-    pub limit: Option<f64>,
+    pub limit: Option<Limit>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Limit {
+    AtMost(f64),
+    AtLeast(f64),
 }
 
 impl Figure {
@@ -50,7 +60,11 @@ impl Figure {
     }
 
     const fn at_most(self, limit: f64) -> Self {
-        Self { limit: Some(limit), ..self }
+        Self { limit: Some(Limit::AtMost(limit)), ..self }
+    }
+
+    const fn at_least(self, limit: f64) -> Self {
+        Self { limit: Some(Limit::AtLeast(limit)), ..self }
     }
 
     const fn worst(self) -> Self {
@@ -67,15 +81,18 @@ impl Probe {
             Self::Command => &footprint::COMMAND,
             Self::Scale => &growth::SCALE,
             Self::Recovery => &growth::RECOVERY,
+            Self::Neighbours => &neighbours::FIGURES,
+            Self::Churn => &garbage::CHURN,
+            Self::Queue => &garbage::QUEUE,
         }
     }
 
     pub fn is_repeated(self, economy: bool) -> bool {
         match self {
             Self::Stall | Self::Recovery => true,
-            Self::Scale => !economy,
+            Self::Scale | Self::Neighbours | Self::Queue => !economy,
             // These take many samples in one run, or give the same answer each time.
-            Self::Chaos | Self::Idle | Self::Command => false,
+            Self::Chaos | Self::Idle | Self::Command | Self::Churn => false,
         }
     }
 
@@ -83,7 +100,7 @@ impl Probe {
         let loads: &[Load] = match self {
             Self::Stall | Self::Idle => &[Load::Random],
             Self::Scale | Self::Recovery => &[Load::Sorted, Load::Tenfold],
-            Self::Chaos | Self::Command => &[],
+            Self::Chaos | Self::Command | Self::Neighbours | Self::Churn | Self::Queue => &[],
         };
         loads.iter().try_for_each(|&load| fixtures.store(OURS, load).map(drop))
     }
@@ -97,6 +114,9 @@ impl Probe {
             Self::Command => footprint::command(fixtures, directory)?.to_vec(),
             Self::Scale => growth::scale(fixtures, duration)?.to_vec(),
             Self::Recovery => growth::recovery(fixtures)?.to_vec(),
+            Self::Neighbours => neighbours::measure(directory, fixtures.keys, duration)?,
+            Self::Churn => garbage::churn(directory, duration)?,
+            Self::Queue => garbage::queue(directory, fixtures.keys, duration)?.to_vec(),
         };
         let extra = self.figures().iter().map(|figure| figure.name.to_owned()).zip(values).collect();
         Ok(Measurement { clients: 1, extra, ..Measurement::default() })

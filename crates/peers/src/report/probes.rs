@@ -4,7 +4,7 @@ use latchwork_bench::units::{duration, grouped};
 
 use super::{markdown, rate};
 use crate::catalog::{OURS, Row, Work};
-use crate::probes::Unit;
+use crate::probes::{Limit, Unit};
 use crate::results::{Results, median};
 
 fn show(unit: Unit, figure: f64) -> String {
@@ -30,8 +30,14 @@ pub fn table(results: &Results, rows: &[Row]) -> Option<String> {
             let Some(value) = value else { continue };
             let mut line = vec![format!("{}: {}", row.title, figure.title), show(figure.unit, value)];
             line.extend(figure.limit.map_or_else(Default::default, |limit| {
-                let verdict = if value <= limit { "met" } else { "**missed**" };
-                [format!("≤ {}", show(figure.unit, limit)), verdict.into()]
+                let (sign, limit, is_met) = match limit {
+                    Limit::AtMost(limit) => ('≤', limit, value <= limit),
+                    Limit::AtLeast(limit) => ('≥', limit, value >= limit),
+                };
+                [
+                    format!("{sign} {}", show(figure.unit, limit)),
+                    if is_met { "met" } else { "**missed**" }.into(),
+                ]
             }));
             lines.push(line);
         }

@@ -201,7 +201,10 @@ impl Table {
 
     /// Remove every key, in one commit.
     fn clear(&self, py: Python<'_>) -> PyResult<()> {
-        self.delete_range(py, None, None).map(drop)
+        self.write(py, |access, table| {
+            gil::release();
+            access.clear(table)
+        })
     }
 
     /// Iterate over the (key, value) pairs from `start` up to, but without, `stop`.

@@ -1,299 +1,322 @@
-//! Large commits: many mini-transactions behind a closed gate, made visible together by opening it.
+//! The steps of a large commit, which holds one leaf at a time and stops nobody. `store/commit.rs` takes
+//! them in order.
 //!
 //! Rules:
-//! 1. The commit counts if and only if its end record is in the log.
-//! 2. Without one, its versions are removed, each leaf in a mini-transaction, and then the end record
-//!    is written. The log from the boundary on says which leaves; the redo point keeps that log.
-//! 3. An owner that fails or dies leaves the gate closed, and the next to take its latch does this.
+//! 1. Its status row is written before its first version, and removed after its last is resolved.
+//! 2. It counts if and only if that row says so. The row changes in a mini-transaction, so a death or a
+//!    power cut decides the commit as it would a small one.
+//! 3. A delete always writes a tombstone, since the key may be made before the commit has its position.
+//! 4. One that has read nothing commits as it takes its position. Any other takes its position first,
+//!    validates up to there, and then commits.
+//! 5. A step that fails can be tried again. What an owner leaves undone, vacuum finishes.
 //!
-//! It touches the gate, the log, and any page.
+//! It touches its entry in the commit table, its status row, and the leaves of its keys.
 
-use std::collections::BTreeSet;
-use std::sync::atomic::Ordering::SeqCst;
-
-use super::small::{Span, is_unchanged};
-use super::writer::Writer;
+use super::small::{self, Attempt, EpochUse, SmallCommit};
+use super::validate::{Span, Validator};
 use crate::Result;
-use crate::latch::{Guard, Mode};
-use crate::latch_order::GATE;
-use crate::log::{Appended, Lsn};
+use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::pool::Heat;
-use crate::tree::handle::Access;
-use crate::tree::maintenance::check::expect_sound_shape;
+use crate::tree::features::PROVISIONAL_VERSIONS;
 use crate::tree::page::address::PageNo;
-use crate::tree::page::kind::PageKind;
-use crate::tree::page::node::{CAPACITY, Node};
+use crate::tree::page::cell::CommitId;
+use crate::tree::page::node::{CAPACITY, LEAF, Node};
 use crate::tree::page::overflow::{self, BYTES_PER_PAGE};
-use crate::tree::read::fetch::unexpected_page;
+use crate::tree::page::system_row::{self, RowState, StatusRow};
+use crate::tree::read::range_tombstones::RangeTombstones;
 use crate::tree::read::search::{find_leaf, prefetch_leaf};
-use crate::tree::redo::builder::RedoBuilder;
-use crate::tree::redo::record::{RedoKind, RedoRecord};
+use crate::tree::read::system_rows;
+use crate::tree::redo::record::RedoKind;
+use crate::tree::state::commit_table::{Committed, OwnEntry, Phase};
+use crate::tree::state::drop_epoch::Epoch;
+use crate::tree::state::snapshots::FutureSnapshot;
 use crate::tree::write::allocate::find_free;
-use crate::tree::write::change::{LeafBatch, Write, are_in_key_order};
+use crate::tree::write::change::{Change, LeafBatch, Write, are_in_key_order};
 use crate::tree::write::latch_plan::LatchPlan;
-use crate::tree::write::leaf::VersionWriter;
-use crate::tree::write::mtr::{FreeExtent, MiniTransaction};
-use crate::tree::write::prune;
+use crate::tree::write::leaf::{self, VersionWriter};
+use crate::tree::write::mtr::MiniTransaction;
+use crate::tree::write::resolve::{resolve_keys, wait_for_rival};
 use crate::tree::write::split::make_room;
+use crate::tree::write::writer::Writer;
+use crate::tree::write::{all_dead, prune};
 
-/// With no rival, a write gets its room in a few tries. After this many, the tree is suspect.
-const SUSPICIOUS_TRIES: u32 = 200;
-
-/// The gate, closed by us. Dropping this undoes what was written.
 pub struct LargeCommit<'a> {
-    writer: Writer<'a>,
-    boundary: Lsn,
-    has_written: bool,
-    /// The end record is in the log, so there is no going back.
-    has_ended: bool,
-    _held: Guard<'a>,
+    writer: &'a Writer<'a>,
+    id: CommitId,
+    /// `None` once it has been given up.
+    entry: Option<OwnEntry<'a>>,
+    row: StatusRow,
+    is_durable: bool,
+    writes: &'a [Write<'a>],
+    /// How many of those have their version in the tree, and how many of these have been resolved.
+    written: usize,
+    resolved: usize,
+    /// The next page of the last overflow value, and what remains to be written of that.
+    unwritten: (PageNo, &'a [u8]),
+    committed: Option<Committed>,
 }
 
-/// One mini-transaction of a large commit.
-struct LeafWritten {
-    write_count: usize,
-    record_end: Lsn,
-}
-
-/// The stamp of the versions of the large commit at `boundary`.
-fn stamp_after(boundary: Lsn) -> Lsn {
-    boundary + 1
-}
-
-impl<'a> Access<'a> {
-    /// Takes the gate's latch, with the gate open.
-    pub(super) fn take_gate(self) -> Result<Guard<'a>> {
-        let gate = self.tree.gate();
-        let held = gate.latch.acquire(self.client, Mode::Exclusive, GATE)?;
-        if !gate.is_open() {
-            self.settle(self.tree.visible_end())?;
-        }
-        Ok(held)
-    }
-
-    /// Settles a large commit that its owner has left, if there is one. Never waits for a live one.
-    pub fn settle_abandoned_gate(self) -> Result<()> {
-        let gate = self.tree.gate();
-        if gate.is_open() {
-            return Ok(());
-        }
-        if let Some(owner) = gate.latch.exclusive_holder() {
-            self.client.region.reaper().reap_owner_of(owner);
-        }
-        match gate.latch.try_acquire(self.client, Mode::Exclusive, GATE)? {
-            Some(_held) if !gate.is_open() => self.settle(self.tree.visible_end()),
-            _ => Ok(()),
-        }
-    }
-
-    /// Closes the gate, and waits until every record before the boundary is whole.
-    pub fn close_gate(self) -> Result<LargeCommit<'a>> {
-        let held = self.take_gate()?;
-        self.tree.gate().begin_closing(self.client);
-        kill_point!("large.closing");
-        let boundary = self.tree.visible_end();
-        let large = LargeCommit {
-            writer: self.as_gate_owner(stamp_after(boundary)),
-            boundary,
-            has_written: false,
-            has_ended: false,
-            _held: held,
-        };
-        // Undoing reads the log from the boundary, so a record must begin there. If every process
-        // died, holes on both sides of it would be salvaged as one. On failure, `large` opens the gate.
-        self.tree.log.wait_for_lanes(self.client, boundary)?;
-        Ok(large)
-    }
-
-    /// Finishes the large commit at `boundary` if its end is logged, or else undoes it. Then opens
-    /// the gate.
-    fn settle(self, boundary: Lsn) -> Result<()> {
-        let (log, stamp) = (&self.tree.log, stamp_after(boundary));
-        let end = log.end();
-        log.flush(self.client, end)?;
-        let (mut touched, mut has_ended) = (BTreeSet::new(), false);
-        log.replay(boundary, end, |end, bytes| {
-            let Some(record) = RedoRecord::parse(bytes, end) else { return Ok(false) };
-            has_ended |= record.kind == RedoKind::LargeCommitEnd(stamp);
-            for section in record {
-                let Some(section) = section else { return Ok(false) };
-                if section.image_kind() != Some(PageKind::Overflow) {
-                    touched.insert(section.page);
-                }
-            }
-            Ok(true)
-        })?;
-        if !has_ended && !touched.is_empty() {
-            tracing::info!(path = %self.client.region.path().display(), "undoing an unfinished large commit");
-            let context = self.as_gate_owner(stamp).context();
-            for page in touched {
-                kill_point!("large.undoing");
-                while prune::undo(&context, stamp, &context.pages.read_optimistic(page, Heat::Cold)?)? {}
-            }
-            self.log_end(stamp)?;
-        }
-        self.tree.gate().open(self.client);
-        Ok(())
-    }
-
-    fn log_end(self, stamp: Lsn) -> Result<Lsn> {
-        assert!(self.tree.gate().hides(stamp), "a large commit ends after its gate has opened");
-        let (log, record) = (&self.tree.log, RedoBuilder::new(Vec::new(), RedoKind::LargeCommitEnd(stamp)));
-        loop {
-            match log.try_append(self.client, record.bytes(), || true)? {
-                Appended::At(record) => return Ok(record.end),
-                _ => log.make_room(self.client, record.bytes().len())?,
-            }
-        }
-    }
+/// A position that has been taken, with a snapshot there.
+pub struct Position<'a> {
+    at: Lsn,
+    _snapshot: FutureSnapshot<'a>,
 }
 
 impl<'a> LargeCommit<'a> {
-    pub fn as_writer(&self) -> Writer<'a> {
-        self.writer
+    /// `writes` are in key order, one for each key, and none is a read-modify-write.
+    pub fn begin(writer: &'a Writer<'a>, writes: &'a [Write<'a>], is_durable: bool) -> Result<Self> {
+        assert!(are_in_key_order(writes), "a commit's writes are out of order");
+        writer.pages.enable_features(PROVISIONAL_VERSIONS)?;
+        let entry = writer.commits.claim(writer.pages.client, writer.log)?;
+        // After the claim, so that no pass of vacuum ends while we have a row.
+        writer.dead_versions.request_pass();
+        kill_point!("large.claimed");
+        let (id, row) = (entry.id, StatusRow::pending(writes.iter().map(|write| write.key)));
+        let (key, value) = (system_row::status_key(id), row.encode());
+        small::write_system_rows(writer, &[Write { key: &key, change: Change::Put(&value) }])?;
+        kill_point!("large.begun");
+        let (entry, unwritten) = (Some(entry), (PageNo::ROOT, &[][..]));
+        Ok(Self {
+            writer,
+            id,
+            entry,
+            row,
+            is_durable,
+            writes,
+            written: 0,
+            resolved: 0,
+            unwritten,
+            committed: None,
+        })
     }
 
-    /// The snapshot that holds every other commit.
-    pub fn boundary(&self) -> Lsn {
-        self.boundary
-    }
-
-    pub fn is_unchanged(&self, reads: &[Span], snapshot: Lsn) -> Result<bool> {
-        for span in reads {
-            if !is_unchanged(*self.writer, span, snapshot, |_| true)? {
-                return Ok(false);
+    /// Writes one more page. False if none was left.
+    pub fn write_next(&mut self) -> Result<bool> {
+        let (page, unwritten) = self.unwritten;
+        if !unwritten.is_empty() {
+            let (piece, rest) = unwritten.split_at(unwritten.len().min(BYTES_PER_PAGE));
+            self.write_overflow(page, piece)?;
+            self.unwritten = (PageNo(page.0 + 1), rest);
+        } else if self.written < self.writes.len() {
+            let mut tries = 0;
+            while !self.try_write_leaf()? {
+                small::count_failed_try(self.writer, &mut tries)?;
             }
+            kill_point!("large.leaf_written");
+        } else {
+            return Ok(false);
         }
         Ok(true)
     }
 
-    /// Writes some keys, in order, none of which has been written yet. `after_record` hears each
-    /// record's end, and may stop the commit.
-    pub fn write(
-        &mut self,
-        mut writes: &[Write<'_>],
-        after_record: &dyn Fn(Lsn) -> Result<()>,
-    ) -> Result<()> {
-        let context = self.writer.context();
-        if let Some([_, misplaced]) = writes.windows(2).find(|pair| !are_in_key_order(pair)) {
-            // No assertion: the keys may come from a scan, and then it is the tree that is out of order.
-            return Err(unexpected_page(context.pages, find_leaf(context.pages, misplaced.target())?.id));
-        }
-        self.has_written = true;
-        let mut tries = 0;
-        while let Some(first) = writes.first() {
-            tries += 1;
-            if tries == SUSPICIOUS_TRIES {
-                expect_sound_shape(context.pages, context.log)?;
+    /// Writes the next few versions. An overflow value goes alone. False if it must be tried again.
+    fn try_write_leaf(&mut self) -> Result<bool> {
+        let (writer, writes) = (self.writer, &self.writes[self.written..]);
+        let (first, mut free) = (&writes[0], None);
+        if let Some(value) = first.overflow_value() {
+            free = find_free(writer, overflow::pages_for(value.len()))?;
+            if free.is_none() {
+                return Ok(false);
             }
-            let free = match first.overflow_value() {
-                Some(value) => match find_free(&context, overflow::pages_for(value.len()))? {
-                    None => continue,
-                    found => found,
-                },
-                None => None,
-            };
-            let Some(written) = self.write_leaf(writes, free)? else { continue };
-            kill_point!("large.leaf_written");
-            after_record(written.record_end)?;
-            if let (Some(free), Some(value)) = (free, first.overflow_value()) {
-                for (page, piece) in free.extent.pages().zip(value.chunks(BYTES_PER_PAGE)) {
-                    after_record(self.write_overflow(page, piece)?)?;
-                }
-            }
-            writes = &writes[written.write_count..];
-            tries = 0;
         }
-        Ok(())
-    }
-
-    /// Writes the first few of `writes`. An overflow value goes alone, and has the pages `free`.
-    /// `None` if it must be tried again.
-    fn write_leaf(&self, writes: &[Write<'_>], free: Option<FreeExtent>) -> Result<Option<LeafWritten>> {
-        let context = self.writer.context();
-        let read = find_leaf(context.pages, writes[0].target())?;
+        let read = find_leaf(writer.pages, first.target())?;
         let batch = LeafBatch::take(Node::new(read.view()), writes, CAPACITY).writes;
         if let Some(next) = writes.get(batch.len()) {
-            prefetch_leaf(context.pages, next.target())?;
+            prefetch_leaf(writer.pages, next.target())?;
         }
+        let inline_count = batch.iter().take_while(|write| write.overflow_value().is_none()).count();
+        let batch = &batch[..inline_count.max(1)];
+
         let mut plan = LatchPlan::default();
-        let leaf = plan.add(&read);
+        let page = plan.add(&read);
         if let Some(free) = free {
-            plan.add_maps(context.pages, free.extent)?;
+            plan.add_maps(writer.pages, free.extent)?;
         }
-        let mut mtr = MiniTransaction::new(&context);
-        // A mini-transaction that got through the gate before it closed may have come between.
-        if !mtr.latch(&plan)? || !mtr.is_unchanged_since(leaf, &read) {
-            return Ok(None);
+        let mut mtr = MiniTransaction::of_kind(writer, RedoKind::Provisional(self.id));
+        if !mtr.latch(&plan)? {
+            return Ok(false);
+        }
+        let node = mtr.node(page);
+        let covers = |write: &Write<'_>| node.covers(LEAF, write.target());
+        if !(mtr.is_unchanged_since(page, &read) || covers(first) && covers(&batch[batch.len() - 1])) {
+            return Ok(false);
+        }
+        if node.is_all_dead() {
+            drop(mtr);
+            return all_dead::unmark(writer, first.target()).map(|()| false);
+        }
+        let batch =
+            &batch[..batch.iter().take_while(|write| leaf::fits_beside_rivals(node, write, true)).count()];
+        if batch.is_empty() {
+            drop(mtr);
+            return wait_for_rival(writer, first).map(|()| false);
         }
         if let Some(free) = free
             && !mtr.allocate(free)?
         {
-            return Ok(None);
+            return Ok(false);
         }
-        let inline_count = batch.iter().take_while(|write| write.overflow_value().is_none()).count();
-        let batch = &batch[..inline_count.max(1)];
-        let mut versions = VersionWriter {
-            is_durable: false,
-            may_replace: false,
-            has_replaced: false,
-            overflow_pages: free.map(|free| free.extent),
-        };
-        if versions.write_leaf(&mut mtr, leaf, batch)? < batch.len() {
+        let mut versions = VersionWriter::provisional(self.id, self.is_durable, free.map(|free| free.extent));
+        if versions.write_leaf(&mut mtr, page, batch)? < batch.len() {
             // Splitting first, with all that is to come in view, fills the pages best.
             drop(mtr);
-            make_room(&context, self.writer.tree.snapshots(), writes)?;
-            return Ok(None);
+            return make_room(writer, writes).map(|()| false);
         }
-        Ok(mtr.commit()?.map(|record_end| LeafWritten { write_count: batch.len(), record_end }))
+        if mtr.commit()?.is_none() {
+            return Ok(false);
+        }
+        self.written += batch.len();
+        if let Some((free, value)) = free.zip(first.overflow_value()) {
+            self.unwritten = (free.extent.first, value);
+        }
+        Ok(true)
     }
 
-    fn write_overflow(&self, number: PageNo, piece: &[u8]) -> Result<Lsn> {
-        let context = self.writer.context();
+    fn write_overflow(&self, number: PageNo, piece: &[u8]) -> Result<()> {
         loop {
             let mut plan = LatchPlan::default();
-            let page = plan.add_blank(context.pages, number.id(), Heat::Cold)?;
-            let mut mtr = MiniTransaction::new(&context);
+            let page = plan.add_blank(self.writer.pages, number.id(), Heat::Cold)?;
+            let mut mtr = MiniTransaction::new(self.writer);
             if mtr.latch(&plan)? {
                 mtr.redo(page).overflow_image(piece);
-                if let Some(end) = mtr.commit()? {
-                    return Ok(end);
+                if mtr.commit()?.is_some() {
+                    kill_point!("large.overflow_written");
+                    return Ok(());
                 }
             }
         }
     }
 
-    /// Makes the commit count and, once it is as durable as was asked, visible.
-    /// `announce` runs just before.
-    pub fn finish(mut self, durable: bool, announce: &dyn Fn()) -> Result<Lsn> {
-        let Access { tree, client } = *self.writer;
-        let (gate, stamp) = (tree.gate(), stamp_after(self.boundary));
-        // Pairs with the load in `wait_for_ending_commit`.
-        gate.announced.store(stamp.0, SeqCst);
-        announce();
-        let end = self.writer.log_end(stamp)?;
-        self.has_ended = true;
-        kill_point!("large.ended");
-        if durable && let Err(error) = tree.log.commit(client, end) {
-            // Pairs with the load in `has_commit_in_doubt`.
-            gate.in_doubt.store(stamp.0, SeqCst);
-            return Err(error);
-        }
-        gate.open(client);
-        Ok(end)
+    /// Takes a position and commits there, unless the drop epoch has moved from `epoch`, or it must be
+    /// tried again. Returns the end of its record.
+    pub fn try_commit_blind(&mut self, epoch: Epoch, announce: &dyn Fn()) -> Result<Option<Lsn>> {
+        let end = self.try_order(epoch, RowState::CommittedHere, announce)?;
+        Ok(end.inspect(|&end| self.publish_commit(end, end)))
     }
-}
 
-impl Drop for LargeCommit<'_> {
-    fn drop(&mut self) {
-        if self.has_ended || std::thread::panicking() {
-            return;
+    /// Takes a position, on the same terms.
+    pub fn try_take_position(&mut self, epoch: Epoch) -> Result<Option<Position<'a>>> {
+        let snapshot = self.writer.snapshots.open_future(self.writer.pages.client.region)?;
+        let Some(at) = self.try_order(epoch, RowState::Pending, &|| {})? else { return Ok(None) };
+        snapshot.fix_at(at);
+        self.publish(Phase::Validating(at));
+        kill_point!("large.validating");
+        Ok(Some(Position { at, _snapshot: snapshot }))
+    }
+
+    /// Rewrites the status row, whose stamp is then the commit's position.
+    fn try_order(&mut self, epoch: Epoch, state: RowState, announce: &dyn Fn()) -> Result<Option<Lsn>> {
+        assert!(self.written == self.writes.len() && self.unwritten.1.is_empty(), "a commit ends unwritten");
+        self.row.state = state;
+        let on_marked = || {
+            self.publish(Phase::Ordering);
+            kill_point!("large.ordering");
+        };
+        let position = self.try_write_row(EpochUse::Confirm(epoch), &on_marked, announce);
+        match &position {
+            Ok(Some(_)) => {
+                kill_point!("large.ordered");
+            }
+            // The record may be in the log, and then only the row can tell.
+            Err(error) if !error.is_out_of_space() => {}
+            // Any record of ours has become padding.
+            _ => self.publish(Phase::Writing),
         }
-        if !self.has_written {
-            self.writer.tree.gate().open(self.writer.client);
-        } else if let Err(error) = self.writer.settle(self.boundary) {
-            tracing::warn!(%error, "undoing a large commit is left to the next writer");
+        position
+    }
+
+    /// Whether `reads` are as they were at `snapshot`.
+    pub fn validate(&self, position: &Position<'_>, reads: &[Span], snapshot: Lsn) -> Result<bool> {
+        let range_tombstones = self.writer.range_tombstones()?;
+        Validator::up_to_now(self.writer, &range_tombstones, snapshot)
+            .up_to(position.at, self.id)
+            .are_unchanged(reads)
+    }
+
+    /// Commits at a position that has been validated. Returns the end of its record.
+    pub fn commit_at(&mut self, position: &Position<'_>, announce: &dyn Fn()) -> Result<Lsn> {
+        self.row.state = RowState::CommittedAt(position.at);
+        loop {
+            if let Some(end) = self.try_write_row(EpochUse::Ignore, &|| {}, announce)? {
+                kill_point!("large.decided");
+                self.publish_commit(position.at, end);
+                return Ok(end);
+            }
+        }
+    }
+
+    fn try_write_row(
+        &self,
+        epoch: EpochUse,
+        on_marked: &dyn Fn(),
+        announce: &dyn Fn(),
+    ) -> Result<Option<Lsn>> {
+        let (key, value) = (system_row::status_key(self.id), self.row.encode());
+        let commit = SmallCommit {
+            writes: &[Write { key: &key, change: Change::Put(&value) }],
+            reads: &[],
+            snapshot: Lsn(0),
+            is_durable: self.is_durable && self.row.state != RowState::Pending,
+            range_tombstones: &RangeTombstones::NONE,
+            epoch,
+            on_marked,
+            announce,
+        };
+        match small::try_commit(self.writer, &commit)? {
+            Attempt::Done(end) => Ok(Some(end)),
+            _ => Ok(None),
+        }
+    }
+
+    fn publish(&self, phase: Phase) {
+        self.entry.as_ref().expect("a commit goes on only while it has its entry").publish(phase);
+    }
+
+    fn publish_commit(&mut self, position: Lsn, end: Lsn) {
+        let committed = Committed { position, sync_needed: if self.is_durable { end } else { Lsn(0) } };
+        self.committed = Some(committed);
+        self.publish(Phase::Committed(committed));
+        kill_point!("large.committed");
+    }
+
+    /// Stamps the versions in one more leaf or, if the commit has not been made, gives it up and removes
+    /// them. False once that is all done, and the status row has gone.
+    pub fn clean_up_next(&mut self) -> Result<bool> {
+        if self.committed.is_none() && self.resolved == 0 {
+            self.entry = None;
+            // By rule 2: an error may have come after the record was logged.
+            self.committed =
+                system_rows::status_of(self.writer.pages, self.id)?.and_then(|status| status.committed);
+        }
+        let unresolved = &self.writes[self.resolved..self.written];
+        if unresolved.is_empty() {
+            kill_point!("large.resolved");
+            let key = system_row::status_key(self.id);
+            small::write_system_rows(self.writer, &[Write { key: &key, change: Change::Delete }])?;
+            return Ok(false);
+        }
+        self.resolved += match self.committed {
+            Some(Committed { position, .. }) => {
+                resolve_keys(self.writer, unresolved, &mut self.writer.outcomes(position))?
+            }
+            None => self.undo_leaf(unresolved)?,
+        };
+        kill_point!("large.leaf_resolved");
+        Ok(true)
+    }
+
+    /// Removes our versions from the leaf of the first of `writes`, and returns how many of those lie there.
+    fn undo_leaf(&self, writes: &[Write<'_>]) -> Result<usize> {
+        loop {
+            let read = find_leaf(self.writer.pages, writes[0].target())?;
+            let leaf = Node::new(read.view());
+            let count = LeafBatch::take(leaf, writes, usize::MAX).writes.len();
+            if leaf.provisional_versions().any(|(_, id)| id == self.id) {
+                prune::undo(self.writer, self.id.stamp(), &read)?;
+            } else if read.is_valid() {
+                return Ok(count);
+            }
         }
     }
 }

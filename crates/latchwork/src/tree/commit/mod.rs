@@ -1,6 +1,6 @@
-//! The commit path: a [`small`] commit is one mini-transaction, and a [`large`] one is many behind the
-//! closed gate. [`writer`] is how a client gets past that gate.
+//! The two ways to commit: a [`small`] commit is one mini-transaction, and a [`large`] one is many, whose
+//! versions are provisional until it ends. Both [`validate`] what was read.
 
 pub mod large;
 pub mod small;
-pub mod writer;
+pub mod validate;

@@ -1,27 +1,38 @@
 //! Verifying a whole tree: checksums, kinds, order, links, and that each page is used once or free.
 //!
 //! Rules:
-//! 1. Checksums are read while others write, so a page that fails is only a suspect until it fails
-//!    again behind the closed gate.
-//! 2. The tree's shape is walked behind the closed gate, since pages can be counted only while none
-//!    changes hands. Writers wait meanwhile, so that walk does not read the overflow pages again.
-//! 3. Damage is a finding, and the check goes on. Any other error ends it.
+//! 1. It holds nothing, so others write meanwhile. What looks wrong with a page is a fault only if the page
+//!    that links to it is still as it was. Otherwise the walk descends again to where it had got.
+//! 2. The walk covers every key at every level, so it reaches each page that is in use throughout. A page
+//!    that it misses is leaked only if nothing has written it since, and further walks miss it too.
+//! 3. The pages of a provisional value may not have been written, so they are only counted.
+//! 4. Damage is a finding, and the check goes on. Any other error ends it.
 //!
-//! It reads the pool, its file and the log's end, and changes nothing. Its caller closes the gate.
+//! It reads the pool, its file and the log's end, holds a snapshot, and changes nothing.
 
 use std::collections::BTreeSet;
 
-use crate::log::{Lsn, SharedLog};
-use crate::pool::{Heat, PAGE_SIZE, Page, PageId, PageView, PoolClient};
+use crate::latch::Mode;
+use crate::log::Lsn;
+use crate::pool::{Heat, OptimisticRead, PAGE_SIZE, Page, PageId, PageView, PoolClient};
 use crate::tree::page::address::{Extent, PageNo, map_id};
 use crate::tree::page::bitmap::{self, PAGES_PER_MAP};
-use crate::tree::page::cell::VersionKey;
+use crate::tree::page::cell::{NOW, Place, VersionKey};
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::StableNode;
-use crate::tree::read::fetch::copy_page;
-use crate::tree::read::maps::{copy_map, map_count};
+use crate::tree::page::system_row;
+use crate::tree::read::fetch::{copy_page, unexpected_page};
+use crate::tree::read::maps::{copy_map, map_count, read_map};
+use crate::tree::read::outcomes::Outcomes;
+use crate::tree::read::range_tombstones::RangeTombstones;
+use crate::tree::read::reader::Reader;
+use crate::tree::read::visible::{self, Irreducible};
+use crate::tree::state::snapshots::Snapshots;
 use crate::{Error, Result};
 
+/// A page in use escapes one more walk only if, during it, a large commit that has not written the page aborts,
+/// and another takes the page and does not write it either.
+const CONFIRMING_WALKS: usize = 4;
 const MOST_PROBLEMS: usize = 100;
 
 #[derive(Default)]
@@ -31,25 +42,19 @@ pub struct Findings {
     pub problems: Vec<String>,
 }
 
-/// Checks everything. `close_gate` returns what keeps the gate closed.
-pub fn check<Closed>(
-    pages: PoolClient<'_>,
-    log: &SharedLog,
-    first_key: &[u8],
-    close_gate: impl FnOnce() -> Result<Closed>,
-) -> Result<Findings> {
-    let mut checker = Checker::new(pages, log, first_key);
-    let result = checker.check_all(close_gate);
+/// Checks everything.
+pub fn check(reader: &Reader<'_>, snapshots: Snapshots<'_>, first_key: &[u8]) -> Result<Findings> {
+    let mut checker = Checker::new(reader);
+    let result = checker.check_all(snapshots, first_key);
     checker.record_damage(result)?;
     Ok(checker.findings)
 }
 
-/// Fails with the first fault in the tree's shape. The caller has closed the gate.
+/// Fails with the first fault in the tree's shape. It waits for no commit.
 #[cold]
-pub fn expect_sound_shape(pages: PoolClient<'_>, log: &SharedLog) -> Result<()> {
-    let mut checker = Checker::new(pages, log, &[]);
-    checker.read_maps()?;
-    checker.check_shape()?;
+pub fn expect_sound_shape(reader: &Reader<'_>) -> Result<()> {
+    let mut checker = Checker::new(reader);
+    checker.walk()?;
     checker.first_fault.map_or(Ok(()), Err)
 }
 
@@ -87,15 +92,47 @@ struct Expected<'k> {
     upper: Option<VersionKey<'k>>,
 }
 
+/// A node's parent, as far as its child is concerned.
+#[derive(Clone, Copy)]
+struct Parent<'a> {
+    read: OptimisticRead<'a>,
+    /// If the link is marked, the snapshot from which nothing below it is live.
+    all_dead_since: Option<Lsn>,
+}
+
+/// How a visit ends.
+#[derive(Clone, Copy, PartialEq)]
+#[must_use]
+enum Visit {
+    Done,
+    /// The tree has changed, and the walk must descend again.
+    Stale,
+}
+
+/// Counting the entries that a snapshot sees.
+struct Count<'a> {
+    first_key: Vec<u8>,
+    snapshot: Lsn,
+    outcomes: Outcomes<'a>,
+    range_tombstones: RangeTombstones,
+}
+
 struct Checker<'a> {
+    reader: Reader<'a>,
     pages: PoolClient<'a>,
-    log: &'a SharedLog,
-    first_key: &'a [u8],
+    /// The log's end when the first walk began.
+    began: Lsn,
+    /// Copies, from before the walk.
     maps: Vec<Box<Page>>,
-    /// The pages that were found to be overflow pages while others wrote.
+    /// The pages whose checksums have failed once.
+    suspects: BTreeSet<PageId>,
     seen_as_overflow: PageSet,
-    /// The pages that the walk has found a link to.
+    /// The pages that the walk has found a link to; and apart, those of provisional values.
     reached: PageSet,
+    reached_provisionally: PageSet,
+    /// All before this has been walked. `None` at the end.
+    next: Option<Place>,
+    count: Option<Count<'a>>,
     /// Whether some page could not be read, so that what it links to cannot be accounted for.
     is_incomplete: bool,
     findings: Findings,
@@ -103,33 +140,94 @@ struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    fn new(pages: PoolClient<'a>, log: &'a SharedLog, first_key: &'a [u8]) -> Self {
+    fn new(reader: &Reader<'a>) -> Self {
         Self {
-            pages,
-            log,
-            first_key,
+            reader: *reader,
+            pages: reader.pages,
+            began: reader.log.end(),
             maps: Vec::new(),
+            suspects: BTreeSet::new(),
             seen_as_overflow: PageSet::default(),
             reached: PageSet::default(),
+            reached_provisionally: PageSet::default(),
+            next: None,
+            count: None,
             is_incomplete: false,
             findings: Findings::default(),
             first_fault: None,
         }
     }
 
-    fn check_all<Closed>(&mut self, close_gate: impl FnOnce() -> Result<Closed>) -> Result<()> {
+    fn check_all(&mut self, snapshots: Snapshots<'_>, first_key: &[u8]) -> Result<()> {
         self.read_maps()?;
-        let suspects = self.read_every_page()?;
+        self.read_every_page()?;
 
-        let _closed = close_gate()?;
-        self.read_maps()?;
-        for id in suspects {
-            // A map is always in use.
-            if PageNo::of(id).is_none_or(|page| self.is_allocated(page)) {
-                self.record_damage(self.pages.space().verify(id))?;
+        let held = snapshots.open_future(self.pages.client.region)?;
+        let snapshot = self.reader.log.end();
+        held.fix_at(snapshot);
+        let range_tombstones = match self.reader.range_tombstones() {
+            Ok(all) => all,
+            Err(error) => self.record_damage(Err(error)).map(|_| RangeTombstones::NONE)?,
+        };
+        let outcomes = self.reader.outcomes(snapshot);
+        self.count = Some(Count { first_key: first_key.into(), snapshot, outcomes, range_tombstones });
+        self.began = snapshot;
+        self.walk()?;
+        self.count = None;
+        drop(held);
+
+        let mut unreached: Vec<_> = self.allocated().filter(|&page| !self.was_reached(page)).collect();
+        for _ in 0..CONFIRMING_WALKS {
+            let is_quiet = self.reader.log.end() == self.began;
+            if is_quiet || self.is_incomplete || self.keep_unwritten(&mut unreached)?.is_empty() {
+                break;
+            }
+            self.walk()?;
+            unreached.retain(|&page| !self.was_reached(page));
+        }
+        for &page in self.keep_unwritten(&mut unreached)? {
+            if self.suspects.contains(&page.id()) {
+                self.record_damage(self.pages.space().verify(page.id()))?;
+            }
+            if !self.is_incomplete {
+                self.report(page, "is allocated, but nothing links to it");
             }
         }
-        self.check_shape()
+        Ok(())
+    }
+
+    fn was_reached(&self, page: PageNo) -> bool {
+        self.reached.contains(page) || self.reached_provisionally.contains(page)
+    }
+
+    /// Keeps those of `pages` that are allocated, and have not been written since the first walk began.
+    fn keep_unwritten<'p>(&self, pages: &'p mut Vec<PageNo>) -> Result<&'p [PageNo]> {
+        if self.reader.log.end() > self.began {
+            for page in std::mem::take(pages) {
+                if self.is_allocated_now(page)? && !self.is_written_since_start(page)? {
+                    pages.push(page);
+                }
+            }
+        }
+        Ok(pages)
+    }
+
+    fn is_written_since_start(&self, page: PageNo) -> Result<bool> {
+        match self.pages.latch(page.id(), Mode::Shared, Heat::Cold) {
+            Err(Error::Damaged { .. }) => Ok(false),
+            latched => Ok(latched?.lsn() > self.began),
+        }
+    }
+
+    fn is_allocated_now(&self, page: PageNo) -> Result<bool> {
+        while page.map() < map_count(self.pages)? {
+            let map = read_map(self.pages, page.map())?;
+            let is_in_use = bitmap::is_in_use(map.view(), page.bit());
+            if map.is_valid() {
+                return Ok(is_in_use);
+            }
+        }
+        Ok(false)
     }
 
     fn read_maps(&mut self) -> Result<()> {
@@ -150,22 +248,23 @@ impl<'a> Checker<'a> {
         (0..(self.maps.len() * PAGES_PER_MAP) as u32).map(PageNo).filter(|&page| self.is_allocated(page))
     }
 
-    /// Verifies the checksum of each page in use, and fills `seen_as_overflow`. Returns the suspects.
-    fn read_every_page(&mut self) -> Result<BTreeSet<PageId>> {
+    /// Verifies the checksum of each page in use, in the file's order, and fills `suspects` and `seen_as_overflow`.
+    fn read_every_page(&mut self) -> Result<()> {
         let (mut suspects, mut seen_as_overflow) = (BTreeSet::new(), PageSet::default());
-        let maps = (0..self.maps.len() as u32).map(map_id);
-        for id in self.allocated().map(PageNo::id).chain(maps) {
+        for page in self.allocated() {
             self.check_interrupt()?;
-            if self.pages.space().verify(id).is_err() {
-                suspects.insert(id);
-            } else if let Some(page) = PageNo::of(id)
-                && let Ok(Some(PageKind::Overflow)) = self.kind_of(page)
-            {
+            if self.pages.space().verify(page.id()).is_err() {
+                suspects.insert(page.id());
+            } else if let Ok(Some(PageKind::Overflow)) = self.kind_of(page) {
                 seen_as_overflow.insert(page);
             }
         }
-        self.seen_as_overflow = seen_as_overflow;
-        Ok(suspects)
+        (self.suspects, self.seen_as_overflow) = (suspects, seen_as_overflow);
+        // A map is always in use.
+        for id in (0..self.maps.len() as u32).map(map_id) {
+            self.record_damage(self.pages.space().verify(id))?;
+        }
+        Ok(())
     }
 
     fn kind_of(&self, page: PageNo) -> Result<Option<PageKind>> {
@@ -178,29 +277,36 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn check_shape(&mut self) -> Result<()> {
-        self.visit(PageNo::ROOT, Expected { level: None, lower: VersionKey::LOWEST, upper: None })?;
-        if !self.is_incomplete {
-            let unreached = self.allocated().filter(|&page| !self.reached.contains(page));
-            for page in unreached.take(MOST_PROBLEMS).collect::<Vec<_>>() {
-                self.report(page, "is allocated, but nothing links to it");
-            }
-        }
+    fn walk(&mut self) -> Result<()> {
+        self.read_maps()?;
+        (self.reached, self.reached_provisionally) = Default::default();
+        self.next = Some(Place::newest(&[]));
+        let root = Expected { level: None, lower: VersionKey::LOWEST, upper: None };
+        while self.visit(PageNo::ROOT, root, None)? == Visit::Stale {}
         Ok(())
     }
 
-    /// Checks a node and all below it.
-    fn visit(&mut self, page: PageNo, expected: Expected<'_>) -> Result<()> {
+    fn is_walked(&self, place: VersionKey<'_>) -> bool {
+        self.next.as_ref().is_none_or(|next| place.order(next.as_ref()).is_lt())
+    }
+
+    fn move_on_to(&mut self, upper: Option<VersionKey<'_>>) {
+        self.next = upper.map(|upper| Place { key: upper.key.into(), stamp: upper.stamp });
+    }
+
+    /// Checks a node and all below it that has not been walked.
+    fn visit(&mut self, page: PageNo, expected: Expected<'_>, parent: Option<Parent<'a>>) -> Result<Visit> {
         self.check_interrupt()?;
-        let mut copy = Box::new([0; PAGE_SIZE]);
-        if !self.reach(page)
-            || !self.record_damage(copy_page(self.pages, page.id(), Heat::Cold, &mut copy))?
-        {
-            self.is_incomplete = true;
-            return Ok(());
+        let is_still_linked = || parent.is_none_or(|parent| parent.read.is_valid());
+        if self.verify_suspect(page, is_still_linked)? == Visit::Stale {
+            return Ok(Visit::Stale);
         }
+        let (mut copy, mut keys) = (Box::new([0; PAGE_SIZE]), Vec::new());
+        let copied = self
+            .expect_allocated(page)
+            .and_then(|()| copy_page(self.pages, page.id(), Heat::Cold, &mut copy));
         let node = StableNode::new(&copy);
-        let keys: Vec<_> = node.cells().map(|cell| node.key(&cell)).collect();
+        keys.extend(node.cells().map(|cell| node.key(&cell)));
         let mut places: Vec<_> =
             keys.iter().zip(node.cells()).map(|(key, cell)| VersionKey { key, stamp: cell.stamp }).collect();
         if !node.is_leaf()
@@ -209,68 +315,161 @@ impl<'a> Checker<'a> {
             // An inner page's first cell has no key of its own.
             *first = expected.lower;
         }
-        if let Some(fault) = fault_in(node, &places, expected, self.log.end()) {
-            self.report(page, fault);
-            self.is_incomplete = true;
-            return Ok(());
+        let is_marked = parent.is_some_and(|parent| parent.all_dead_since.is_some());
+        let checked = copied.and_then(|read| {
+            match fault_in(node, &places, expected, is_marked, self.reader.log.end()) {
+                None => Ok(read),
+                Some(_) if self.reached.contains(page) => Err(self.damaged(page, "is linked to twice")),
+                Some(fault) => Err(self.damaged(page, fault)),
+            }
+        });
+        let read = match checked {
+            Ok(read) => read,
+            Err(Error::Damaged { .. }) if !is_still_linked() => return Ok(Visit::Stale),
+            Err(error) => {
+                self.record_damage(Err(error))?;
+                self.is_incomplete = true;
+                self.move_on_to(expected.upper);
+                return Ok(Visit::Done);
+            }
+        };
+        self.reached.insert(page);
+        if node.is_leaf() {
+            self.visit_leaf(&read, &copy, &places, parent.and_then(|parent| parent.all_dead_since))
+        } else {
+            self.visit_children(read, node, &places)
         }
-        if node.is_leaf() { self.visit_versions(node, &places) } else { self.visit_children(node, &places) }
     }
 
-    fn visit_children(&mut self, inner: StableNode<'_>, fences: &[VersionKey<'_>]) -> Result<()> {
+    fn visit_children(
+        &mut self,
+        read: OptimisticRead<'a>,
+        inner: StableNode<'_>,
+        fences: &[VersionKey<'_>],
+    ) -> Result<Visit> {
         let level = inner.level().map(|level| level - 1);
         for (index, &lower) in fences.iter().enumerate() {
             let child = inner.child(index).expect("a well-formed inner page holds only links");
             let upper = fences.get(index + 1).copied().or(inner.upper());
-            self.visit(child, Expected { level, lower, upper })?;
-        }
-        Ok(())
-    }
-
-    fn visit_versions(&mut self, leaf: StableNode<'_>, versions: &[VersionKey<'_>]) -> Result<()> {
-        for (index, version) in versions.iter().enumerate() {
-            let cell = leaf.cell(index);
-            let is_live = !cell.meta.is_tombstone() && leaf.superseded_at(index).is_none();
-            if is_live && version.key >= self.first_key {
-                self.findings.entries += 1;
-            }
-            if cell.meta.is_overflow() {
-                self.visit_overflow(leaf.overflow(&cell).extent())?;
+            let is_walked = self
+                .next
+                .as_ref()
+                .is_none_or(|next| upper.is_some_and(|upper| upper.order(next.as_ref()).is_le()));
+            let parent = Parent {
+                read,
+                all_dead_since: inner.is_link_all_dead(index).then(|| inner.all_dead_since()),
+            };
+            if !is_walked
+                && self.visit(child, Expected { level, lower, upper }, Some(parent))? == Visit::Stale
+            {
+                return Ok(Visit::Stale);
             }
         }
-        Ok(())
+        Ok(Visit::Done)
     }
 
-    fn visit_overflow(&mut self, extent: Extent) -> Result<()> {
+    fn visit_leaf(
+        &mut self,
+        read: &OptimisticRead<'a>,
+        copy: &Page,
+        versions: &[VersionKey<'_>],
+        all_dead_since: Option<Lsn>,
+    ) -> Result<Visit> {
+        let leaf = StableNode::new(copy);
+        let entries = match self.count_entries(read.id, copy) {
+            Ok(None) => return Ok(Visit::Stale),
+            Ok(Some(entries)) => entries,
+            Err(error) => self.record_damage(Err(error)).map(|_| 0)?,
+        };
+        let snapshot = self.count.as_ref().map(|count| count.snapshot);
+        if entries > 0 && all_dead_since.is_some() && all_dead_since <= snapshot {
+            self.record(self.pages.pool.file().damaged(read.id, "is marked all dead, but has live versions"));
+        }
+        let mut values = Vec::new();
+        for (cell, &version) in leaf.cells().zip(versions).filter(|(cell, _)| cell.meta.is_overflow()) {
+            let extent = leaf.overflow(&cell).extent();
+            if cell.stamp > NOW {
+                let allocated: Vec<_> = extent.pages().filter(|&page| self.is_allocated(page)).collect();
+                allocated.into_iter().for_each(|page| self.reached_provisionally.insert(page));
+            } else if !self.is_walked(version) {
+                values.push(extent);
+            }
+        }
+        for extent in values {
+            self.visit_overflow(read, extent)?;
+        }
+        self.findings.entries += entries;
+        self.move_on_to(leaf.upper());
+        Ok(Visit::Done)
+    }
+
+    /// The entries in the part of a leaf that has not been walked. `None` if it must be read again.
+    fn count_entries(&mut self, id: PageId, copy: &Page) -> Result<Option<u64>> {
+        let (Some(count), Some(next)) = (&mut self.count, &self.next) else { return Ok(Some(0)) };
+        let mut reduced = Box::new(*copy);
+        match visible::reduce(
+            &mut reduced,
+            &[]..system_row::FIRST_KEY,
+            count.snapshot,
+            &count.outcomes,
+            &count.range_tombstones,
+        ) {
+            Ok(_) => {}
+            Err(Irreducible::Unknown(commit)) => return count.outcomes.learn(commit, id).map(|()| None),
+            Err(Irreducible::Malformed) => return Err(unexpected_page(self.pages, id)),
+        }
+        let leaf = StableNode::new(&reduced);
+        let of_users = leaf.indexes_of(&count.first_key..system_row::FIRST_KEY);
+        let is_entry =
+            |&index: &usize| leaf.is_visible(index, count.snapshot) && !leaf.cell(index).meta.is_tombstone();
+        Ok(Some((of_users.start.max(leaf.seek(next.as_ref()))..of_users.end).filter(is_entry).count() as u64))
+    }
+
+    /// A fault in a value whose leaf has changed is passed over, since the value may have been freed.
+    fn visit_overflow(&mut self, leaf: &OptimisticRead<'a>, extent: Extent) -> Result<()> {
         for page in extent.pages() {
-            if !self.reach(page) {
+            let linked = self.expect_allocated(page).and_then(|()| {
+                let is_shared = self.reached.contains(page) && !self.is_written_since_start(page)?;
+                if is_shared { Err(self.damaged(page, "is linked to twice")) } else { Ok(()) }
+            });
+            let is_followed = linked.is_ok();
+            let checked = linked.and_then(|()| {
+                self.reached.insert(page);
+                let _ = self.verify_suspect(page, || leaf.is_valid())?;
+                // Only a page that is new since the first pass, or is damaged, has to be read.
+                if self.seen_as_overflow.contains(page) || self.kind_of(page)? == Some(PageKind::Overflow) {
+                    return Ok(());
+                }
+                Err(self.damaged(page, "is linked to by a value, but is of another kind"))
+            });
+            if matches!(checked, Err(Error::Damaged { .. })) && !leaf.is_valid() {
+                break;
+            }
+            self.record_damage(checked)?;
+            if !is_followed {
                 self.is_incomplete = true;
                 break;
             }
-            // Only a page that is new since the first pass, or is damaged, has to be read.
-            if !self.seen_as_overflow.contains(page) {
-                match self.kind_of(page) {
-                    Ok(Some(PageKind::Overflow)) => {}
-                    Ok(_) => self.report(page, "is linked to by a value, but is of another kind"),
-                    Err(error) => drop(self.record_damage(Err(error))?),
-                }
-            }
         }
         Ok(())
     }
 
-    /// Counts a link to `page`. False if it must not be followed.
-    fn reach(&mut self, page: PageNo) -> bool {
-        if !self.is_allocated(page) {
-            self.report(page, "is linked to, but is free");
-            return false;
+    fn expect_allocated(&self, page: PageNo) -> Result<()> {
+        let is_allocated = self.is_allocated(page) || self.is_allocated_now(page)?;
+        if is_allocated { Ok(()) } else { Err(self.damaged(page, "is linked to, but is free")) }
+    }
+
+    /// Verifies a page's checksum again, if it has failed once.
+    fn verify_suspect(&mut self, page: PageNo, is_still_linked: impl Fn() -> bool) -> Result<Visit> {
+        if self.suspects.contains(&page.id()) {
+            let verified = self.pages.space().verify(page.id());
+            if verified.is_err() && !is_still_linked() {
+                return Ok(Visit::Stale);
+            }
+            self.suspects.remove(&page.id());
+            self.record_damage(verified)?;
         }
-        if self.reached.contains(page) {
-            self.report(page, "is linked to twice");
-            return false;
-        }
-        self.reached.insert(page);
-        true
+        Ok(Visit::Done)
     }
 
     fn check_interrupt(&self) -> Result<()> {
@@ -290,7 +489,11 @@ impl<'a> Checker<'a> {
     }
 
     fn report(&mut self, page: PageNo, detail: &str) {
-        self.record(self.pages.pool.file().damaged(page.id(), detail));
+        self.record(self.damaged(page, detail));
+    }
+
+    fn damaged(&self, page: PageNo, detail: &str) -> Error {
+        self.pages.pool.file().damaged(page.id(), detail)
     }
 
     fn record(&mut self, damage: Error) {
@@ -307,6 +510,7 @@ fn fault_in(
     node: StableNode<'_>,
     places: &[VersionKey<'_>],
     expected: Expected<'_>,
+    is_link_marked: bool,
     log_end: Lsn,
 ) -> Option<&'static str> {
     if !node.is_well_formed() || (!node.is_leaf() && places.is_empty()) {
@@ -318,7 +522,12 @@ fn fault_in(
     if node.lower() != expected.lower || node.upper() != expected.upper {
         return Some("has other fences than its parent gives it");
     }
-    if node.is_leaf() && places.iter().any(|place| place.stamp > log_end) {
+    let has_unmarked_link =
+        || !node.is_leaf() && !(0..node.count()).all(|index| node.is_link_all_dead(index));
+    if node.is_all_dead() != is_link_marked || is_link_marked && has_unmarked_link() {
+        return Some("has other marks than its links");
+    }
+    if node.is_leaf() && places.iter().any(|place| place.stamp > log_end && place.stamp <= NOW) {
         return Some("has a version newer than the log");
     }
     let is_within_fences = |place: &VersionKey<'_>| {

@@ -1,7 +1,7 @@
 //! Checkpoints, and returning the space of free pages to the filesystem.
 //!
 //! Rules:
-//! 1. The redo point is the visible end: every change before it has marked its pages dirty. It never
+//! 1. The redo point is the log's reserved end: every change before it has marked its pages dirty. It never
 //!    moves back, and the log is durable up to it before the header names it.
 //! 2. A page's space goes back only if it was free at a redo point that is now durable. Redo then
 //!    never reads it: any later life of it begins with an image.
@@ -13,7 +13,7 @@
 
 use super::saved_hints;
 use crate::Result;
-use crate::latch::{Guard, Mode};
+use crate::latch::Mode;
 use crate::log::{Lsn, SharedLog};
 use crate::os::kill_point;
 use crate::pool::{BLOCK, Heat, OptimisticRead, PAGE_SIZE, Page, PageId, PageView, PoolClient};
@@ -23,7 +23,7 @@ use crate::tree::read::fetch::try_copy;
 use crate::tree::read::maps::{map_count, read_map};
 use crate::tree::state::allocation_hints::AllocationHints;
 use crate::tree::state::dead_versions::DeadVersionMap;
-use crate::tree::state::gate::Gate;
+use crate::tree::state::drop_epoch::DropEpoch;
 
 /// How many holes are made under one hold of a map, which keeps allocation waiting.
 const HOLES_AT_ONCE: usize = 16;
@@ -39,7 +39,7 @@ pub struct CheckpointOptions {
 pub struct Checkpointer<'a> {
     pub pages: PoolClient<'a>,
     pub log: &'a SharedLog,
-    pub gate: &'a Gate,
+    pub drop_epoch: &'a DropEpoch,
     pub hints: &'a AllocationHints,
     pub dead_versions: &'a DeadVersionMap,
 }
@@ -53,32 +53,28 @@ struct MapCopy<'a> {
 
 impl<'a> Checkpointer<'a> {
     /// Writes every dirty page, and drops the log before them, unless `go_on` says no first.
-    /// `gate_held_open` is let go as soon as the redo point is chosen.
-    pub fn run(
-        &self,
-        options: CheckpointOptions,
-        gate_held_open: Option<Guard<'_>>,
-        go_on: &dyn Fn() -> bool,
-    ) -> Result<()> {
+    pub fn run(&self, options: CheckpointOptions, go_on: &dyn Fn() -> bool) -> Result<()> {
         let Self { pages, log, hints, .. } = *self;
         let client = pages.client;
         // Nobody waits for a snapshot, so nothing else would notice that its holder has died.
         client.region.reaper().reap_some();
 
-        // Behind a closed gate, the maps are ahead of the redo point.
-        let pass = self.gate.try_pass();
-        let mut maps = if options.return_space && pass.is_some() { self.copy_maps()? } else { Vec::new() };
+        let mut maps = if options.return_space { self.copy_maps()? } else { Vec::new() };
         let maps_copied = maps.len();
         let unreturned_pages = hints.unreturned_pages();
-        let redo = self.gate.visible_end(log);
-        maps.retain(|map| map.read.is_valid() && pass.is_some_and(|pass| pass.is_valid()));
-        drop(gate_held_open);
+        let redo = log.end();
+        maps.retain(|map| map.read.is_valid());
+        // Each is set before such a row has its position, and cleared only after the row has gone. If that
+        // is past the redo point, the header must wait for it.
+        let may_have_system_rows =
+            self.drop_epoch.load().has_range_tombstones() || self.dead_versions.is_pass_wanted();
+        let rows_as_of = log.end();
         kill_point!("checkpoint.begun");
 
         if !pages.write_all(go_on)? {
             return Ok(());
         }
-        log.flush(client, redo)?;
+        log.flush(client, rows_as_of)?;
         kill_point!("checkpoint.pages_written");
 
         let returns_all_space = maps_copied > 0 && maps.len() == maps_copied;
@@ -86,8 +82,11 @@ impl<'a> Checkpointer<'a> {
         let durable = log.durable();
         assert!(redo >= pages.pool.redo(), "the redo point moves back");
         assert!(redo <= durable, "the redo point is ahead of the log");
-        let saved_hints =
-            saved_hints::save(hints.unreturned_pages().saturating_sub(returned_pages), self.dead_versions);
+        let saved_hints = saved_hints::save(
+            hints.unreturned_pages().saturating_sub(returned_pages),
+            self.dead_versions,
+            may_have_system_rows,
+        );
         pages.write_header(|header| {
             header.redo = redo.0;
             header.log_end = header.log_end.max(durable.0);

@@ -3,6 +3,9 @@
 
 pub mod check;
 pub mod checkpoint;
+pub mod gated;
 pub mod recovery;
 pub mod saved_hints;
+mod sweep;
 pub mod vacuum;
+pub mod vacuum_leaf;

@@ -17,7 +17,7 @@ use crate::tree::redo::record::{RedoKind, RedoRecord, STAMP_ALIGNMENT, Section};
 use crate::tree::state::dead_versions::DeadVersionMap;
 
 /// Brings every page from `redo` up to the end of the log. Nobody else is attached. Returns the
-/// stamp of a large commit that the log ends in the middle of.
+/// stamp of a gated commit that the log ends in the middle of.
 pub fn redo_all(
     pages: PoolClient<'_>,
     log: &SharedLog,
@@ -25,7 +25,7 @@ pub fn redo_all(
     redo: Lsn,
 ) -> Result<Option<Lsn>> {
     let log_end = log.end();
-    // Stamps, the gate and reader slots all count on this, and from here on may assert it.
+    // Stamps and reader slots all count on this, and from here on may assert it.
     if !redo.0.is_multiple_of(STAMP_ALIGNMENT) || !log_end.0.is_multiple_of(STAMP_ALIGNMENT) {
         return Err(pages.pool.file().data().damaged(0, "redo would begin or end within a log record"));
     }
@@ -38,11 +38,11 @@ pub fn redo_all(
         kill_point!("recovery.redoing");
         let Some(record) = RedoRecord::parse(bytes, end) else { return Ok(false) };
         match record.kind {
-            RedoKind::Standalone => {}
-            // Its boundary is where undoing it will begin to read.
-            RedoKind::LargeCommitPart(stamp) if stamp <= redo || stamp > end => return Ok(false),
-            RedoKind::LargeCommitPart(stamp) => unfinished = Some(stamp),
-            RedoKind::LargeCommitEnd(_) => unfinished = None,
+            RedoKind::Standalone | RedoKind::Provisional(_) => {}
+            // Its start is where undoing it will begin to read.
+            RedoKind::GatedPart(stamp) if stamp <= redo || stamp > end => return Ok(false),
+            RedoKind::GatedPart(stamp) => unfinished = Some(stamp),
+            RedoKind::GatedEnd(_) => unfinished = None,
         }
         for section in record {
             let Some(section) = section else { return Ok(false) };

@@ -1,77 +1,181 @@
-//! Vacuum: pruning the leaves that no write will, and merging those that this leaves sparse.
+//! Vacuum: removing the garbage that no write will. It goes in passes, and a pass in short steps, which
+//! any client may take.
 //!
 //! Rules:
-//! 1. One client at a time goes over the map of dead versions. Any client may vacuum a single leaf.
-//! 2. It stops when the gate closes. A leaf that it has not finished, or whose dead versions a
-//!    snapshot still pins, keeps its bit.
+//! 1. A pass sweeps the abandoned commits, then the range tombstones, and then vacuums each leaf that has
+//!    its bit set. It leaves what came after it began to the next, so it ends.
+//! 2. What a snapshot has pinned for a whole pass is parked until a snapshot as old as that ends.
+//! 3. Damage ends its stage, and keeps nothing else from being vacuumed.
 //!
-//! It touches the map of dead versions and the snapshots' horizon, and whatever `prune` and `merge` do.
+//! It touches the pass's state, the map of dead versions and the snapshots' horizon, and whatever `sweep`
+//! and `vacuum_leaf` do.
 
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::sweep::{self, Sweeper, Swept};
+use super::vacuum_leaf::vacuum_fully;
+use crate::latch::Mode;
+use crate::latch_order::VACUUM;
+use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::pool::{Heat, PAGE_SIZE};
 use crate::tree::page::address::PageNo;
 use crate::tree::page::bitmap::{self, PAGES_PER_MAP};
-use crate::tree::page::cell::VersionKey;
-use crate::tree::page::node::{LEAF, StableNode};
+use crate::tree::page::cell::CommitId;
+use crate::tree::page::node::StableNode;
 use crate::tree::read::fetch::copy_page;
 use crate::tree::read::maps::{map_count, read_map};
-use crate::tree::read::search::{Side, descend};
+use crate::tree::read::system_rows::commits_with_rows;
 use crate::tree::state::dead_versions::BITS;
-use crate::tree::state::snapshots::Snapshots;
-use crate::tree::write::merge::merge_around;
-use crate::tree::write::mtr::WriteContext;
-use crate::tree::write::prune::prune;
+use crate::tree::state::snapshots::Horizon;
+use crate::tree::state::vacuum_pass::{Stage, VacuumPass};
+use crate::tree::write::writer::Writer;
 use crate::{Error, Result};
 
+/// The most leaves in one step, for which the next client may have to wait.
+pub const LEAVES_PER_STEP: u64 = 32;
+
 pub struct Vacuum<'a> {
-    pub context: WriteContext<'a>,
-    pub snapshots: Snapshots<'a>,
+    pub writer: &'a Writer<'a>,
+    pub pass: &'a VacuumPass,
 }
 
 impl Vacuum<'_> {
-    /// Vacuums each leaf that has its bit set, until `go_on` says no or the gate closes.
-    pub fn run(&self, go_on: &dyn Fn() -> bool) -> Result<()> {
-        let WriteContext { pages, pass, dead_versions, .. } = self.context;
-        if dead_versions.is_empty() {
-            return Ok(());
-        }
-        self.snapshots.refresh_horizon(pages.client)?;
-        let page_count = map_count(pages)? as usize * PAGES_PER_MAP;
+    /// Vacuums up to so many `leaves`. True if that ended a pass, or none was wanted.
+    pub fn step(&self, leaves: u64) -> Result<bool> {
+        let (pass, dead_versions) = (self.pass, self.writer.dead_versions);
+        let _held = pass.latch.acquire(self.writer.pages.client, Mode::Exclusive, VACUUM)?;
         dead_versions.restore_abandoned_bit();
-        for bit in dead_versions.set_bits() {
-            if !go_on() || !pass.is_valid() {
-                return Ok(());
+        let mut budget = leaves;
+        loop {
+            let (has_ended, next) = match pass.stage() {
+                Stage::Idle if !self.begin_pass()? => return Ok(true),
+                Stage::Idle => (Ok(true), Stage::AbandonedCommits),
+                Stage::AbandonedCommits => (self.sweep_commits(&mut budget), Stage::RangeTombstones),
+                Stage::RangeTombstones => (self.sweep_ranges(&mut budget), Stage::Leaves),
+                Stage::Leaves => (self.vacuum_leaves(&mut budget), Stage::Idle),
+            };
+            if matches!(has_ended, Err(Error::Damaged { .. })) && next != Stage::Idle {
+                pass.enter(next);
             }
+            if !has_ended? {
+                pass.repay(leaves);
+                return Ok(false);
+            }
+            pass.enter(next);
+            if next == Stage::Idle {
+                pass.repay(u64::MAX);
+                return self.end_pass().map(|()| true);
+            }
+        }
+    }
+
+    /// Applies rule 2. False if there is nothing to do.
+    fn begin_pass(&self) -> Result<bool> {
+        let (Self { writer, pass }, client) = (self, self.writer.pages.client);
+        if !writer.dead_versions.is_pass_wanted() && !writer.dead_versions.has_parked() {
+            return Ok(false);
+        }
+        writer.commits.vacate_abandoned(client)?;
+        writer.snapshots.refresh_horizon(client)?;
+        let pinning = |horizon: &Horizon<'_>, up_to: Lsn| {
+            [horizon.count_before(up_to) as u64, horizon.oldest_transaction.min(up_to).0]
+        };
+        let (parked_up_to, last_floor) =
+            (Lsn(pass.parked_up_to.load(Relaxed)), Lsn(pass.floor.load(Relaxed)));
+        let (still_pinning, now_pinning, floor) = writer.snapshots.with_horizon(client, |horizon| {
+            (pinning(horizon, parked_up_to), pinning(horizon, last_floor.min(horizon.floor)), horizon.floor)
+        })?;
+        let saved = [&pass.pinning_positions, &pass.pinning_transaction];
+        if still_pinning != saved.map(|word| word.load(Relaxed)) {
+            pass.forget_pinned_sweep();
+            if writer.dead_versions.has_parked() {
+                pass.swept_up_to.store(0, Relaxed);
+                writer.dead_versions.unpark();
+            }
+        }
+        pass.parked_up_to.store(last_floor.min(floor).0, Relaxed);
+        saved.into_iter().zip(now_pinning).for_each(|(word, value)| word.store(value, Relaxed));
+        pass.floor.store(floor.0, Relaxed);
+        Ok(writer.dead_versions.is_pass_wanted())
+    }
+
+    /// Garbage up to this that is pinned may be parked, since some snapshot's end will unpark it.
+    fn park_up_to(&self) -> Lsn {
+        let has_lasting_snapshot = self.pass.pinning_positions.load(Relaxed) > 0;
+        Lsn(if has_lasting_snapshot { self.pass.parked_up_to.load(Relaxed) } else { 0 })
+    }
+
+    // Each stage gives false if it runs out of budget.
+
+    fn sweep_commits(&self, budget: &mut u64) -> Result<bool> {
+        let Self { writer, pass } = *self;
+        let too_new = CommitId::new(Lsn(pass.floor.load(Relaxed)), 0);
+        for id in commits_with_rows(writer.pages)? {
+            if id < too_new && writer.commits.phase_of(id).is_none() {
+                match (Sweeper { writer, pass, budget }).sweep_commit(id)? {
+                    Swept::OutOfBudget => return Ok(false),
+                    Swept::Blocked => break,
+                    Swept::Finished | Swept::Pinned => {}
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn sweep_ranges(&self, budget: &mut u64) -> Result<bool> {
+        let Self { writer, pass } = *self;
+        let all = writer.range_tombstones()?;
+        let due = pass.swept_up_to.load(Relaxed) + 1..=pass.floor.load(Relaxed);
+        let mut unswept: Vec<_> =
+            all.all().iter().filter(|tombstone| due.contains(&tombstone.stamp.0)).collect();
+        unswept.sort_unstable_by_key(|tombstone| tombstone.stamp);
+        for tombstone in unswept {
+            let may_park = tombstone.stamp <= self.park_up_to();
+            if !may_park && sweep::pins(writer, tombstone)? {
+                // That snapshot is likely to have ended by the next pass.
+                break;
+            }
+            match (Sweeper { writer, pass, budget }).sweep_range(tombstone, &all)? {
+                Swept::OutOfBudget => return Ok(false),
+                Swept::Finished => {}
+                Swept::Pinned if may_park => {
+                    writer.dead_versions.park(None);
+                    pass.swept_up_to.store(tombstone.stamp.0, Relaxed);
+                }
+                Swept::Pinned | Swept::Blocked => break,
+            }
+        }
+        Ok(true)
+    }
+
+    fn vacuum_leaves(&self, budget: &mut u64) -> Result<bool> {
+        let (dead_versions, next_bit) = (self.writer.dead_versions, &self.pass.next_bit);
+        let page_count = map_count(self.writer.pages)? as usize * PAGES_PER_MAP;
+        while let Some(bit) = dead_versions.next_set(next_bit.load(Relaxed) as usize) {
+            if *budget == 0 {
+                return Ok(false);
+            }
+            *budget -= 1;
             dead_versions.begin_vacuum_of(bit);
             kill_point!("tree.vacuuming");
             let mut pages_of_bit = (bit..page_count).step_by(BITS);
             let vacuumed = pages_of_bit.try_for_each(|page| self.vacuum_page(PageNo(page as u32)));
-            if vacuumed.is_err() || !pass.is_valid() {
+            if vacuumed.is_err() {
                 dead_versions.set(bit);
             }
             dead_versions.end_vacuum_of(bit);
+            if matches!(vacuumed, Ok(()) | Err(Error::Damaged { .. })) {
+                next_bit.store(bit as u32 + 1, Relaxed);
+            }
             vacuumed?;
         }
-        dead_versions.refresh_any();
-        Ok(())
-    }
-
-    /// Vacuums a leaf in which a scan found no entry, if any of its tombstones can go. A queue's
-    /// reader then does not cross it again. `copy` is the scan's.
-    pub fn run_behind_scan(&self, copy: StableNode<'_>) -> Result<()> {
-        let client = self.context.pages.client;
-        let tombstones = copy.cells().filter(|cell| cell.meta.is_tombstone());
-        let Some(earliest) = tombstones.map(|cell| cell.stamp).min() else { return Ok(()) };
-        let can_go = || self.snapshots.with_horizon(client, |horizon| earliest <= horizon.oldest());
-        if can_go()? || (self.snapshots.refresh_horizon_if_due(client)? && can_go()?) {
-            self.vacuum_leaf(copy.lower())?;
-        }
-        Ok(())
+        Ok(true)
     }
 
     /// Vacuums a page, if it is a leaf.
     fn vacuum_page(&self, page: PageNo) -> Result<()> {
-        let pages = self.context.pages;
+        let pages = self.writer.pages;
         // Not validated: it only saves reading a page that is free.
         if !bitmap::is_in_use(read_map(pages, page.map())?.view(), page.bit()) {
             return Ok(());
@@ -81,26 +185,19 @@ impl Vacuum<'_> {
             // It may be allocated to a value and not yet written. Real damage is for readers to report.
             Err(Error::Damaged { .. }) => return Ok(()),
             other => other?,
-        }
+        };
         let node = StableNode::new(&copy);
-        if node.is_leaf() { self.vacuum_leaf(node.lower()) } else { Ok(()) }
+        if node.is_leaf() { vacuum_fully(self.writer, node.lower(), self.park_up_to()) } else { Ok(()) }
     }
 
-    /// Prunes the leaf of `target`, and merges it if that leaves it sparse.
-    fn vacuum_leaf(&self, target: VersionKey<'_>) -> Result<()> {
-        let context = &self.context;
-        let find_leaf = || descend(context.pages, target, LEAF, Side::From, Heat::Cold);
-        // A merge can bring a key's versions together, or give a page the neighbour that it lacked.
-        while context.pass.is_valid() {
-            if !prune(context, self.snapshots, &find_leaf()?)? && !merge_around(context, target)? {
-                break;
-            }
-        }
-        let (id, mut copy) = (find_leaf()?.id, [0; PAGE_SIZE]);
-        copy_page(context.pages, id, Heat::Cold, &mut copy)?;
-        if StableNode::new(&copy).needs_vacuum() {
-            context.dead_versions.insert(id);
-        }
-        Ok(())
+    fn end_pass(&self) -> Result<()> {
+        let writer = self.writer;
+        writer.dead_versions.withdraw_request_unless(|| {
+            let swept_up_to = Lsn(self.pass.swept_up_to.load(Relaxed));
+            // The table first: an owner has its entry before it has a row.
+            Ok(!writer.commits.is_empty()
+                || !commits_with_rows(writer.pages)?.is_empty()
+                || writer.range_tombstones()?.all().iter().any(|tombstone| tombstone.stamp > swept_up_to))
+        })
     }
 }

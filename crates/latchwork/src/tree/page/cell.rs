@@ -8,7 +8,9 @@
 //!
 //! Rules:
 //! 1. Cells sort by key, then newest first.
-//! 2. A cell whose meta word is unknown is damaged. Nobody returns, replaces, removes or logs it.
+//! 2. A stamp with its top bit set is *provisional*: it names a large commit that has yet to give the
+//!    version its position. So such versions come before all others of their key.
+//! 3. A cell whose meta word is unknown is damaged. Nobody returns, replaces, removes or logs it.
 //!
 //! It touches no page: these are the values that `node` reads and `edit` writes.
 
@@ -35,6 +37,74 @@ const _: () = assert!(MAX_INLINE <= Meta::LEN_MASK as usize && MAX_KEY + Overflo
 
 /// The stamp that sorts before every version of a key.
 pub const NEWEST: Lsn = Lsn(u64::MAX);
+
+/// The snapshot that sees every stamped version. It sorts after a key's provisional ones.
+pub const NOW: Lsn = Lsn(PROVISIONAL_BIT - 1);
+const PROVISIONAL_BIT: u64 = 1 << 63;
+
+/// Names a large commit, for ever: the log's end when it began, and its entry in the commit table.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug)]
+pub struct CommitId(u64);
+
+impl CommitId {
+    /// How many large commits can be in flight.
+    pub const ENTRIES: usize = if cfg!(models) { 4 } else { 256 };
+    const ENTRY_BITS: u32 = 8;
+    /// The log's end is a multiple of eight.
+    const UNUSED_END_BITS: u32 = 3;
+    const NUMBER_BITS: u32 = 61;
+
+    pub fn new(log_end: Lsn, entry: usize) -> Self {
+        let number = log_end.0 >> Self::UNUSED_END_BITS << Self::ENTRY_BITS | entry as u64;
+        assert!(entry < Self::ENTRIES, "a commit's entry is outside the table");
+        Self(PROVISIONAL_BIT | number & ((1 << Self::NUMBER_BITS) - 1))
+    }
+
+    /// `None` unless `stamp` is provisional.
+    #[inline]
+    pub fn of(stamp: Lsn) -> Option<Self> {
+        (stamp > NOW && stamp != NEWEST).then_some(Self(stamp.0))
+    }
+
+    /// The stamp of its provisional versions.
+    #[inline]
+    pub fn stamp(self) -> Lsn {
+        Lsn(self.0)
+    }
+
+    #[inline]
+    pub fn number(self) -> u64 {
+        self.0 & !PROVISIONAL_BIT
+    }
+
+    #[inline]
+    pub fn entry(self) -> usize {
+        self.0 as usize % Self::ENTRIES
+    }
+}
+
+/// A [`VersionKey`] that owns its key.
+#[derive(Clone)]
+pub struct Place {
+    pub key: Vec<u8>,
+    pub stamp: Lsn,
+}
+
+impl Place {
+    pub fn newest(key: &[u8]) -> Self {
+        Self { key: key.to_vec(), stamp: NEWEST }
+    }
+
+    #[inline]
+    pub fn as_ref(&self) -> VersionKey<'_> {
+        VersionKey { key: &self.key, stamp: self.stamp }
+    }
+
+    pub fn set(&mut self, to: VersionKey<'_>) {
+        to.key.clone_into(&mut self.key);
+        self.stamp = to.stamp;
+    }
+}
 
 /// A key and a stamp: a place in the tree's order. Searches and fences are made of these.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -70,8 +140,10 @@ impl Meta {
     pub const TOMBSTONE: Self = Self(Self::TOMBSTONE_BIT);
     /// The cell holds an [`OverflowRef`] to the real value.
     pub const OVERFLOW: Self = Self(Self::OVERFLOW_BIT | OverflowRef::SIZE as u16);
-    /// That of every cell in an inner page.
+    /// That of a cell in an inner page.
     pub const LINK: Self = Self(LINK_SIZE as u16);
+    /// The same, if its child is marked all dead.
+    pub const ALL_DEAD_LINK: Self = Self(Self::TOMBSTONE_BIT | LINK_SIZE as u16);
 
     /// The cell holds the value itself.
     #[inline]
@@ -86,7 +158,12 @@ impl Meta {
         Self(self.0 | Self::DURABLE_BIT)
     }
 
-    /// Whether it is one that the constructors above make. No other bit or mixture has a meaning.
+    #[inline]
+    pub fn is_link(self) -> bool {
+        self.0 & !Self::TOMBSTONE_BIT == Self::LINK.0
+    }
+
+    /// Whether it is one that a leaf may hold. No other bit or mixture has a meaning.
     #[inline]
     pub fn is_known(self) -> bool {
         let form = self.0 & !Self::DURABLE_BIT;

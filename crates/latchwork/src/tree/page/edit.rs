@@ -11,11 +11,11 @@ use std::ops::Range;
 
 use super::address::PageNo;
 use super::cell::{
-    CELL_HEADER, MAX_KEY, META_AT, Meta, NEWEST, SLOT_SIZE, STAMP_AT, Slot, VersionKey, common_prefix,
-    head_of,
+    CELL_HEADER, CommitId, MAX_KEY, META_AT, Meta, NEWEST, SLOT_SIZE, STAMP_AT, Slot, VersionKey,
+    common_prefix, head_of,
 };
 use super::kind::{KIND_AT, PageKind};
-use super::node::{NO_UPPER, StableNode, at};
+use super::node::{Marks, NO_UPPER, StableNode, at};
 use crate::disk::format::write;
 use crate::log::Lsn;
 use crate::pool::{PAGE_SIZE, Page};
@@ -80,6 +80,19 @@ fn set_field(page: &mut Page, field: usize, value: usize) {
     write(page, field, value as u16);
 }
 
+#[inline]
+fn change_marks(page: &mut Page, change: impl FnOnce(&mut Marks)) {
+    let node = StableNode::new(page);
+    let (mut marks, streak) = (node.marks(), node.streak());
+    change(&mut marks);
+    write(page, at::MARKS, marks.to_word(streak));
+}
+
+#[inline]
+fn is_known_at_some_level(meta: Meta) -> bool {
+    meta.is_known() || meta == Meta::ALL_DEAD_LINK
+}
+
 /// Adds a cell in the unbroken free space.
 #[inline]
 fn place(page: &mut Page, index: usize, suffix: KeyPieces<'_>, body: CellBody<'_>) -> Option<()> {
@@ -88,7 +101,7 @@ fn place(page: &mut Page, index: usize, suffix: KeyPieces<'_>, body: CellBody<'_
     let (slots_end, heap_start) = (node.slots_end(), node.heap_start());
     let size = CELL_HEADER + suffix.len() + body.value.len();
     let offset = heap_start.checked_sub(size)?;
-    if index > count || offset < slots_end + SLOT_SIZE || !body.meta.is_known() {
+    if index > count || offset < slots_end + SLOT_SIZE || !is_known_at_some_level(body.meta) {
         return None;
     }
     let cell = page.get_mut(offset..heap_start)?;
@@ -103,6 +116,9 @@ fn place(page: &mut Page, index: usize, suffix: KeyPieces<'_>, body: CellBody<'_
     set_field(page, at::COUNT, count + 1);
     set_field(page, at::HEAP, offset);
     set_field(page, at::USED, used + size);
+    if CommitId::of(body.stamp).is_some() {
+        change_marks(page, |marks| marks.number += 1);
+    }
     Some(())
 }
 
@@ -151,8 +167,11 @@ pub fn remove(page: &mut Page, indexes: impl IntoIterator<Item = usize>) -> Opti
     let (mut unread, mut kept) = (0, 0);
     for index in indexes {
         let cell = StableNode::new(page).cell(index);
-        if !(unread..count).contains(&index) || !cell.meta.is_known() {
+        if !(unread..count).contains(&index) || !is_known_at_some_level(cell.meta) {
             return None;
+        }
+        if CommitId::of(cell.stamp).is_some() {
+            change_marks(page, |marks| marks.number = marks.number.saturating_sub(1));
         }
         used = used.checked_sub(cell.in_heap().len())?;
         page.copy_within(at::slot(unread)..at::slot(index), at::slot(kept));
@@ -163,6 +182,47 @@ pub fn remove(page: &mut Page, indexes: impl IntoIterator<Item = usize>) -> Opti
     set_field(page, at::COUNT, kept + count - unread);
     set_field(page, at::USED, used);
     Some(())
+}
+
+/// Gives the provisional version at `index` its `stamp`, and moves it behind the others of its key.
+/// Returns its new index.
+pub fn stamp(page: &mut Page, index: usize, stamp: Lsn) -> Option<usize> {
+    let leaf = StableNode::new(page);
+    let cell_at = leaf.cell(index).in_heap().start;
+    let is_provisional =
+        |index: usize| index < leaf.count() && CommitId::of(leaf.cell(index).stamp).is_some();
+    if !is_provisional(index) || !leaf.is_in_heap(index) {
+        return None;
+    }
+    let rivals =
+        (index + 1..).take_while(|&next| is_provisional(next) && leaf.have_same_key(index, next)).count();
+    write(page, cell_at + STAMP_AT, stamp.0);
+    if rivals > 0 {
+        page[at::slot(index)..at::slot(index + 1 + rivals)].rotate_left(SLOT_SIZE);
+    }
+    change_marks(page, |marks| marks.number = marks.number.saturating_sub(1));
+    Some(index + rivals)
+}
+
+pub fn set_all_dead(page: &mut Page, is_all_dead: bool) {
+    change_marks(page, |marks| marks.is_all_dead = is_all_dead);
+}
+
+/// Marks an inner page's link as all dead from a snapshot on, or with `None` clears its mark.
+pub fn mark_link(page: &mut Page, index: usize, since: Option<Lsn>) -> Option<()> {
+    let inner = StableNode::new(page);
+    let cell_at = inner.cell(index).in_heap().start;
+    if !inner.is_in_heap(index) {
+        return None;
+    }
+    inner.child(index)?;
+    write(page, cell_at + META_AT, since.map_or(Meta::LINK, |_| Meta::ALL_DEAD_LINK).0);
+    raise_all_dead_since(page, since.unwrap_or_default());
+    Some(())
+}
+
+fn raise_all_dead_since(inner: &mut Page, since: Lsn) {
+    change_marks(inner, |marks| marks.number = marks.number.max(since.0.div_ceil(Marks::STAMP_UNIT)));
 }
 
 /// Closes the gaps in the heap.
@@ -248,13 +308,20 @@ impl<'p> NodeBuilder<'p> {
     /// Adds some cells of a node of the same level.
     pub fn copy(&mut self, from: StableNode<'_>, indexes: Range<usize>) -> Option<()> {
         let prefix = from.prefix();
+        if !from.is_leaf() {
+            raise_all_dead_since(self.page, from.all_dead_since());
+        }
         for index in indexes {
-            if index == 0 && !from.is_leaf() {
-                self.push_child(from.lower(), from.child(0)?)?;
-                continue;
-            }
             let cell = from.cell(index);
             let body = CellBody { stamp: cell.stamp, meta: cell.meta, value: from.bytes(cell.value()) };
+            if index == 0 && !from.is_leaf() {
+                from.child(0)?;
+                self.push(
+                    KeyPieces::whole(from.lower().key),
+                    CellBody { stamp: from.lower().stamp, ..body },
+                )?;
+                continue;
+            }
             self.push(KeyPieces { front: prefix, back: from.bytes(cell.key) }, body)?;
         }
         Some(())

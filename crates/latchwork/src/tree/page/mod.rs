@@ -10,3 +10,4 @@ pub mod node;
 pub mod overflow;
 #[cfg(test)]
 pub mod sample;
+pub mod system_row;

@@ -7,6 +7,8 @@
 //! 8   prefix u16        the length of what both fences, and so all keys, begin with
 //! 10  lower u16, upper u16      the lengths of the fences' keys; all ones for no upper fence
 //! 14  last u16, streak u8       the last insertion, and how many in a row followed each other
+//! 17  marks, 56 bits    the lowest: all dead. The rest: in a leaf, how many versions are provisional;
+//!                       in an inner page, an eighth of the stamp as of which its marked links are dead
 //! 24  lower u64, upper u64      the fences' stamps
 //! 40  slots, in order
 //!     free space
@@ -20,7 +22,8 @@
 //!
 //! Rules:
 //! 1. Every read here is safe on a page that is changing, or is no node at all. So nothing here asserts.
-//! 2. A fence between two versions of a key has a stamp one below that of the newer.
+//! 2. A fence between two versions of a key has a stamp one below that of the newer, which is never
+//!    provisional.
 //!
 //! It touches only the page that it is given.
 
@@ -29,8 +32,8 @@ use std::ops::{Deref, Range};
 
 use super::address::PageNo;
 use super::cell::{
-    CELL_HEADER, CELL_OVERHEAD, Cell, LINK_SIZE, MAX_INLINE, MAX_KEY, META_AT, Meta, NEWEST, SLOT_SIZE,
-    STAMP_AT, Slot, VersionKey, common_prefix, head_of,
+    CELL_HEADER, CELL_OVERHEAD, Cell, CommitId, LINK_SIZE, MAX_INLINE, MAX_KEY, META_AT, Meta, NEWEST, NOW,
+    SLOT_SIZE, STAMP_AT, Slot, VersionKey, common_prefix, head_of,
 };
 use super::kind::PageKind;
 use super::overflow::OverflowRef;
@@ -48,6 +51,8 @@ pub(super) mod at {
     pub const UPPER_LEN: usize = 12;
     pub const LAST_INSERT: usize = 14;
     pub const STREAK: usize = 16;
+    /// The word whose first byte is the streak, and whose others are the marks.
+    pub const MARKS: usize = STREAK;
     pub const LOWER_STAMP: usize = 24;
     pub const UPPER_STAMP: usize = 32;
     pub const SLOTS: usize = 40;
@@ -66,8 +71,39 @@ pub const LEAF: u8 = 0;
 pub const CAPACITY: usize = PAGE_SIZE - at::SLOTS;
 pub const MAX_CELLS: usize = CAPACITY / CELL_OVERHEAD;
 
+/// The most that a key's provisional versions and its newest stamped one may take, counting whole keys.
+/// No fence may part them, and any page holds this much.
+pub const MOST_KEPT_TOGETHER: usize = CAPACITY - 2 * MAX_KEY;
+
+/// The marks of a node.
+#[derive(Clone, Copy)]
+pub(super) struct Marks {
+    pub is_all_dead: bool,
+    /// Its meaning depends on the level.
+    pub number: u64,
+}
+
+impl Marks {
+    const ALL_DEAD_SHIFT: u32 = 8;
+    const NUMBER_SHIFT: u32 = 9;
+    /// An inner page's number counts in these.
+    pub const STAMP_UNIT: u64 = 8;
+
+    #[inline]
+    fn from_word(word: u64) -> Self {
+        Self { is_all_dead: word >> Self::ALL_DEAD_SHIFT & 1 != 0, number: word >> Self::NUMBER_SHIFT }
+    }
+
+    #[inline]
+    pub fn to_word(self, streak: u8) -> u64 {
+        u64::from(streak)
+            | u64::from(self.is_all_dead) << Self::ALL_DEAD_SHIFT
+            | self.number << Self::NUMBER_SHIFT
+    }
+}
+
 // Whatever its fences, a page holds two of the largest cells, and an inner page's keyless one.
-const _: () = assert!(2 * MAX_KEY + 2 * (CELL_OVERHEAD + MAX_INLINE) <= CAPACITY);
+const _: () = assert!(2 * (CELL_OVERHEAD + MAX_INLINE) <= MOST_KEPT_TOGETHER);
 const _: () = assert!(2 * MAX_KEY + 2 * MAX_KEY + 3 * (CELL_OVERHEAD + LINK_SIZE) <= CAPACITY);
 
 /// A node that may be changing as it is read.
@@ -127,6 +163,33 @@ impl<'a> Node<'a> {
     }
 
     #[inline]
+    pub(super) fn marks(self) -> Marks {
+        Marks::from_word(self.view.u64_at(at::MARKS))
+    }
+
+    /// Whether nothing in or below it is live, and its parent's link says so.
+    #[inline]
+    pub fn is_all_dead(self) -> bool {
+        self.marks().is_all_dead
+    }
+
+    /// Whether some version in a leaf is provisional.
+    #[inline]
+    pub fn has_provisional(self) -> bool {
+        self.marks().number != 0
+    }
+
+    /// From this snapshot on, nothing is live below an inner page's marked links.
+    pub fn all_dead_since(self) -> Lsn {
+        Lsn(self.marks().number * Marks::STAMP_UNIT)
+    }
+
+    #[inline]
+    pub fn is_link_all_dead(self, index: usize) -> bool {
+        self.cell(index).meta == Meta::ALL_DEAD_LINK
+    }
+
+    #[inline]
     fn lower_key(self) -> Range<usize> {
         PAGE_SIZE.saturating_sub(self.field(at::LOWER_LEN))..PAGE_SIZE
     }
@@ -161,6 +224,11 @@ impl<'a> Node<'a> {
         self.heap_end().saturating_sub(self.slots_end() + self.used())
     }
 
+    /// Whether it has so much room that it should be merged with a neighbour.
+    pub fn is_sparse(self) -> bool {
+        self.free() > CAPACITY / 2
+    }
+
     #[inline]
     pub(super) fn slot(self, index: usize) -> Slot {
         Slot::from_word(self.view.u64_at(at::slot(index)))
@@ -183,11 +251,18 @@ impl<'a> Node<'a> {
         }
     }
 
+    /// Whether there is a cell at `index`, whose header lies past the slots and within the page.
+    #[inline]
+    pub fn is_in_heap(self, index: usize) -> bool {
+        let offset = usize::from(self.slot(index).offset);
+        index < self.count() && (self.slots_end()..=PAGE_SIZE - CELL_HEADER).contains(&offset)
+    }
+
     /// The page that an inner page's cell links to. `None` if the cell is no link.
     #[inline]
     pub fn child(self, index: usize) -> Option<PageNo> {
         let cell = self.cell(index);
-        (cell.meta == Meta::LINK).then(|| PageNo(self.view.u32_at(cell.value().start)))
+        cell.meta.is_link().then(|| PageNo(self.view.u32_at(cell.value().start)))
     }
 
     /// Where the value of an overflow cell lies.
@@ -257,6 +332,29 @@ impl<'a> Node<'a> {
         self.view.compare(cell.key.clone(), suffix).is_eq().then_some(cell)
     }
 
+    /// The index and the commit of each provisional version of `key`, which this leaf covers.
+    #[inline]
+    pub fn provisional_versions_of(self, key: &[u8]) -> impl Iterator<Item = (usize, CommitId)> {
+        let with_id = move |index| Some((index, CommitId::of(self.version_of(key, index)?.stamp)?));
+        (self.seek(VersionKey::newest(key))..).map_while(with_id)
+    }
+
+    /// The same, of every key in a leaf.
+    pub fn provisional_versions(self) -> impl Iterator<Item = (usize, CommitId)> {
+        let with_id = move |index| Some((index, CommitId::of(self.cell(index).stamp)?));
+        (0..self.count()).filter_map(with_id).take(self.marks().number as usize)
+    }
+
+    /// The indexes of the versions of `keys` in a leaf, which need not cover them.
+    pub fn indexes_of(self, keys: Range<&[u8]>) -> Range<usize> {
+        let first_from = |key| match VersionKey::newest(key) {
+            target if self.fence_order(self.lower_key(), at::LOWER_STAMP, target).is_ge() => 0,
+            target if self.ends_after(target) => self.seek(target),
+            _ => self.count(),
+        };
+        first_from(keys.start)..first_from(keys.end)
+    }
+
     /// How a fence sorts against `target`.
     #[inline]
     fn fence_order(self, key: Range<usize>, stamp_at: usize, target: VersionKey<'_>) -> Ordering {
@@ -281,6 +379,26 @@ impl<'a> Node<'a> {
         key.clear();
         self.view.append_to(self.upper_key()?, key);
         Some(Lsn(self.view.u64_at(at::UPPER_STAMP)))
+    }
+
+    /// The same for the lower fence of an inner page's child.
+    pub fn copy_lower_of_link(self, index: usize, key: &mut Vec<u8>) -> Lsn {
+        if index == 0 {
+            key.clear();
+            self.view.append_to(self.lower_key(), key);
+            return Lsn(self.view.u64_at(at::LOWER_STAMP));
+        }
+        let cell = self.cell(index);
+        self.copy_key(&cell, key);
+        cell.stamp
+    }
+
+    /// Copies a cell's whole key to `key`.
+    pub fn copy_key(self, cell: &Cell, key: &mut Vec<u8>) {
+        let prefix_at = self.lower_key().start;
+        key.clear();
+        self.view.append_to(prefix_at..prefix_at + self.prefix_len(), key);
+        self.view.append_to(cell.key.clone(), key);
     }
 }
 
@@ -334,33 +452,48 @@ impl<'a> StableNode<'a> {
         (0..self.count()).map(move |index| self.cell(index))
     }
 
-    /// The stamp of the version that came after the one at `index`, if one did.
+    #[inline]
+    pub fn have_same_key(self, one: usize, other: usize) -> bool {
+        let (slot, other_slot) = (self.slot(one), self.slot(other));
+        slot.head == other_slot.head
+            && slot.key_len == other_slot.key_len
+            && self.bytes(self.cell(one).key) == self.bytes(self.cell(other).key)
+    }
+
+    /// The stamp of the version that came after the one at `index`, if one did. A provisional one has not yet.
     #[inline]
     pub fn superseded_at(self, index: usize) -> Option<Lsn> {
-        let suffix = || self.bytes(self.cell(index).key);
         let Some(before) = index.checked_sub(1) else {
             // The newer version is in the leaf before, and rule 2 gives its stamp.
             let lower = self.lower();
-            let is_within_key = lower.stamp != NEWEST && self.suffix_of(lower.key) == suffix();
+            let is_within_key =
+                lower.stamp != NEWEST && self.suffix_of(lower.key) == self.bytes(self.cell(index).key);
             return is_within_key.then(|| lower.stamp + 1);
         };
-        let (slot, slot_before) = (self.slot(index), self.slot(before));
-        if slot.head != slot_before.head || slot.key_len != slot_before.key_len {
-            return None;
-        }
-        let newer = self.cell(before);
-        (self.bytes(newer.key) == suffix()).then_some(newer.stamp)
+        self.have_same_key(before, index).then(|| self.cell(before).stamp).filter(|&stamp| stamp <= NOW)
+    }
+
+    /// Whether `snapshot` sees the version at `index`, of those that are stamped.
+    #[inline(always)]
+    pub fn is_visible(self, index: usize, snapshot: Lsn) -> bool {
+        self.cell(index).stamp <= snapshot && self.superseded_at(index).is_none_or(|until| until > snapshot)
     }
 
     /// Whether it is a leaf with dead versions that no later write to it is likely to prune: a
     /// tombstone, a superseded overflow value, or versions of a key whose writes go to the leaf before.
     pub fn needs_vacuum(self) -> bool {
-        let is_left_behind = |index| {
-            let meta = self.cell(index).meta;
-            let matters_if_superseded = meta.is_overflow() || index == 0;
-            meta.is_tombstone() || (matters_if_superseded && self.superseded_at(index).is_some())
-        };
-        self.is_leaf() && (0..self.count()).any(is_left_behind)
+        self.is_leaf() && self.deaths_left_behind().next().is_some()
+    }
+
+    /// The stamp at which each of those died.
+    pub fn deaths_left_behind(self) -> impl Iterator<Item = Lsn> {
+        (0..self.count()).filter_map(move |index| match self.cell(index) {
+            cell if cell.meta.is_tombstone() && cell.stamp <= NOW => {
+                self.superseded_at(index).or(Some(cell.stamp))
+            }
+            cell if cell.meta.is_overflow() || index == 0 => self.superseded_at(index),
+            _ => None,
+        })
     }
 
     /// Whether each cell's meta word is one that a node of this level may hold.
@@ -368,7 +501,7 @@ impl<'a> StableNode<'a> {
         if self.is_leaf() {
             self.cells().all(|cell| cell.meta.is_known())
         } else {
-            self.cells().all(|cell| cell.meta == Meta::LINK)
+            self.cells().all(|cell| cell.meta.is_link())
         }
     }
 
@@ -392,6 +525,8 @@ impl<'a> StableNode<'a> {
         is_header_sound
             && (0..self.count()).all(is_cell_sound)
             && self.has_only_known_cells()
+            && (!self.is_leaf()
+                || self.cells().filter(|cell| cell.stamp > NOW).count() as u64 == self.marks().number)
             && self.cells().map(|cell| cell.in_heap().len()).sum::<usize>() == self.used()
     }
 }

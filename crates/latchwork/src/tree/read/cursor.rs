@@ -6,29 +6,27 @@
 //! 2. Each leaf holds the place where it is entered, so even in a damaged tree a walk moves on.
 //! 3. It goes no further than a cell that it does not know, whether or not its snapshot sees that one.
 //!
-//! It touches only the pool, and reads the log's durable end.
+//! It touches only what its `Reader` does.
 
 use std::ops::Range;
 
 use super::fetch::{copy_page, try_copy, unexpected_page};
 use super::lookup::Value;
-use super::search::{Side, descend};
+use super::range_tombstones::RangeTombstones;
+use super::reader::Reader;
+use super::search::{Direction, descend};
+use super::skip::{Skipped, skip_all_dead};
+use super::visible::{self, Irreducible};
 use crate::Result;
-use crate::log::{Lsn, SharedLog};
+use crate::log::Lsn;
 use crate::pool::{Heat, Page, PageId, PoolClient};
-use crate::tree::page::cell::{Cell, MAX_KEY, Meta, NEWEST, VersionKey};
+use crate::tree::page::cell::{Cell, MAX_KEY, Meta, NEWEST, Place, VersionKey};
 use crate::tree::page::node::{LEAF, StableNode};
 
 /// A range that goes on past this many leaves is a scan, and must not push the working set out.
 const WARM_LEAVES: usize = 4;
 /// Most keys are no longer than this past their prefix, and a copy of fixed size is two instructions.
 const SHORT_SUFFIX: usize = 32;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    Forward,
-    Backward,
-}
 
 pub enum Move {
     Entry,
@@ -39,11 +37,8 @@ pub enum Move {
 
 /// What comes after the cells that remain.
 enum Next {
-    /// The leaf that is entered at this key and stamp.
-    Leaf {
-        key: Vec<u8>,
-        stamp: Lsn,
-    },
+    /// The leaf that is entered here.
+    Leaf(Place),
     /// An error, since the current leaf has a cell that is unknown.
     Damage,
     End,
@@ -57,6 +52,10 @@ pub struct Cursor {
     limit: Vec<u8>,
     leaf: Box<Page>,
     leaf_id: PageId,
+    /// Whether the copy differs from the leaf, by `visible::reduce`.
+    is_leaf_edited: bool,
+    /// Taken with the first leaf.
+    range_tombstones: Option<RangeTombstones>,
     /// The cells of `leaf` that are in range and not yet looked at.
     remaining: Range<usize>,
     /// Whether a leaf has been loaded, and has given no entry so far.
@@ -72,6 +71,13 @@ pub struct Cursor {
     pub sync_needed: Lsn,
 }
 
+/// A leaf in which a cursor found no entry.
+pub struct BarrenLeaf<'c> {
+    pub copy: StableNode<'c>,
+    /// Whether the copy lacks versions that the leaf has.
+    pub is_edited: bool,
+}
+
 impl Cursor {
     pub fn new(keys: Range<&[u8]>, direction: Direction, snapshot: Lsn) -> Self {
         let (from, limit) = match direction {
@@ -81,10 +87,12 @@ impl Cursor {
         Self {
             direction,
             snapshot,
-            next: if keys.is_empty() { Next::End } else { Next::Leaf { key: from.to_vec(), stamp: NEWEST } },
+            next: if keys.is_empty() { Next::End } else { Next::Leaf(Place::newest(from)) },
             limit: limit.to_vec(),
             leaf: Box::new([0; _]),
             leaf_id: PageId(0),
+            is_leaf_edited: false,
+            range_tombstones: None,
             remaining: 0..0,
             is_leaf_barren: false,
             leaves_loaded: 0,
@@ -111,9 +119,7 @@ impl Cursor {
             if !cell.meta.is_known() {
                 return self.stop_at_damage();
             }
-            let is_visible = cell.stamp <= self.snapshot
-                && leaf.superseded_at(index).is_none_or(|until| until > self.snapshot);
-            if !is_visible {
+            if !leaf.is_visible(index, self.snapshot) {
                 continue;
             }
             if cell.stamp > self.durable {
@@ -163,22 +169,77 @@ impl Cursor {
         (Value::Inline, leaf.bytes(self.cell.value()))
     }
 
-    /// The copy of the current leaf, if that has given no entry.
-    #[inline]
-    pub(in crate::tree) fn barren_leaf(&self) -> Option<StableNode<'_>> {
-        self.is_leaf_barren.then(|| StableNode::new(&self.leaf))
+    pub fn leaves_loaded(&self) -> usize {
+        self.leaves_loaded
     }
 
-    /// Copies the next leaf.
-    pub(in crate::tree) fn load_leaf(&mut self, pages: PoolClient<'_>, log: &SharedLog) -> Result<()> {
-        let (key, stamp) = match &mut self.next {
-            Next::Leaf { key, stamp } => (key, stamp),
+    /// The current leaf, if it has given no entry.
+    #[inline]
+    pub(in crate::tree) fn barren_leaf(&self) -> Option<BarrenLeaf<'_>> {
+        self.is_leaf_barren
+            .then(|| BarrenLeaf { copy: StableNode::new(&self.leaf), is_edited: self.is_leaf_edited })
+    }
+
+    /// Copies the next leaf that may hold an entry, and reduces it to what the snapshot sees. False if
+    /// there is none.
+    fn copy_next_leaf(&mut self, reader: &Reader<'_>) -> Result<bool> {
+        let (pages, direction, snapshot) = (reader.pages, self.direction, self.snapshot);
+        let from = match &mut self.next {
+            Next::Leaf(from) => from,
             Next::Damage => return Err(unexpected_page(pages, self.leaf_id)),
-            Next::End => return Ok(()),
+            Next::End => return Ok(false),
         };
-        let (from, limit) = (VersionKey { key, stamp: *stamp }, VersionKey::newest(&self.limit));
+        let range_tombstones = match &mut self.range_tombstones {
+            Some(taken) => taken,
+            none => none.insert(reader.range_tombstones()?),
+        };
         let heat = if self.leaves_loaded < WARM_LEAVES { Heat::Warm } else { Heat::Cold };
-        self.leaf_id = copy_leaf(pages, from, self.direction, heat, &mut self.leaf)?;
+        let mut outcomes = reader.outcomes(snapshot);
+        loop {
+            self.leaf_id = copy_leaf(pages, from.as_ref(), direction, heat, &mut self.leaf)?;
+            if StableNode::new(&self.leaf).is_all_dead() {
+                match skip_all_dead(
+                    pages,
+                    from,
+                    (direction, VersionKey::newest(&self.limit)),
+                    snapshot,
+                    drop,
+                )? {
+                    Skipped::Nothing => {}
+                    Skipped::Some => continue,
+                    Skipped::Everything => {
+                        self.next = Next::End;
+                        return Ok(false);
+                    }
+                }
+            }
+            // Within a key, the fence leaves that key's provisional versions in the leaf before it.
+            let past_from;
+            let keys = match direction {
+                Direction::Forward => &from.key[..]..&self.limit[..],
+                Direction::Backward if from.stamp == NEWEST => &self.limit[..]..&from.key[..],
+                Direction::Backward => {
+                    past_from = [&from.key[..], &[0]].concat();
+                    &self.limit[..]..&past_from[..]
+                }
+            };
+            match visible::reduce(&mut self.leaf, keys, snapshot, &outcomes, range_tombstones) {
+                Ok(reduced) => {
+                    self.is_leaf_edited = reduced.is_edited;
+                    self.sync_needed = self.sync_needed.max(reduced.sync_needed);
+                    return Ok(true);
+                }
+                Err(Irreducible::Unknown(id)) => outcomes.learn(id, self.leaf_id)?,
+                Err(Irreducible::Malformed) => return Err(unexpected_page(pages, self.leaf_id)),
+            }
+        }
+    }
+
+    /// Moves on to the next leaf.
+    pub(in crate::tree) fn load_leaf(&mut self, reader: &Reader<'_>) -> Result<()> {
+        self.is_leaf_barren = false;
+        let (true, Next::Leaf(place)) = (self.copy_next_leaf(reader)?, &mut self.next) else { return Ok(()) };
+        let (pages, from, limit) = (reader.pages, place.as_ref(), VersionKey::newest(&self.limit));
         let leaf = StableNode::new(&self.leaf);
         if !is_entered_at(leaf, from, self.direction) || leaf.prefix_len() > MAX_KEY {
             return Err(unexpected_page(pages, self.leaf_id));
@@ -196,15 +257,12 @@ impl Cursor {
             (Direction::Backward, None) => leaf.seek(limit)..leaf.seek(from),
         };
         match exit {
-            Some(fence) => {
-                fence.key.clone_into(key);
-                *stamp = fence.stamp;
-            }
+            Some(fence) => place.set(fence),
             None => self.next = Next::End,
         }
         self.prefix_len = leaf.prefix().len();
         self.key[..self.prefix_len].copy_from_slice(leaf.prefix());
-        self.durable = log.durable();
+        self.durable = reader.log.durable();
         self.is_leaf_barren = true;
         self.leaves_loaded += 1;
         Ok(())
@@ -219,12 +277,8 @@ fn copy_leaf(
     heat: Heat,
     out: &mut Page,
 ) -> Result<PageId> {
-    let side = match direction {
-        Direction::Forward => Side::From,
-        Direction::Backward => Side::Before,
-    };
     loop {
-        let read = descend(pages, from, LEAF, side, heat)?;
+        let read = descend(pages, from, LEAF, direction.side(), heat)?;
         if try_copy(&read, out) {
             return Ok(read.id);
         }

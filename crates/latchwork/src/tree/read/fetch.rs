@@ -21,10 +21,19 @@ pub fn try_copy(read: &OptimisticRead<'_>, out: &mut Page) -> bool {
     read.is_valid()
 }
 
-/// Copies a page as it is now, however busy its writers keep it.
-pub fn copy_page(pages: PoolClient<'_>, id: PageId, heat: Heat, out: &mut Page) -> Result<()> {
-    if !try_copy(&pages.read_optimistic(id, heat)?, out) {
-        *out = *pages.latch(id, Mode::Shared, heat)?.page();
+/// Copies a page as it is now, however busy its writers keep it. The copy is current for as long as the
+/// read that this returns is valid.
+pub fn copy_page<'a>(
+    pages: PoolClient<'a>,
+    id: PageId,
+    heat: Heat,
+    out: &mut Page,
+) -> Result<OptimisticRead<'a>> {
+    let read = pages.read_optimistic(id, heat)?;
+    if try_copy(&read, out) {
+        return Ok(read);
     }
-    Ok(())
+    let latched = pages.latch(id, Mode::Shared, heat)?;
+    *out = *latched.page();
+    Ok(OptimisticRead { id, frame: latched.frame(), version: latched.version() })
 }

@@ -2,20 +2,21 @@
 //!
 //! Rules:
 //! 1. Nothing is returned until the optimistic read of its leaf has been validated.
-//! 2. The version that an unfinished large commit supersedes is always in the same leaf. Splits see
-//!    to that, so a reader steps over a hidden version without another descent.
+//! 2. A key's provisional versions lie in the leaf of its newest stamped one, and will all be newer
+//!    than that. So one descent finds whichever a reader sees.
 //!
-//! It touches only the pool, and reads the gate.
+//! It touches only what its `Reader` does.
 
 use super::fetch::unexpected_page;
+use super::outcomes::{Outcomes, Standing};
+use super::reader::Reader;
 use super::search::find_leaf;
 use crate::Result;
 use crate::log::Lsn;
-use crate::pool::PoolClient;
-use crate::tree::page::cell::{NEWEST, VersionKey};
+use crate::tree::page::cell::{Cell, CommitId, VersionKey};
 use crate::tree::page::node::Node;
 use crate::tree::page::overflow::OverflowRef;
-use crate::tree::state::gate::Gate;
+use crate::tree::state::commit_table::Committed;
 
 #[derive(Clone, Copy)]
 pub enum Value {
@@ -32,30 +33,35 @@ pub struct Lookup {
     pub sync_needed: Lsn,
 }
 
-/// Reads `key` as of a snapshot, or as it is now, into `out`. `settle_commit` is called on meeting a
-/// version of a large commit whose outcome is in doubt, and returns once that commit is visible.
+/// Reads `key` as of `snapshot`, which is open or is `NOW`, into `out`.
 #[inline]
-pub fn get(
-    pages: PoolClient<'_>,
-    gate: &Gate,
-    key: &[u8],
-    snapshot: Option<Lsn>,
-    out: &mut Vec<u8>,
-    settle_commit: impl Fn() -> Result<()>,
-) -> Result<Lookup> {
-    let target = VersionKey { key, stamp: snapshot.unwrap_or(NEWEST) };
+pub fn get(reader: &Reader<'_>, key: &[u8], snapshot: Lsn, out: &mut Vec<u8>) -> Result<Lookup> {
+    let (pages, target) = (reader.pages, VersionKey { key, stamp: snapshot });
+    let range_tombstones = reader.range_tombstones()?;
+    let mut outcomes = None;
     loop {
         let read = find_leaf(pages, target)?;
         let leaf = Node::new(read.view());
-        let index = leaf.seek(target);
-        let mut version = leaf.version_of(key, index);
-        if version.as_ref().is_some_and(|cell| gate.hides(cell.stamp) && cell.meta.is_known()) {
-            if gate.has_commit_in_doubt() {
-                settle_commit()?;
-                continue;
+        let mut version = leaf.version_of(key, leaf.seek(target));
+        let mut sync_needed = version.as_ref().map_or(Lsn(0), Cell::sync_needed);
+        if leaf.has_provisional() {
+            let outcomes = outcomes.get_or_insert_with(|| reader.outcomes(snapshot));
+            match newest_provisional(leaf, key, outcomes) {
+                Ok(None) => {}
+                Ok(Some((cell, committed))) => {
+                    version = Some(Cell { stamp: committed.position, ..cell });
+                    sync_needed = committed.sync_needed;
+                }
+                Err(unknown) => {
+                    if read.is_valid() {
+                        outcomes.learn(unknown, read.id)?;
+                    }
+                    continue;
+                }
             }
-            version = leaf.version_of(key, index + 1);
         }
+        let verdict =
+            range_tombstones.verdict_on(key, version.as_ref().map_or(Lsn(0), |cell| cell.stamp), snapshot);
         out.clear();
         let value = match &version {
             None => Value::Absent,
@@ -65,7 +71,7 @@ pub fn get(
                 }
                 continue;
             }
-            Some(cell) if cell.meta.is_tombstone() => Value::Absent,
+            Some(cell) if cell.meta.is_tombstone() || verdict.is_deleted => Value::Absent,
             Some(cell) if cell.meta.is_overflow() => Value::Overflow(leaf.overflow(cell)),
             Some(cell) => {
                 leaf.view.append_to(cell.value(), out);
@@ -73,7 +79,26 @@ pub fn get(
             }
         };
         if read.is_valid() {
-            return Ok(Lookup { value, sync_needed: version.map_or(Lsn(0), |cell| cell.sync_needed()) });
+            return Ok(Lookup { value, sync_needed: sync_needed.max(verdict.sync_needed) });
         }
     }
+}
+
+/// The newest provisional version of `key` that the reader sees. The error is a commit that it must
+/// learn about first.
+#[inline(never)]
+fn newest_provisional(
+    leaf: Node<'_>,
+    key: &[u8],
+    outcomes: &Outcomes<'_>,
+) -> Result<Option<(Cell, Committed)>, CommitId> {
+    let mut newest: Option<(Cell, Committed)> = None;
+    for (index, id) in leaf.provisional_versions_of(key) {
+        if let Standing::Before(committed) = outcomes.peek(id).ok_or(id)?
+            && newest.as_ref().is_none_or(|(_, other)| committed.position > other.position)
+        {
+            newest = Some((leaf.cell(index), committed));
+        }
+    }
+    Ok(newest)
 }

@@ -27,6 +27,30 @@ pub enum Side {
     Before,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
+impl Direction {
+    /// That on which a walk enters its next leaf.
+    pub fn side(self) -> Side {
+        match self {
+            Self::Forward => Side::From,
+            Self::Backward => Side::Before,
+        }
+    }
+
+    /// Whether a walk comes to `one` before `other`.
+    pub fn is_before(self, one: VersionKey<'_>, other: VersionKey<'_>) -> bool {
+        match self {
+            Self::Forward => one.order(other).is_lt(),
+            Self::Backward => one.order(other).is_gt(),
+        }
+    }
+}
+
 #[inline]
 pub fn find_leaf<'a>(pages: PoolClient<'a>, target: VersionKey<'_>) -> Result<OptimisticRead<'a>> {
     descend(pages, target, LEAF, Side::From, Heat::Warm)
@@ -77,13 +101,19 @@ pub fn descend<'a>(
     }
 }
 
+/// The index of the link that leads to `target`.
 #[inline(always)]
-fn child_towards(inner: Node<'_>, target: VersionKey<'_>, side: Side) -> Option<PageNo> {
+pub fn link_towards(inner: Node<'_>, target: VersionKey<'_>, side: Side) -> usize {
     let next_child = match side {
         Side::From => inner.seek_past(target),
         Side::Before => inner.seek(target),
     };
-    inner.child(next_child.saturating_sub(1))
+    next_child.saturating_sub(1)
+}
+
+#[inline(always)]
+fn child_towards(inner: Node<'_>, target: VersionKey<'_>, side: Side) -> Option<PageNo> {
+    inner.child(link_towards(inner, target, side))
 }
 
 /// Starts bringing the leaf of `target` into the processor's cache. A wrong guess does no harm.

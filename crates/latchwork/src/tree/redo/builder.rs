@@ -14,10 +14,11 @@ use zerocopy::{Immutable, IntoBytes};
 use super::op::code;
 use super::record::RedoKind;
 use crate::disk::format::write;
+use crate::log::Lsn;
 use crate::pool::{PAGE_SIZE, Page, PageId};
 use crate::tree::page::address::PageNo;
 use crate::tree::page::bitmap::{Allocation, PAGES_PER_MAP};
-use crate::tree::page::cell::{MAX_KEY, Meta, VersionKey};
+use crate::tree::page::cell::{MAX_KEY, Meta, NOW, VersionKey};
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::StableNode;
 use crate::tree::page::overflow;
@@ -104,6 +105,25 @@ impl RedoBuilder {
     pub fn remove(&mut self, indexes: &[u16]) {
         assert!(indexes.is_sorted_by(|earlier, later| earlier < later), "cells are removed out of order");
         self.put(code::REMOVE).number(indexes.len()).append(indexes.as_bytes()).end_op();
+    }
+
+    /// `indexes` are of provisional versions, each of another key.
+    pub fn stamp(&mut self, indexes: &[u16], stamp: Lsn) {
+        assert!(stamp <= NOW, "a version is given a provisional stamp");
+        self.put(code::STAMP).put(stamp.0).number(indexes.len()).append(indexes.as_bytes()).end_op();
+    }
+
+    pub fn set_all_dead(&mut self, is_all_dead: bool) {
+        self.put(code::SET_ALL_DEAD).put(is_all_dead).end_op();
+    }
+
+    /// `None` clears the mark.
+    pub fn mark_link(&mut self, index: usize, since: Option<Lsn>) {
+        self.put(code::MARK_LINK)
+            .number(index)
+            .put(since.is_some())
+            .put(since.unwrap_or_default().0)
+            .end_op();
     }
 
     pub fn truncate(&mut self, keep: usize, upper: VersionKey<'_>) {

@@ -9,6 +9,9 @@
 //! TRUNCATE         cells kept u16, the new upper fence: stamp u64, key length u16, key
 //! SET_BITS         in use u8, first u16, count u16
 //! SET_MAP_COUNT    count u32
+//! STAMP            stamp u64, count u16, that many indexes u16 of provisional versions
+//! SET_ALL_DEAD     marked u8
+//! MARK_LINK        index u16, marked u8, since u64
 //! ```
 //!
 //! Rules:
@@ -23,7 +26,7 @@ use super::input::Input;
 use crate::log::Lsn;
 use crate::pool::{PAGE_SIZE, Page, PageView};
 use crate::tree::page::bitmap::{self, Allocation};
-use crate::tree::page::cell::{LINK_SIZE, Meta, VersionKey};
+use crate::tree::page::cell::{LINK_SIZE, Meta, NOW, VersionKey};
 use crate::tree::page::edit::{self, CellBody};
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::StableNode;
@@ -37,6 +40,9 @@ pub(super) mod code {
     pub const TRUNCATE: u8 = 6;
     pub const SET_BITS: u8 = 7;
     pub const SET_MAP_COUNT: u8 = 8;
+    pub const STAMP: u8 = 9;
+    pub const SET_ALL_DEAD: u8 = 10;
+    pub const MARK_LINK: u8 = 11;
 }
 
 #[derive(PartialEq, Eq, Debug)]
@@ -49,6 +55,9 @@ pub(super) enum Op<'a> {
     Truncate { keep: usize, upper: VersionKey<'a> },
     SetBits { allocation: Allocation, bits: Range<usize> },
     SetMapCount { count: u32 },
+    Stamp { stamp: Lsn, indexes: &'a [[u8; 2]] },
+    SetAllDead { is_all_dead: bool },
+    MarkLink { index: usize, since: Option<Lsn> },
 }
 
 /// What applying operations did to their page.
@@ -94,11 +103,7 @@ impl<'a> Op<'a> {
                 child: input.bytes(LINK_SIZE)?,
                 suffix: input.counted_bytes()?,
             }),
-            code::REMOVE => {
-                let count = input.number()?;
-                let (indexes, _) = input.bytes(count * size_of::<u16>())?.as_chunks();
-                Some(Self::Remove { indexes })
-            }
+            code::REMOVE => Some(Self::Remove { indexes: indexes(input)? }),
             code::TRUNCATE => {
                 let (keep, stamp) = (input.number()?, Lsn(input.take()?));
                 Some(Self::Truncate { keep, upper: VersionKey { key: input.counted_bytes()?, stamp } })
@@ -109,6 +114,15 @@ impl<'a> Op<'a> {
                 Some(Self::SetBits { allocation, bits: first..first + count })
             }
             code::SET_MAP_COUNT => Some(Self::SetMapCount { count: input.take()? }),
+            code::STAMP => {
+                let stamp = Some(Lsn(input.take()?)).filter(|&stamp| stamp <= NOW)?;
+                Some(Self::Stamp { stamp, indexes: indexes(input)? })
+            }
+            code::SET_ALL_DEAD => Some(Self::SetAllDead { is_all_dead: flag(input)? }),
+            code::MARK_LINK => {
+                let (index, is_marked, since) = (input.number()?, flag(input)?, Lsn(input.take()?));
+                Some(Self::MarkLink { index, since: is_marked.then_some(since) })
+            }
             _ => None,
         }
     }
@@ -120,13 +134,9 @@ impl<'a> Op<'a> {
         match self {
             Self::InsertVersion { index, meta, suffix, value } if is_leaf => {
                 edit::insert(page, index, suffix, CellBody { stamp, meta, value })?;
-                let (leaf, older) = (StableNode::new(page), index + 1);
-                let supersedes_overflow = older < leaf.count()
-                    && leaf.superseded_at(older).is_some()
-                    && leaf.cell(older).meta.is_overflow();
-                Some(Applied { needs_vacuum: meta.is_tombstone() || supersedes_overflow })
+                Some(Applied { needs_vacuum: stamp <= NOW && leaves_work_for_vacuum(page, index, meta) })
             }
-            Self::ReplaceVersion { index, meta, value } if is_leaf => {
+            Self::ReplaceVersion { index, meta, value } if is_leaf && stamp <= NOW => {
                 edit::replace(page, index, CellBody { stamp, meta, value })?;
                 Some(Applied { needs_vacuum: meta.is_tombstone() })
             }
@@ -143,7 +153,25 @@ impl<'a> Op<'a> {
                 edit::insert(page, index, suffix, CellBody { stamp, meta: Meta::LINK, value: child })?;
             }
             (Self::Remove { indexes }, Some(PageKind::Node)) => {
+                let provisional_before = StableNode::new(page).has_provisional();
                 edit::remove(page, indexes.iter().map(|&index| u16::from_le_bytes(index).into()))?;
+                // What an aborted commit leaves may be worth merging.
+                return Some(Applied {
+                    needs_vacuum: is_leaf && provisional_before && StableNode::new(page).is_sparse(),
+                });
+            }
+            (Self::Stamp { stamp, indexes }, Some(PageKind::Node)) if is_leaf => {
+                let mut needs_vacuum = false;
+                for index in indexes.iter().map(|&index| u16::from_le_bytes(index).into()) {
+                    let meta = StableNode::new(page).cell(index).meta;
+                    let index = edit::stamp(page, index, stamp)?;
+                    needs_vacuum |= leaves_work_for_vacuum(page, index, meta);
+                }
+                return Some(Applied { needs_vacuum });
+            }
+            (Self::SetAllDead { is_all_dead }, Some(PageKind::Node)) => edit::set_all_dead(page, is_all_dead),
+            (Self::MarkLink { index, since }, Some(PageKind::Node)) if !is_leaf => {
+                edit::mark_link(page, index, since)?;
             }
             (Self::Truncate { keep, upper }, Some(PageKind::Node)) => edit::truncate(page, keep, upper)?,
             (Self::SetBits { allocation, bits }, Some(PageKind::Map)) => {
@@ -154,6 +182,23 @@ impl<'a> Op<'a> {
         }
         Some(Applied::default())
     }
+}
+
+/// Whether the new version at `index` is a tombstone, or supersedes an overflow value.
+#[inline(always)]
+fn leaves_work_for_vacuum(page: &Page, index: usize, meta: Meta) -> bool {
+    let (leaf, older) = (StableNode::new(page), index + 1);
+    meta.is_tombstone()
+        || older < leaf.count() && leaf.have_same_key(index, older) && leaf.cell(older).meta.is_overflow()
+}
+
+fn indexes<'a>(input: &mut Input<'a>) -> Option<&'a [[u8; 2]]> {
+    let count = input.number()?;
+    Some(input.bytes(count * size_of::<u16>())?.as_chunks().0)
+}
+
+fn flag(input: &mut Input<'_>) -> Option<bool> {
+    input.take::<u8>().filter(|&byte| byte <= 1).map(|byte| byte == 1)
 }
 
 #[inline]

@@ -16,18 +16,20 @@ use super::input::Input;
 use super::op::{Applied, Op};
 use crate::log::Lsn;
 use crate::pool::{Page, PageId};
+use crate::tree::page::cell::CommitId;
 use crate::tree::page::kind::PageKind;
 
 const STANDALONE: u8 = 0;
-const LARGE_COMMIT_PART: u8 = 1;
-const LARGE_COMMIT_END: u8 = 2;
+const GATED_PART: u8 = 1;
+const GATED_END: u8 = 2;
+const PROVISIONAL: u8 = 3;
 
 /// Records end at multiples of this, and so do the stamps that they give.
 pub const STAMP_ALIGNMENT: u64 = 8;
 
-/// Whether `stamp` is one past the end of a record, as only that of a large commit is.
+/// Whether `stamp` is one past the end of a record, as only that of a gated commit is.
 #[inline]
-pub fn is_large_commit_stamp(stamp: Lsn) -> bool {
+fn is_gated_stamp(stamp: Lsn) -> bool {
     stamp.0 % STAMP_ALIGNMENT == 1
 }
 
@@ -35,10 +37,12 @@ pub fn is_large_commit_stamp(stamp: Lsn) -> bool {
 pub enum RedoKind {
     /// A mini-transaction on its own. Its versions are stamped with the record's end.
     Standalone,
-    /// A mini-transaction of the large commit whose versions have this stamp.
-    LargeCommitPart(Lsn),
+    /// One that adds provisional versions of this large commit.
+    Provisional(CommitId),
+    /// One of a *gated commit*, which is how release 0.1.0 made a large one. Its versions have this stamp.
+    GatedPart(Lsn),
     /// The end of that commit. What it left in the tree stays.
-    LargeCommitEnd(Lsn),
+    GatedEnd(Lsn),
 }
 
 impl RedoKind {
@@ -46,10 +50,11 @@ impl RedoKind {
     pub(super) fn encode(self, out: &mut Vec<u8>) {
         let (code, stamp) = match self {
             Self::Standalone => return out.push(STANDALONE),
-            Self::LargeCommitPart(stamp) => (LARGE_COMMIT_PART, stamp),
-            Self::LargeCommitEnd(stamp) => (LARGE_COMMIT_END, stamp),
+            Self::Provisional(id) => (PROVISIONAL, id.stamp()),
+            Self::GatedPart(stamp) => (GATED_PART, stamp),
+            Self::GatedEnd(stamp) => (GATED_END, stamp),
         };
-        assert!(is_large_commit_stamp(stamp), "a large commit has an ordinary stamp");
+        assert!(code == PROVISIONAL || is_gated_stamp(stamp), "a gated commit has an ordinary stamp");
         out.push(code);
         out.extend_from_slice(&stamp.0.to_le_bytes());
     }
@@ -57,11 +62,12 @@ impl RedoKind {
     #[inline]
     fn decode(input: &mut Input<'_>) -> Option<Self> {
         let code = input.take()?;
-        let mut stamp = || input.take().map(Lsn).filter(|&stamp| is_large_commit_stamp(stamp));
+        let mut stamp = || input.take().map(Lsn);
         match code {
             STANDALONE => Some(Self::Standalone),
-            LARGE_COMMIT_PART => Some(Self::LargeCommitPart(stamp()?)),
-            LARGE_COMMIT_END => Some(Self::LargeCommitEnd(stamp()?)),
+            PROVISIONAL => CommitId::of(stamp()?).map(Self::Provisional),
+            GATED_PART => stamp().filter(|&stamp| is_gated_stamp(stamp)).map(Self::GatedPart),
+            GATED_END => stamp().filter(|&stamp| is_gated_stamp(stamp)).map(Self::GatedEnd),
             _ => None,
         }
     }
@@ -82,8 +88,9 @@ impl<'a> RedoRecord<'a> {
         let mut input = Input::new(bytes);
         let kind = RedoKind::decode(&mut input)?;
         let stamp = match kind {
-            RedoKind::LargeCommitPart(stamp) => stamp,
-            RedoKind::Standalone | RedoKind::LargeCommitEnd(_) => end,
+            RedoKind::Provisional(id) => id.stamp(),
+            RedoKind::GatedPart(stamp) => stamp,
+            RedoKind::Standalone | RedoKind::GatedEnd(_) => end,
         };
         Some(Self { kind, stamp, sections: input })
     }

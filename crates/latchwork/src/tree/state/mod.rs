@@ -2,6 +2,8 @@
 //! file gives their orderings. None of them touches a page.
 
 pub mod allocation_hints;
+pub mod commit_table;
 pub mod dead_versions;
-pub mod gate;
+pub mod drop_epoch;
 pub mod snapshots;
+pub mod vacuum_pass;

@@ -9,12 +9,11 @@
 //! 3. `in_use` is `NONE` only while no snapshot exists. A commit that finds it so, once its record
 //!    has a position, may overwrite: every later snapshot is past that record.
 //!
-//! It touches its own words and the reader slots, and reads the gate and the log's end. It takes no
+//! It touches its own words and the reader slots, and reads the log's end. It takes no
 //! latch but its own.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::gate::Gate;
 use crate::error::Commas;
 use crate::latch::{Mode, RawLatch};
 use crate::latch_order::SNAPSHOT_LIST;
@@ -33,7 +32,9 @@ const LOG_BYTES_PER_SLOT: u64 = 4;
 // A reader slot holds a position with one of these.
 const AT: u64 = 1;
 const FROM_HERE_ON: u64 = 2;
-const SLOT_FLAGS: u64 = AT | FROM_HERE_ON;
+/// Beside `AT`: it is a transaction's.
+const VALIDATES: u64 = 4;
+const SLOT_FLAGS: u64 = AT | FROM_HERE_ON | VALIDATES;
 const _: () = assert!(SLOT_FLAGS < STAMP_ALIGNMENT, "a position leaves the flags' bits clear");
 
 // The values of `in_use`.
@@ -52,6 +53,7 @@ shared_struct! {
         sequence: AtomicU64,
         refreshed_at: AtomicU64,
         floor: AtomicU64,
+        oldest_transaction: AtomicU64,
         count: AtomicU64,
         positions: [AtomicU64; MOST_LISTED],
     }
@@ -60,6 +62,8 @@ shared_struct! {
 /// The list as it is being read. Relaxed: `with_horizon` validates it afterwards.
 pub struct Horizon<'a> {
     pub floor: Lsn,
+    /// No transaction is, or will be, before this.
+    pub oldest_transaction: Lsn,
     /// In ascending order.
     pub positions: &'a [AtomicU64],
 }
@@ -74,12 +78,45 @@ impl Horizon<'_> {
         self.positions.get(too_old).is_some_and(|position| position.load(Relaxed) < until.0)
     }
 
-    /// No snapshot is, or will be, before this.
-    pub fn oldest(&self) -> Lsn {
-        match self.positions.first() {
-            Some(position) => Lsn(position.load(Relaxed)).min(self.floor),
-            None => self.floor,
-        }
+    /// How many positions before `limit` have a snapshot. `limit` is no higher than the floor.
+    pub fn count_before(&self, limit: Lsn) -> usize {
+        self.positions.partition_point(|position| position.load(Relaxed) < limit.0)
+    }
+}
+
+/// What a snapshot is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Reading,
+    /// Its commit must find each key that has changed since, even one that has come and gone.
+    Transaction,
+}
+
+/// A snapshot for the library's own use, at a position that is yet to be taken. It ends when dropped.
+pub struct FutureSnapshot<'r> {
+    region: &'r Region,
+    reader_slot: ReaderSlot,
+    earliest: Lsn,
+}
+
+impl FutureSnapshot<'_> {
+    pub fn fix_at(&self, position: Lsn) {
+        assert!(position >= self.earliest, "a snapshot is before what it published");
+        // Pairs with the loads in `ReaderSlots::published`. Either value is right for a refresh to see.
+        ReaderSlots(self.region).word(&self.reader_slot).store(position.0 | AT, Release);
+    }
+
+    /// Fixes it after every commit before the record that ends at `end`, and before that one.
+    pub fn fix_just_before(&self, end: Lsn) -> Lsn {
+        let position = Lsn(end.0 - STAMP_ALIGNMENT);
+        self.fix_at(position);
+        position
+    }
+}
+
+impl Drop for FutureSnapshot<'_> {
+    fn drop(&mut self) {
+        ReaderSlots(self.region).release(&self.reader_slot);
     }
 }
 
@@ -99,33 +136,45 @@ pub struct OldestSnapshot {
 #[derive(Clone, Copy)]
 pub struct Snapshots<'a> {
     pub list: &'a SnapshotList,
-    pub gate: &'a Gate,
     pub log: &'a SharedLog,
 }
 
 impl Snapshots<'_> {
-    pub fn open(self, region: &Region) -> Result<OpenSnapshot> {
+    pub fn open(self, region: &Region, purpose: Purpose) -> Result<OpenSnapshot> {
+        let (reader_slot, earliest) = self.keep_all_from_here_on(region)?;
+        let position = self.log.end();
+        debug_assert!(position >= earliest, "a snapshot is before what it published");
+        debug_assert!(!self.none_exists(), "a refresh missed a snapshot");
+        let flags = if purpose == Purpose::Transaction { AT | VALIDATES } else { AT };
+        // Pairs with the loads in `ReaderSlots::published`. Either value is right for a refresh to see.
+        ReaderSlots(region).word(&reader_slot).store(position.0 | flags, Release);
+        Ok(OpenSnapshot { reader_slot, position })
+    }
+
+    /// It may be fixed at any end that the log has after this call.
+    pub fn open_future<'r>(self, region: &'r Region) -> Result<FutureSnapshot<'r>> {
+        let (reader_slot, earliest) = self.keep_all_from_here_on(region)?;
+        Ok(FutureSnapshot { region, reader_slot, earliest })
+    }
+
+    /// Rule 1. Returns the position that was published.
+    #[inline]
+    fn keep_all_from_here_on(self, region: &Region) -> Result<(ReaderSlot, Lsn)> {
         let reader_slot = ReaderSlots(region).claim()?.ok_or_else(|| too_many_snapshots(region))?;
-        let (published, in_use) = (ReaderSlots(region).word(&reader_slot), &self.list.in_use);
-        let earliest = self.gate.visible_end(self.log);
+        let (earliest, in_use) = (self.log.end(), &self.list.in_use);
         // Pairs with the loads in `ReaderSlots::published`: a refresh sees this, or we see its floor.
-        published.store(earliest.0 | FROM_HERE_ON, SeqCst);
+        ReaderSlots(region).word(&reader_slot).store(earliest.0 | FROM_HERE_ON, SeqCst);
         kill_point!("snapshot.opening");
         if in_use.load(SeqCst) != SOME {
             in_use.store(SOME, SeqCst);
         }
-        let position = self.gate.visible_end(self.log);
-        debug_assert!(position >= earliest, "a snapshot is before what it published");
-        debug_assert!(!self.none_exists(), "a refresh missed a snapshot");
-        // Pairs with the loads in `ReaderSlots::published`. Either value is right for a refresh to see.
-        published.store(position.0 | AT, Release);
-        Ok(OpenSnapshot { reader_slot, position })
+        Ok((reader_slot, earliest))
     }
 
     /// It may be false for a while after the last snapshot has ended.
     #[inline]
     pub fn none_exists(self) -> bool {
-        // Pairs with the store in `open`.
+        // Pairs with the store in `keep_all_from_here_on`.
         self.list.in_use.load(SeqCst) == NONE
     }
 
@@ -136,7 +185,9 @@ impl Snapshots<'_> {
             // Pairs with the last store in `publish`.
             let sequence = list.sequence.load(Acquire);
             let positions = &list.positions[..(list.count.load(Relaxed) as usize).min(MOST_LISTED)];
-            let verdict = judge(&Horizon { floor: Lsn(list.floor.load(Relaxed)), positions });
+            let [floor, oldest_transaction] =
+                [&list.floor, &list.oldest_transaction].map(|word| Lsn(word.load(Relaxed)));
+            let verdict = judge(&Horizon { floor, oldest_transaction, positions });
             // Pairs with the fence in `publish`.
             fence(Acquire);
             if sequence % 2 == 1 {
@@ -162,16 +213,23 @@ impl Snapshots<'_> {
     pub fn refresh_horizon(self, client: Client<'_>) -> Result<()> {
         let in_use = &self.list.in_use;
         let _held = self.list.latch.acquire(client, Mode::Exclusive, SNAPSHOT_LIST)?;
-        let mut floor = self.gate.visible_end(self.log);
-        // Pairs with the load in `open`: a snapshot that our pass misses finds this value, and turns
+        let mut floor = self.log.end();
+        // Pairs with the load in `keep_all_from_here_on`: a snapshot that our pass misses finds this value, and turns
         // it back to `SOME`.
         let is_counting =
             in_use.fetch_update(SeqCst, SeqCst, |seen| (seen != NONE).then_some(COUNTING)).is_ok();
-        let (mut positions, mut found_any) = (Vec::new(), false);
+        let (mut positions, mut found_any, mut oldest_transaction) = (Vec::new(), false, floor);
         for (_, published) in ReaderSlots(client.region).published() {
             found_any = true;
             let position = Lsn(published & !SLOT_FLAGS);
-            if published & AT != 0 { positions.push(position) } else { floor = floor.min(position) }
+            if published & AT != 0 {
+                positions.push(position)
+            } else {
+                floor = floor.min(position)
+            }
+            if published & VALIDATES != 0 {
+                oldest_transaction = oldest_transaction.min(position);
+            }
         }
         if is_counting && !found_any {
             let _ = in_use.compare_exchange(COUNTING, NONE, SeqCst, SeqCst);
@@ -182,12 +240,12 @@ impl Snapshots<'_> {
             floor = floor.min(first_unlisted);
             positions.truncate(MOST_LISTED);
         }
-        self.publish(floor, &positions);
+        self.publish(floor, oldest_transaction.min(floor), &positions);
         Ok(())
     }
 
     /// Writes the list. Its latch is held.
-    fn publish(self, floor: Lsn, positions: &[Lsn]) {
+    fn publish(self, floor: Lsn, oldest_transaction: Lsn, positions: &[Lsn]) {
         assert!(positions.len() <= MOST_LISTED && positions.is_sorted(), "the list cannot be searched");
         assert!(floor <= self.log.end(), "the floor is above a snapshot that is yet to come");
         let list = self.list;
@@ -196,6 +254,7 @@ impl Snapshots<'_> {
         // Pairs with the fence in `with_horizon`.
         fence(Release);
         list.floor.store(floor.0, Relaxed);
+        list.oldest_transaction.store(oldest_transaction.0, Relaxed);
         kill_point!("snapshot.listing");
         list.count.store(positions.len() as u64, Relaxed);
         for (listed, position) in list.positions.iter().zip(positions) {

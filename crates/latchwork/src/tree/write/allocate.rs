@@ -9,7 +9,8 @@
 //! It touches the maps, the allocation hints, and the file's space.
 
 use super::latch_plan::LatchPlan;
-use super::mtr::{FreeExtent, MiniTransaction, WriteContext};
+use super::mtr::{FreeExtent, MiniTransaction};
+use super::writer::Writer;
 use crate::os::kill_point;
 use crate::pool::{Heat, PageId, PageView};
 use crate::tree::page::address::{Extent, MOST_MAPS, PageNo, map_id};
@@ -22,29 +23,29 @@ use crate::{Error, Result};
 const MAX_FILE_SIZE: usize = 32 << 40;
 
 /// Room for an extent of `count` pages. `None` if the caller must try again.
-pub fn find_free(context: &WriteContext<'_>, count: u32) -> Result<Option<FreeExtent>> {
+pub fn find_free(writer: &Writer<'_>, count: u32) -> Result<Option<FreeExtent>> {
     assert!(count > 0, "an extent of no pages is asked for");
-    let pages = context.pages;
-    let start = context.hints.search_start(count);
+    let pages = writer.pages;
+    let start = writer.hints.search_start(count);
     let maps = map_count(pages)?;
     let mut first_fit = FirstFit::new(start.0, count);
     for number in start.map()..maps {
         let map = read_map(pages, number)?.view();
         let Some(first) = first_fit.search(map, number * PAGES_PER_MAP as u32) else { continue };
         let extent = Extent { first: PageNo(first), count };
-        context.hints.skip_to(start, extent);
+        writer.hints.skip_to(start, extent);
         let claimed_in = pages.space().punch_sequence();
         pages.space().claim(extent.ids())?;
         kill_point!("tree.claimed");
         return Ok(Some(FreeExtent { extent, claimed_in }));
     }
-    add_map(context, maps)?;
+    add_map(writer, maps)?;
     Ok(None)
 }
 
 /// Adds a map after the first `maps`, unless another client does so first.
-fn add_map(context: &WriteContext<'_>, maps: u32) -> Result<()> {
-    let pages = context.pages;
+fn add_map(writer: &Writer<'_>, maps: u32) -> Result<()> {
+    let pages = writer.pages;
     if maps >= MOST_MAPS {
         let detail = "the database is full; the limit is 32 TiB";
         return Err(Error::limit(pages.client.region.path(), MAX_FILE_SIZE, detail.into()));
@@ -54,7 +55,7 @@ fn add_map(context: &WriteContext<'_>, maps: u32) -> Result<()> {
     let mut plan = LatchPlan::default();
     let first_map = plan.add(&read_map(pages, 0)?);
     let new_map = plan.add_blank(pages, id, Heat::Warm)?;
-    let mut mtr = MiniTransaction::new(context);
+    let mut mtr = MiniTransaction::new(writer);
     if mtr.latch(&plan)? && bitmap::map_count(PageView::of(mtr.page(first_map))) == maps {
         mtr.redo(first_map).set_map_count(maps + 1);
         mtr.redo(new_map).empty_image(PageKind::Map);

@@ -1,35 +1,53 @@
 //! Turning writes into the redo operations of one leaf.
 //!
 //! Rules:
-//! 1. A version takes the place of the one before it only if no snapshot could see that one.
+//! 1. A version takes the place of the one before it only if no snapshot could see that one. No
+//!    snapshot sees a system row.
 //! 2. An overflow value is freed by pruning, so its cell is never overwritten.
 //! 3. Only what fits is logged, since a record cannot be taken back.
+//! 4. A key's provisional versions and its newest stamped one never outgrow `MOST_KEPT_TOGETHER`.
 //!
 //! It touches only the mini-transaction that it is given.
 
-use super::change::{Change, Modify, OldValue, ShortValue, Write};
+use super::change::{Change, OldValue, Write};
 use super::latch_plan::PageHandle;
 use super::mtr::MiniTransaction;
 use crate::Result;
 use crate::log::Lsn;
 use crate::tree::page::address::Extent;
-use crate::tree::page::cell::{CELL_OVERHEAD, Cell, Meta};
-use crate::tree::page::node::{CAPACITY, LEAF, StableNode};
+use crate::tree::page::cell::{CELL_OVERHEAD, Cell, CommitId, Meta, NOW, VersionKey};
+use crate::tree::page::node::{CAPACITY, LEAF, MOST_KEPT_TOGETHER, StableNode};
 use crate::tree::page::overflow::{self, OverflowRef};
+use crate::tree::page::system_row::is_system_key;
+use crate::tree::read::range_tombstones::RangeTombstones;
 
 /// Writes the versions of one mini-transaction, leaf by leaf.
-pub struct VersionWriter {
+pub struct VersionWriter<'t> {
+    /// The large commit whose provisional versions they are.
+    pub provisional_for: Option<CommitId>,
     /// Whether readers must wait until its versions are on disk.
     pub is_durable: bool,
     /// Whether a version may take the place of the last, by rule 1.
     pub may_replace: bool,
-    /// Set once one has.
+    /// Set once one has, other than in a system row.
     pub has_replaced: bool,
     /// The pages allocated for overflow values, less those that have been given to one.
     pub overflow_pages: Option<Extent>,
+    pub range_tombstones: &'t RangeTombstones,
 }
 
-impl VersionWriter {
+impl VersionWriter<'_> {
+    pub fn provisional(id: CommitId, is_durable: bool, overflow_pages: Option<Extent>) -> Self {
+        Self {
+            provisional_for: Some(id),
+            is_durable,
+            may_replace: false,
+            has_replaced: false,
+            overflow_pages,
+            range_tombstones: const { &RangeTombstones::NONE },
+        }
+    }
+
     /// Adds as many of `writes` as fit to the leaf `page`, which covers them, and returns that count.
     #[inline(always)]
     pub fn write_leaf(
@@ -42,9 +60,10 @@ impl VersionWriter {
         // The leaf does not change until the commit, so we keep count of what it will be by then.
         let mut room = mtr.node(page).free();
         let (mut cells_inserted, mut bytes_replaced) = (0, 0);
+        let stamp = self.provisional_for.map_or(NOW, CommitId::stamp);
         for (done, write) in writes.iter().enumerate() {
             let leaf = mtr.node(page);
-            let index = leaf.seek(write.target());
+            let index = leaf.seek(VersionKey { key: write.key, stamp });
             let last = leaf.version_of(write.key, index);
             if last.as_ref().is_some_and(|last| !last.meta.is_known()) {
                 return Err(mtr.unexpected(page));
@@ -56,10 +75,16 @@ impl VersionWriter {
                     (Meta::OVERFLOW, &reference)
                 }
                 Change::Put(value) => (Meta::inline(value.len()), value),
-                Change::Delete if last.as_ref().is_none_or(|last| last.meta.is_tombstone()) => continue,
+                Change::Delete
+                    if stamp == NOW && matches!(self.old_value(leaf, write, &last).0, OldValue::Absent) =>
+                {
+                    continue;
+                }
                 Change::Delete => (Meta::TOMBSTONE, &[]),
                 Change::ReadModifyWrite { modify, max_len } => {
-                    modified = modified_value(leaf, last.as_ref(), modify)?;
+                    assert!(stamp == NOW, "a read-modify-write is provisional");
+                    let (old, sync_needed) = self.old_value(leaf, write, &last);
+                    modified = modify(old, sync_needed)?;
                     assert!(modified.len() <= max_len.into(), "a modified value is longer than was planned");
                     (Meta::inline(modified.len()), &modified)
                 }
@@ -67,7 +92,9 @@ impl VersionWriter {
             let meta = if self.is_durable { meta.durable() } else { meta };
             let suffix = leaf.suffix_of(write.key);
 
-            let replaced = last.filter(|last| self.may_replace && !last.meta.is_overflow());
+            let is_system_row = is_system_key(write.key);
+            let replaced =
+                last.filter(|last| (self.may_replace || is_system_row) && !last.meta.is_overflow());
             let (gained, needed) = match &replaced {
                 Some(last) => (last.meta.value_len(), value.len()),
                 None => (0, CELL_OVERHEAD + suffix.len() + value.len()),
@@ -84,13 +111,32 @@ impl VersionWriter {
 
             if replaced.is_some() {
                 mtr.redo(page).replace_version(index + cells_inserted, meta, value);
-                self.has_replaced = true;
+                self.has_replaced |= !is_system_row;
             } else {
                 mtr.redo(page).insert_version(index + cells_inserted, meta, suffix, value);
                 cells_inserted += 1;
             }
         }
         Ok(writes.len())
+    }
+
+    /// What a write's key holds, whose newest stamped version is `last`, and the position that must be
+    /// durable before anyone acts on that.
+    fn old_value<'p>(
+        &self,
+        leaf: StableNode<'p>,
+        write: &Write<'_>,
+        last: &Option<Cell>,
+    ) -> (OldValue<'p>, Lsn) {
+        let verdict =
+            self.range_tombstones.verdict_on(write.key, last.as_ref().map_or(Lsn(0), |last| last.stamp), NOW);
+        let old = match last {
+            None => OldValue::Absent,
+            Some(cell) if cell.meta.is_tombstone() || verdict.is_deleted => OldValue::Absent,
+            Some(cell) if cell.meta.is_overflow() => OldValue::Overflow,
+            Some(cell) => OldValue::Inline(leaf.bytes(cell.value())),
+        };
+        (old, last.as_ref().map_or(Lsn(0), Cell::sync_needed).max(verdict.sync_needed))
     }
 
     /// Gives a value of `len` bytes the next of the overflow pages.
@@ -104,13 +150,18 @@ impl VersionWriter {
     }
 }
 
-/// Runs a read-modify-write on `last`, the newest version of its key.
-fn modified_value(leaf: StableNode<'_>, last: Option<&Cell>, modify: &Modify<'_>) -> Result<ShortValue> {
-    let old = match last {
-        None => OldValue::Absent,
-        Some(cell) if cell.meta.is_tombstone() => OldValue::Absent,
-        Some(cell) if cell.meta.is_overflow() => OldValue::Overflow,
-        Some(cell) => OldValue::Inline(leaf.bytes(cell.value())),
-    };
-    modify(old, last.map_or(Lsn(0), Cell::sync_needed))
+/// Whether `write` keeps rule 4 in `leaf`. Unless it `is_provisional`, it will be the newest stamped version.
+#[inline]
+pub fn fits_beside_rivals(leaf: StableNode<'_>, write: &Write<'_>, is_provisional: bool) -> bool {
+    if !leaf.has_provisional() {
+        return true;
+    }
+    let size_of = |cell: Cell| leaf.prefix_len() + cell.size();
+    let rivals: usize =
+        leaf.provisional_versions_of(write.key).map(|(index, _)| size_of(leaf.cell(index))).sum();
+    let stamped = || leaf.version_of(write.key, leaf.seek(VersionKey { key: write.key, stamp: NOW }));
+    rivals == 0 || {
+        let kept = if is_provisional { stamped().map_or(0, size_of) } else { 0 };
+        write.key.len() + write.size_without_key() + rivals + kept <= MOST_KEPT_TOGETHER
+    }
 }

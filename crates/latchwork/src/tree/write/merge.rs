@@ -4,25 +4,25 @@
 //! 1. Only two children of one parent are merged. The left one takes all the cells.
 //! 2. One mini-transaction moves the cells, unlinks the emptied page and frees it. It also makes that
 //!    page a free one, so that a reader who still has its number finds no node there.
-//! 3. Merging is never needed, so on meeting any change it gives up and leaves a page sparse.
+//! 3. The merged node is marked all dead only if both were.
+//! 4. Merging is never needed, so on meeting any change it gives up and leaves a page sparse.
 //!
 //! It touches two nodes, their parent, and one allocation map.
 
 use super::latch_plan::LatchPlan;
-use super::mtr::{MiniTransaction, WriteContext};
+use super::mtr::MiniTransaction;
+use super::writer::Writer;
 use crate::Result;
 use crate::os::kill_point;
 use crate::pool::{Heat, PAGE_SIZE};
 use crate::tree::page::address::{Extent, PageNo};
 use crate::tree::page::cell::VersionKey;
-use crate::tree::page::edit::NodeBuilder;
+use crate::tree::page::edit::{self, NodeBuilder};
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::{CAPACITY, LEAF, Node, StableNode};
 use crate::tree::read::fetch::unexpected_page;
 use crate::tree::read::search::{Side, descend};
 
-/// A node with more room than this looks for a neighbour.
-const SPARSE: usize = CAPACITY / 2;
 /// A merge leaves at least this much room, so that the next write does not undo it.
 const SLACK: usize = CAPACITY / 8;
 /// Two nodes with less room than this between them are not worth latching.
@@ -35,19 +35,19 @@ enum Neighbour {
 }
 
 /// Merges the lowest sparse node on the way to `target` that it can. True if there was one.
-pub fn merge_around(context: &WriteContext<'_>, target: VersionKey<'_>) -> Result<bool> {
+pub fn merge_around(writer: &Writer<'_>, target: VersionKey<'_>) -> Result<bool> {
     for level in LEAF..u8::MAX {
-        let read = descend(context.pages, target, level, Side::From, Heat::Cold)?;
+        let read = descend(writer.pages, target, level, Side::From, Heat::Cold)?;
         if read.id == PageNo::ROOT.id() {
-            while shrink_root(context)? {}
+            while shrink_root(writer)? {}
             break;
         }
         // Not validated: a wrong guess costs one attempt, or leaves one page sparse.
-        if Node::new(read.view()).free() <= SPARSE {
+        if !Node::new(read.view()).is_sparse() {
             break;
         }
-        if merge(context, target, level, Neighbour::Previous)?
-            || merge(context, target, level, Neighbour::Next)?
+        if merge(writer, target, level, Neighbour::Previous)?
+            || merge(writer, target, level, Neighbour::Next)?
         {
             return Ok(true);
         }
@@ -55,14 +55,14 @@ pub fn merge_around(context: &WriteContext<'_>, target: VersionKey<'_>) -> Resul
     Ok(false)
 }
 
+/// Merges the leaf of `target` with the one before it, if it can.
+pub fn merge_into_previous(writer: &Writer<'_>, target: VersionKey<'_>) -> Result<()> {
+    merge(writer, target, LEAF, Neighbour::Previous).map(drop)
+}
+
 /// Merges the node of `target` at `level` with a neighbour. True if it did.
-fn merge(
-    context: &WriteContext<'_>,
-    target: VersionKey<'_>,
-    level: u8,
-    neighbour: Neighbour,
-) -> Result<bool> {
-    let pages = context.pages;
+fn merge(writer: &Writer<'_>, target: VersionKey<'_>, level: u8, neighbour: Neighbour) -> Result<bool> {
+    let pages = writer.pages;
     let parent_read = descend(pages, target, level + 1, Side::From, Heat::Warm)?;
     let parent_node = Node::new(parent_read.view());
     let right_index = match neighbour {
@@ -93,7 +93,7 @@ fn merge(
     let mut plan = LatchPlan::default();
     let (parent, left, right) = (plan.add(&parent_read), plan.add(&left_read), plan.add(&right_read));
     plan.add_maps(pages, Extent::one(right_number))?;
-    let mut mtr = MiniTransaction::new(context);
+    let mut mtr = MiniTransaction::new(writer);
     if !mtr.latch(&plan)? || !mtr.is_unchanged_since(parent, &parent_read) {
         return Ok(false);
     }
@@ -105,8 +105,23 @@ fn merge(
     if !fits || StableNode::new(&merged).free() < slack {
         return Ok(false);
     }
+    let is_all_dead = left_node.is_all_dead() && right_node.is_all_dead();
+    let loses_mark = left_node.is_all_dead() && !is_all_dead;
+    // Moving the fence logs none of the cells.
+    let only_fence_moves = right_node.count() == 0 && !is_all_dead;
+    let merged_node = StableNode::new(&merged);
+    match merged_node.upper().filter(|_| only_fence_moves) {
+        Some(upper) => mtr.redo(left).truncate(merged_node.count(), upper),
+        None => {
+            edit::set_all_dead(&mut merged, is_all_dead);
+            mtr.redo(left).node_image(&merged);
+        }
+    }
+    if loses_mark {
+        mtr.verified_node(parent, level + 1)?;
+        mtr.redo(parent).mark_link(right_index - 1, None);
+    }
     mtr.redo(parent).remove(&[right_index as u16]);
-    mtr.redo(left).node_image(&merged);
     mtr.redo(right).empty_image(PageKind::Free);
     mtr.free(Extent::one(right_number))?;
     kill_point!("tree.merging");
@@ -125,8 +140,8 @@ fn needed_slack(left: Node<'_>, right: Node<'_>, level: u8) -> Option<usize> {
 }
 
 /// Has a root with one child take that child's contents. True if it did.
-fn shrink_root(context: &WriteContext<'_>) -> Result<bool> {
-    let pages = context.pages;
+fn shrink_root(writer: &Writer<'_>) -> Result<bool> {
+    let pages = writer.pages;
     let root_read = pages.read_optimistic(PageNo::ROOT.id(), Heat::Warm)?;
     let root_node = Node::new(root_read.view());
     let Some(child_level) = root_node.level().and_then(|level| level.checked_sub(1)) else {
@@ -145,12 +160,13 @@ fn shrink_root(context: &WriteContext<'_>) -> Result<bool> {
     let mut plan = LatchPlan::default();
     let (root, child) = (plan.add(&root_read), plan.add(&child_read?));
     plan.add_maps(pages, Extent::one(child_number))?;
-    let mut mtr = MiniTransaction::new(context);
+    let mut mtr = MiniTransaction::new(writer);
     if !mtr.latch(&plan)? || !mtr.is_unchanged_since(root, &root_read) {
         return Ok(false);
     }
     mtr.verified_node(child, child_level)?;
-    let contents = *mtr.page(child);
+    let mut contents = *mtr.page(child);
+    edit::set_all_dead(&mut contents, false);
     mtr.redo(root).node_image(&contents);
     mtr.redo(child).empty_image(PageKind::Free);
     mtr.free(Extent::one(child_number))?;

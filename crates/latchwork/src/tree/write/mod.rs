@@ -1,6 +1,7 @@
 //! Changing the tree. Every change is a mini-transaction ([`mtr`]), and each job here is a few plain
-//! functions that are handed a `WriteContext` to run theirs in.
+//! functions that are handed a `Writer` to run theirs in.
 
+pub mod all_dead;
 pub mod allocate;
 pub mod change;
 pub mod latch_plan;
@@ -8,5 +9,7 @@ pub mod leaf;
 pub mod merge;
 pub mod mtr;
 pub mod prune;
+pub mod resolve;
 pub mod split;
 mod split_point;
+pub mod writer;

@@ -14,27 +14,25 @@
 //! 5. A page's bit changes in the mini-transaction that links or unlinks it, so no crash leaks one.
 //!    Only a free page is allocated, and only one in use is freed.
 //!
-//! It touches the pool and the log, reads the gate, and leaves hints for allocation and for vacuum.
+//! It touches the pool and the log, and leaves hints for allocation and for vacuum.
 
 use std::cell::Cell;
 
 use smallvec::SmallVec;
 
 use super::latch_plan::{LatchPlan, PageHandle, PlannedPage};
+use super::writer::Writer;
 use crate::latch::Mode;
-use crate::log::{Appended, Lsn, SharedLog};
+use crate::log::{Appended, Lsn};
 use crate::os::kill_point;
-use crate::pool::{FrameState, Latched, OptimisticRead, Page, PageId, PageView, PoolClient, PunchSequence};
+use crate::pool::{FrameState, Latched, OptimisticRead, Page, PageId, PageView, PunchSequence};
 use crate::tree::page::address::{Extent, MapBits};
 use crate::tree::page::bitmap::{self, Allocation};
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::StableNode;
 use crate::tree::read::fetch::unexpected_page;
 use crate::tree::redo::builder::RedoBuilder;
-use crate::tree::redo::record::{RedoRecord, STAMP_ALIGNMENT};
-use crate::tree::state::allocation_hints::AllocationHints;
-use crate::tree::state::dead_versions::DeadVersionMap;
-use crate::tree::state::gate::GatePass;
+use crate::tree::redo::record::{RedoKind, RedoRecord, STAMP_ALIGNMENT};
 use crate::{Error, Result};
 
 /// How often latching begins again at a busy page before it gives up.
@@ -44,15 +42,6 @@ const KEPT_BUFFER_SIZE: usize = 256 << 10;
 
 thread_local! {
     static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
-}
-
-/// What one client needs to run mini-transactions.
-pub struct WriteContext<'a> {
-    pub pages: PoolClient<'a>,
-    pub log: &'a SharedLog,
-    pub pass: GatePass<'a>,
-    pub hints: &'a AllocationHints,
-    pub dead_versions: &'a DeadVersionMap,
 }
 
 /// Pages that looked free, and were given space in the file.
@@ -87,7 +76,7 @@ struct AllocationChange {
 }
 
 pub struct MiniTransaction<'a> {
-    context: &'a WriteContext<'a>,
+    writer: &'a Writer<'a>,
     /// In the order of the plan.
     held: SmallVec<[HeldPage<'a>; 1]>,
     record: RedoBuilder,
@@ -98,12 +87,17 @@ pub struct MiniTransaction<'a> {
 
 impl<'a> MiniTransaction<'a> {
     #[inline(always)]
-    pub fn new(context: &'a WriteContext<'a>) -> Self {
+    pub fn new(writer: &'a Writer<'a>) -> Self {
+        Self::of_kind(writer, RedoKind::Standalone)
+    }
+
+    #[inline(always)]
+    pub fn of_kind(writer: &'a Writer<'a>, kind: RedoKind) -> Self {
         let buffer = BUFFER.try_with(Cell::take).unwrap_or_default();
         Self {
-            context,
+            writer,
             held: SmallVec::new(),
-            record: RedoBuilder::new(buffer, context.pass.redo_kind()),
+            record: RedoBuilder::new(buffer, kind),
             changed: SmallVec::new(),
             allocation_changes: Vec::new(),
         }
@@ -112,7 +106,7 @@ impl<'a> MiniTransaction<'a> {
     /// Latches the pages of `plan`. False, with none held, if one has left its frame or stays busy.
     #[inline(always)]
     pub fn latch(&mut self, plan: &LatchPlan<'a>) -> Result<bool> {
-        let (pages, plan) = (self.context.pages, plan.pages());
+        let (pages, plan) = (self.writer.pages, plan.pages());
         if plan.is_empty() {
             return Ok(true);
         }
@@ -169,7 +163,7 @@ impl<'a> MiniTransaction<'a> {
     /// The error for a page that is not what it should be.
     #[cold]
     pub fn unexpected(&self, page: PageHandle) -> Error {
-        unexpected_page(self.context.pages, self.held[page.index()].id)
+        unexpected_page(self.writer.pages, self.held[page.index()].id)
     }
 
     /// Whether a page is as it was at an optimistic read.
@@ -207,7 +201,7 @@ impl<'a> MiniTransaction<'a> {
             return Ok(false);
         }
         // We hold the maps, so nobody returns the space to the filesystem from here on.
-        let pages = self.context.pages;
+        let pages = self.writer.pages;
         let has_space = claimed_in.lasts_until(pages.space().punch_sequence())
             || pages.space().claim(extent.ids()).is_ok();
         if has_space {
@@ -241,27 +235,29 @@ impl<'a> MiniTransaction<'a> {
     }
 
     pub fn commit(&mut self) -> Result<Option<Lsn>> {
-        self.commit_if(|| true, || {})
+        self.commit_if(|| {}, || true, || {})
     }
 
     /// Logs and applies the record, releases the pages, and returns the record's end. `None` if it
-    /// must be tried again. `condition` runs once the record has its position, and `announce` if
+    /// must be tried again. `on_marked` runs once the pages are marked as changing, and before the record
+    /// has a position. `condition` runs once the record has its position, and `announce` if
     /// that holds: every later snapshot then includes the change.
     #[inline]
     pub fn commit_if(
         &mut self,
+        on_marked: impl FnOnce(),
         condition: impl FnOnce() -> bool,
         announce: impl FnOnce(),
     ) -> Result<Option<Lsn>> {
-        let context = self.context;
-        let (log, client) = (context.log, context.pages.client);
+        let writer = self.writer;
+        let (log, client) = (writer.log, writer.pages.client);
         if !self.allocation_changes.is_empty() {
             self.log_allocation_changes();
         }
         if self.changed.is_empty() {
             // It changes nothing, but stands after all that it has read.
             let end = log.end();
-            let holds = context.pass.is_valid() && condition();
+            let holds = condition();
             self.held.clear();
             // Or else it would be told of an earlier group's failure, however well the disk is now.
             log.settle_doubt(client)?;
@@ -271,9 +267,10 @@ impl<'a> MiniTransaction<'a> {
             self.assert_blank_pages_get_images();
         }
         self.for_each_changed(Latched::begin_change);
+        on_marked();
         kill_point!("mtr.marked");
         let accept = || {
-            let holds = context.pass.is_valid() && condition();
+            let holds = condition();
             if holds {
                 announce();
             }
@@ -329,7 +326,7 @@ impl<'a> MiniTransaction<'a> {
     #[inline]
     fn apply(&mut self, end: Lsn) -> Result<()> {
         debug_assert!(end.0.is_multiple_of(STAMP_ALIGNMENT), "a record's end is no ordinary stamp");
-        let context = self.context;
+        let writer = self.writer;
         let sections = RedoRecord::parse(self.record.bytes(), end).expect("our record is of a known kind");
         for (section, page) in sections.zip(&self.changed) {
             kill_point!("mtr.applying");
@@ -339,10 +336,10 @@ impl<'a> MiniTransaction<'a> {
             debug_assert!(*is_blank || latched.lsn() < end, "a page's position moves back");
             let Some(applied) = section.apply(latched.page_mut()) else {
                 // The pages stay torn, and are never read or written as they are.
-                return Err(context.pages.pool.file().damaged(*id, "is malformed"));
+                return Err(writer.pages.pool.file().damaged(*id, "is malformed"));
             };
             if applied.needs_vacuum {
-                context.dead_versions.insert(*id);
+                writer.dead_versions.insert(*id);
             }
             latched.set_lsn(end);
         }
@@ -351,8 +348,11 @@ impl<'a> MiniTransaction<'a> {
         self.held.clear();
         for change in &self.allocation_changes {
             match change.to {
-                Allocation::InUse => context.hints.reduce_unreturned_pages(change.extent.count.into()),
-                Allocation::Free => context.hints.count_freed(change.extent),
+                Allocation::InUse => {
+                    writer.hints.reduce_unreturned_pages(change.extent.count.into());
+                    writer.pages_allocated.update(|count| count.saturating_add(change.extent.count));
+                }
+                Allocation::Free => writer.hints.count_freed(change.extent),
             }
         }
         Ok(())

@@ -1,9 +1,10 @@
 //! Pruning: removing from one leaf the versions that nobody can see.
 //!
 //! Rules:
-//! 1. A superseded version goes when no snapshot sees it.
-//! 2. A tombstone goes when it is as durable as was asked, older than every snapshot, and the last
-//!    version of its key.
+//! 1. A version goes when no snapshot sees it, if it is superseded, or is deleted by a range tombstone
+//!    that is as durable as was asked. But a key's newest stays while a transaction is older than it.
+//! 2. A tombstone goes when it is as durable as was asked, older than every transaction, and the last
+//!    version of its key that stays.
 //! 3. An overflow value's pages are freed along with its cell.
 //! 4. If not all can go at once, the oldest go first, so that no version is bared under a tombstone.
 //!
@@ -12,17 +13,19 @@
 use arrayvec::ArrayVec;
 
 use super::latch_plan::{LatchPlan, PageHandle};
-use super::mtr::{MiniTransaction, WriteContext};
+use super::mtr::MiniTransaction;
+use super::writer::Writer;
 use crate::Result;
 use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::pool::OptimisticRead;
-use crate::shm::Client;
 use crate::tree::page::address::Extent;
-use crate::tree::page::cell::{Cell, NEWEST};
+use crate::tree::page::cell::{Cell, NEWEST, NOW};
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::{MAX_CELLS, StableNode};
-use crate::tree::state::snapshots::{Horizon, Snapshots};
+use crate::tree::page::system_row;
+use crate::tree::read::range_tombstones::RangeTombstones;
+use crate::tree::state::snapshots::Horizon;
 
 /// The most allocation maps that one pruning latches; any one value has at most four.
 const MOST_MAPS_HELD: usize = 4;
@@ -33,18 +36,20 @@ const POOR_YIELD: usize = 8;
 type Indexes = ArrayVec<u16, MAX_CELLS>;
 
 /// Removes what no snapshot sees from a page, if it is a leaf. False if there was nothing to remove.
-pub fn prune<'a>(
-    context: &'a WriteContext<'a>,
-    snapshots: Snapshots<'_>,
-    page: &OptimisticRead<'a>,
-) -> Result<bool> {
-    remove_versions(context, page, |leaf| dead_versions(leaf, snapshots, context.pages.client))
+pub fn prune<'a>(writer: &'a Writer<'a>, page: &OptimisticRead<'a>) -> Result<bool> {
+    let range_tombstones = writer.range_tombstones()?;
+    remove_versions(writer, page, |leaf| dead_versions(writer, leaf, &range_tombstones))
 }
 
-/// Removes the versions of an unfinished large commit from a page, if it is a leaf. False if there
+/// Whether `prune` is worth calling on the leaf of which this is a copy.
+pub fn would_remove_any(writer: &Writer<'_>, copy: StableNode<'_>) -> Result<bool> {
+    Ok(!dead_versions(writer, copy, &writer.range_tombstones()?)?.is_empty())
+}
+
+/// Removes the versions of an aborted large commit from a page, if it is a leaf. False if there
 /// was nothing to remove.
-pub fn undo<'a>(context: &'a WriteContext<'a>, stamp: Lsn, page: &OptimisticRead<'a>) -> Result<bool> {
-    remove_versions(context, page, |leaf| {
+pub fn undo<'a>(writer: &'a Writer<'a>, stamp: Lsn, page: &OptimisticRead<'a>) -> Result<bool> {
+    remove_versions(writer, page, |leaf| {
         let stamped = (0..leaf.count()).filter(|&index| leaf.cell(index).stamp == stamp);
         Ok(stamped.map(|index| index as u16).collect())
     })
@@ -52,14 +57,14 @@ pub fn undo<'a>(context: &'a WriteContext<'a>, stamp: Lsn, page: &OptimisticRead
 
 /// Removes some or all of the cells that `choose` names. True means that another call may find more.
 fn remove_versions<'a>(
-    context: &'a WriteContext<'a>,
+    writer: &'a Writer<'a>,
     read: &OptimisticRead<'a>,
     choose: impl Fn(StableNode<'_>) -> Result<Indexes>,
 ) -> Result<bool> {
     let mut plan = LatchPlan::default();
     let page = plan.add(read);
     loop {
-        let mut mtr = MiniTransaction::new(context);
+        let mut mtr = MiniTransaction::new(writer);
         if !mtr.latch(&plan)? {
             return Ok(true);
         }
@@ -77,7 +82,7 @@ fn remove_versions<'a>(
                 let maps_held = plan.pages().len() - 1;
                 if maps_held == 0 || maps_held + extent.in_maps().count() <= MOST_MAPS_HELD {
                     drop(mtr);
-                    plan.add_maps(context.pages, extent)?;
+                    plan.add_maps(writer.pages, extent)?;
                     continue;
                 }
                 &indexes[position + 1..]
@@ -118,8 +123,15 @@ fn free_overflow_values(
     Ok(None)
 }
 
-fn dead_versions(leaf: StableNode<'_>, snapshots: Snapshots<'_>, client: Client<'_>) -> Result<Indexes> {
-    let look = || snapshots.with_horizon(client, |horizon| judge(leaf, horizon, snapshots.log.durable()));
+fn dead_versions(
+    writer: &Writer<'_>,
+    leaf: StableNode<'_>,
+    range_tombstones: &RangeTombstones,
+) -> Result<Indexes> {
+    let (snapshots, client) = (writer.snapshots, writer.pages.client);
+    let look = || {
+        snapshots.with_horizon(client, |horizon| judge(leaf, horizon, range_tombstones, writer.log.durable()))
+    };
     let verdict = look()?;
     let is_poor = verdict.dead.len() <= leaf.count() / POOR_YIELD;
     if is_poor && verdict.any_pinned && snapshots.refresh_horizon_if_due(client)? {
@@ -136,21 +148,41 @@ struct Verdict {
 }
 
 /// Applies rules 1 and 2. `durable` is the log's durable end.
-fn judge(leaf: StableNode<'_>, horizon: &Horizon<'_>, durable: Lsn) -> Verdict {
+fn judge(
+    leaf: StableNode<'_>,
+    horizon: &Horizon<'_>,
+    range_tombstones: &RangeTombstones,
+    durable: Lsn,
+) -> Verdict {
     let mut verdict = Verdict { dead: Indexes::new(), any_pinned: false };
-    let oldest = horizon.oldest();
-    for index in 0..leaf.count() {
-        let cell = leaf.cell(index);
-        let is_dead = match leaf.superseded_at(index) {
-            Some(until) => !horizon.sees(cell.stamp, until),
-            // No snapshot is older, so the older versions in this leaf go along with it.
-            None if cell.meta.is_tombstone() => {
-                cell.stamp <= oldest && cell.sync_needed() <= durable && !goes_on_in_next_leaf(leaf, &cell)
-            }
-            None => continue,
+    let cover = range_tombstones.over(leaf, |tombstone| tombstone.sync_needed <= durable);
+    let first_system_row = leaf.indexes_of(system_row::FIRST_KEY..system_row::FIRST_KEY).start;
+    // Whether a version stays that is older than the one at `index`, and of its key.
+    let mut older_stays = false;
+    for index in (0..leaf.count()).rev() {
+        let (cell, superseded_at) = (leaf.cell(index), leaf.superseded_at(index));
+        let until = superseded_at.into_iter().chain(cover.deleted_at(index, cell.stamp)).min();
+        let is_dead = match until {
+            Some(until) => Some(
+                !horizon.sees(cell.stamp, until)
+                    && (superseded_at.is_some() || cell.stamp <= horizon.oldest_transaction),
+            ),
+            None if cell.meta.is_tombstone() && cell.stamp <= NOW => Some(
+                (cell.stamp <= horizon.oldest_transaction || index >= first_system_row)
+                    && cell.sync_needed() <= durable
+                    && !older_stays
+                    && !goes_on_in_next_leaf(leaf, &cell),
+            ),
+            None => None,
         };
-        if is_dead { verdict.dead.push(index as u16) } else { verdict.any_pinned = true }
+        match is_dead {
+            Some(true) => verdict.dead.push(index as u16),
+            Some(false) => verdict.any_pinned = true,
+            None => {}
+        }
+        older_stays = superseded_at.is_some() && (older_stays || is_dead != Some(true));
     }
+    verdict.dead.reverse();
     verdict
 }
 

@@ -6,14 +6,17 @@
 //! 2. A parent that lacks room for the link is split first, and the caller tries again.
 //! 3. The root never moves: it grows by handing its contents to a new child.
 //!
-//! It touches a node, its parent, a new page and that page's map; and whatever `prune` does.
+//! It touches a node, its parent, a new page and that page's map; and whatever `prune` and `resolve` do.
 
+use super::all_dead;
 use super::allocate::find_free;
 use super::change::Write;
 use super::latch_plan::{LatchPlan, PageHandle};
-use super::mtr::{MiniTransaction, WriteContext};
+use super::mtr::MiniTransaction;
 use super::prune::prune;
+use super::resolve::wait_for_rival;
 use super::split_point::{self, Incoming, SplitPoint};
+use super::writer::Writer;
 use crate::Result;
 use crate::os::kill_point;
 use crate::pool::{Heat, PAGE_SIZE};
@@ -21,19 +24,19 @@ use crate::shm::Client;
 use crate::tree::page::address::PageNo;
 use crate::tree::page::cell::VersionKey;
 use crate::tree::page::edit::NodeBuilder;
-use crate::tree::page::node::LEAF;
+use crate::tree::page::node::{LEAF, Node};
 use crate::tree::read::fetch::unexpected_page;
 use crate::tree::read::search::{Side, descend, find_leaf};
 use crate::tree::state::snapshots::Snapshots;
 
 /// Brings the leaf of the first of `writes` closer to holding them. The caller then looks again.
 #[cold]
-pub fn make_room(context: &WriteContext<'_>, snapshots: Snapshots<'_>, writes: &[Write<'_>]) -> Result<()> {
-    let leaf = find_leaf(context.pages, writes[0].target())?;
-    if prune(context, snapshots, &leaf)? || finds_snapshots_gone(snapshots, context.pages.client)? {
+pub fn make_room(writer: &Writer<'_>, writes: &[Write<'_>]) -> Result<()> {
+    let leaf = find_leaf(writer.pages, writes[0].target())?;
+    if prune(writer, &leaf)? || finds_snapshots_gone(writer.snapshots, writer.pages.client)? {
         return Ok(());
     }
-    split(context, LEAF, Incoming::Writes(writes))
+    split(writer, LEAF, Incoming::Writes(writes))
 }
 
 /// Whether the last snapshot has ended unnoticed, so that a write may now take no new room.
@@ -51,11 +54,14 @@ struct Split {
 }
 
 /// Commits at most one mini-transaction towards room for `incoming` in its node at `level`.
-fn split(context: &WriteContext<'_>, level: u8, incoming: Incoming<'_>) -> Result<()> {
-    let (pages, target) = (context.pages, incoming.target());
+fn split(writer: &Writer<'_>, level: u8, incoming: Incoming<'_>) -> Result<()> {
+    let (pages, target) = (writer.pages, incoming.target());
     let read = descend(pages, target, level, Side::From, Heat::Warm)?;
     let parent_level = level.checked_add(1).ok_or_else(|| unexpected_page(pages, read.id))?;
-    let Some(free) = find_free(context, 1)? else { return Ok(()) };
+    if Node::new(read.view()).is_all_dead() {
+        return all_dead::unmark(writer, target);
+    }
+    let Some(free) = find_free(writer, 1)? else { return Ok(()) };
     let new_number = free.extent.first;
 
     let mut plan = LatchPlan::default();
@@ -68,11 +74,12 @@ fn split(context: &WriteContext<'_>, level: u8, incoming: Incoming<'_>) -> Resul
     };
     plan.add_maps(pages, free.extent)?;
 
-    let mut mtr = MiniTransaction::new(context);
+    let mut mtr = MiniTransaction::new(writer);
     let is_still_needed = mtr.latch(&plan)?
         && mtr.allocate(free)?
         && mtr.node(full).covers(level, target)
         && parent.is_none_or(|parent| mtr.node(parent).covers(parent_level, target))
+        && !mtr.node(full).is_all_dead()
         && !incoming.fits(mtr.node(full));
     if !is_still_needed {
         return Ok(());
@@ -81,13 +88,20 @@ fn split(context: &WriteContext<'_>, level: u8, incoming: Incoming<'_>) -> Resul
     let split_pages = Split { level, full, new, new_number };
     let Some(parent) = parent else { return grow_root(mtr, split_pages) };
 
-    let point = split_point::choose(node, incoming, |stamp| context.pass.hides(stamp));
-    let SplitPoint { keep, fence } = point.ok_or_else(|| mtr.unexpected(full))?;
+    let Some(SplitPoint { keep, fence }) = split_point::choose(node, incoming) else {
+        return match incoming {
+            Incoming::Writes([first, ..]) if node.provisional_versions_of(first.key).next().is_some() => {
+                drop(mtr);
+                wait_for_rival(writer, first)
+            }
+            _ => Err(mtr.unexpected(full)),
+        };
+    };
     let whole_key = [node.prefix(), fence.key].concat();
     let fence = VersionKey { key: &whole_key, stamp: fence.stamp };
     if !Incoming::Link(fence).fits(mtr.node(parent)) {
         drop(mtr);
-        return split(context, parent_level, Incoming::Link(fence));
+        return split(writer, parent_level, Incoming::Link(fence));
     }
     divide(mtr, split_pages, parent, keep, fence)
 }

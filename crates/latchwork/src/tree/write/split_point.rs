@@ -3,7 +3,7 @@
 //! Rules:
 //! 1. The cells that are in the node now fit in their halves, under the new fence. The incoming ones
 //!    need not: their half is then split again.
-//! 2. A key's newest committed version stays in the leaf where its next one will go.
+//! 2. A key's provisional versions and its newest stamped one stay in the leaf where its next will go.
 //! 3. A fence between two keys is as short as it can be. One between two versions of a key is a last
 //!    resort, and has a stamp one below that of the newer.
 //! 4. Keys that arrive in order leave nearly full leaves behind them, not half-full.
@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use super::change::{LeafBatch, Write};
 use crate::log::Lsn;
-use crate::tree::page::cell::{CELL_OVERHEAD, LINK_SIZE, VersionKey, common_prefix};
+use crate::tree::page::cell::{CELL_OVERHEAD, LINK_SIZE, NOW, VersionKey, common_prefix};
 use crate::tree::page::node::{CAPACITY, StableNode};
 
 /// How full keys that arrive in order leave a leaf. The rest is for new versions: without it, the
@@ -66,13 +66,9 @@ pub struct SplitPoint<'i> {
     pub fence: VersionKey<'i>,
 }
 
-/// Chooses where to split. `is_hidden` says which stamp is that of an unfinished large commit.
-/// `None` if there is no such place, as there always is in a sound node that lacks room.
-pub fn choose<'i>(
-    node: StableNode<'i>,
-    incoming: Incoming<'i>,
-    is_hidden: impl Fn(Lsn) -> bool,
-) -> Option<SplitPoint<'i>> {
+/// Chooses where to split. `None` if there is no such place. A sound node that lacks room has one, unless
+/// all that it holds is kept together by rule 2.
+pub fn choose<'i>(node: StableNode<'i>, incoming: Incoming<'i>) -> Option<SplitPoint<'i>> {
     let Lineup { items, incoming } = Lineup::of(node, incoming);
     let is_ascending = is_ascending(node, &items, incoming.clone());
     let (mut left, mut right) = (Half::default(), Half::of(&items));
@@ -91,7 +87,7 @@ pub fn choose<'i>(
             }
             VersionKey { key: after.key, stamp: after.stamp }
         } else if is_within_key {
-            if !before.is_stored || is_hidden(before.stamp) {
+            if !before.is_stored || before.stamp > NOW {
                 continue;
             }
             VersionKey { key: after.key, stamp: Lsn(before.stamp.0.checked_sub(1)?) }
@@ -147,7 +143,8 @@ fn is_ascending(node: StableNode<'_>, items: &[Item<'_>], incoming: Range<usize>
     let continues_at_end = incoming.end == items.len()
         && (node.streak() >= STREAK_AT_END || node.count() == 0 || node.upper().is_none());
     let continues_within = node.streak() >= STREAK_WITHIN && incoming.start == node.last_insert() + 1;
-    node.is_leaf() && are_adjacent && (continues_at_end || continues_within)
+    let is_a_load = items[incoming].iter().map(|item| item.size).sum::<usize>() > CAPACITY;
+    node.is_leaf() && are_adjacent && (continues_at_end || continues_within || is_a_load)
 }
 
 /// A cell that is in the node, or is about to be.

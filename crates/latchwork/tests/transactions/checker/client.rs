@@ -181,15 +181,15 @@ impl Client {
         let (slot, table, key) = self.slot();
         let (table, start, mut steps) = (table.with_durability(self.durability()), now(), Vec::new());
         match self.rng.u16(..1000) {
-            0 => {
+            0..3 => {
                 self.db.drop_table(table.name()).unwrap();
                 steps.push(Step::Clear(slot / KEYS * KEYS..(slot / KEYS + 1) * KEYS, None));
             }
-            1..8 => {
+            3..16 => {
                 let (slots, table, keys) = self.slots();
                 steps.push(Step::Clear(slots, Some(table.delete_range(keys).unwrap())));
             }
-            8..40 => {
+            16..40 => {
                 let (slots, table, keys) = self.slots();
                 self.scan_some(table.range(keys), slots, &mut steps);
             }

@@ -21,6 +21,8 @@ const SKIPS_VALIDATION: Tally = Tally(4);
 
 fn options(seed: u64) -> Options {
     let options = relaxed().cache_size([256 << 10, 256 << 10, 1 << 20][seed as usize % 3]);
+    // In half of the runs, most transactions are large commits, and most ranges get a range tombstone.
+    let options = if (seed / 4 + seed) % 2 == 1 { options.most_small_writes(1) } else { options };
     options.log_sizes(128 << 10, 256 << 10).checkpoint_every(1 << 20)
 }
 
@@ -55,7 +57,7 @@ fn record_and_check(seed: u64, validates: bool) -> Result<(), String> {
 
 #[test]
 fn concurrent_histories_are_strictly_serializable() {
-    for seed in seeds(sized(8, 200)) {
+    for seed in seeds(sized(16, 200)) {
         record_and_check(seed, true).unwrap_or_else(|why| panic!("seed {seed}, {why}"));
     }
 }

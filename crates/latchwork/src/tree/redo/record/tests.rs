@@ -63,18 +63,15 @@ fn records_have_the_documented_bytes() {
     assert_eq!(op(|ops| ops.truncate(2, FENCE)), *b"\x06\x02\0\x0f\0\0\0\0\0\0\0\x01\0f");
     assert_eq!(op(|ops| ops.set_bits(4..6, Allocation::InUse)), [7, 1, 4, 0, 2, 0]);
     let bare = |kind| RedoBuilder::new(Vec::new(), kind).take_buffer();
-    assert_eq!(bare(RedoKind::LargeCommitPart(Lsn(9))), [1, 9, 0, 0, 0, 0, 0, 0, 0]);
-    assert_eq!(bare(RedoKind::LargeCommitEnd(Lsn(9))), [2, 9, 0, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(bare(RedoKind::GatedPart(Lsn(9))), [1, 9, 0, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(bare(RedoKind::GatedEnd(Lsn(9))), [2, 9, 0, 0, 0, 0, 0, 0, 0]);
 }
 
 #[test]
 fn redo_does_to_each_page_what_editing_it_would() {
     for_each_seed(100, |rng| {
-        let (kind, stamp) = if rng.bool() {
-            (RedoKind::Standalone, END)
-        } else {
-            (RedoKind::LargeCommitPart(Lsn(9)), Lsn(9))
-        };
+        let (kind, stamp) =
+            if rng.bool() { (RedoKind::Standalone, END) } else { (RedoKind::GatedPart(Lsn(9)), Lsn(9)) };
         let mut builder = RedoBuilder::new(Vec::new(), kind);
         let before: Vec<Page> = (0..3).map(|_| random_leaf(rng, 20)).collect();
         let mut after = before.clone();

@@ -9,17 +9,23 @@ use crate::tree::page::sample::{LAST_STAMP, Version, leaf_between, leaf_of, rand
 #[derive(Clone, Copy)]
 struct Moment<'s> {
     snapshots: &'s [u64],
+    /// Whether they are those of transactions.
+    validate: bool,
     floor: u64,
     durable: u64,
 }
 
 /// After every stamp, with no snapshot open, and all on disk.
-const LATER: Moment<'static> = Moment { snapshots: &[], floor: LAST_STAMP, durable: LAST_STAMP };
+const LATER: Moment<'static> =
+    Moment { snapshots: &[], validate: true, floor: LAST_STAMP, durable: LAST_STAMP };
 
 fn verdict(page: &Page, moment: Moment<'_>) -> Verdict {
     let positions: Vec<_> = moment.snapshots.iter().map(|&position| AtomicU64::new(position)).collect();
-    let horizon = Horizon { floor: Lsn(moment.floor), positions: &positions };
-    judge(StableNode::new(page), &horizon, Lsn(moment.durable))
+    let oldest =
+        moment.snapshots.first().filter(|_| moment.validate).map_or(moment.floor, |&at| at.min(moment.floor));
+    let horizon =
+        Horizon { floor: Lsn(moment.floor), oldest_transaction: Lsn(oldest), positions: &positions };
+    judge(StableNode::new(page), &horizon, &RangeTombstones::NONE, Lsn(moment.durable))
 }
 
 fn dead(page: &Page, moment: Moment<'_>) -> Vec<u16> {
@@ -43,11 +49,13 @@ fn a_superseded_version_stays_only_while_a_snapshot_may_see_it() {
 }
 
 #[test]
-fn a_tombstone_stays_while_any_snapshot_is_older() {
+fn a_tombstone_stays_while_a_transaction_is_older_or_a_snapshot_sees_what_it_deleted() {
     let page = leaf_of(&[Version::tombstone(b"k", 24), Version::put(b"k", 16, b"")]);
     assert_eq!(dead(&page, Moment { snapshots: &[24], ..LATER }), [0, 1]);
     // It sees neither, but its commit must still find that the key has changed.
     assert_eq!(dead(&page, Moment { snapshots: &[8], ..LATER }), [1]);
+    assert_eq!(dead(&page, Moment { snapshots: &[8], validate: false, ..LATER }), [0, 1]);
+    assert_eq!(dead(&page, Moment { snapshots: &[16], validate: false, ..LATER }), [0; 0]);
 }
 
 #[test]
@@ -71,7 +79,8 @@ fn pruning_changes_no_read_even_if_it_is_cut_short() {
     for_each_seed(100, |rng| {
         let page = random_leaf(rng, 60);
         let snapshots: Vec<u64> = (0..LAST_STAMP).step_by(8).filter(|_| rng.u8(..20) == 0).collect();
-        let moment = Moment { snapshots: &snapshots, floor: rng.u64(..=LAST_STAMP), ..LATER };
+        let moment =
+            Moment { snapshots: &snapshots, validate: rng.bool(), floor: rng.u64(..=LAST_STAMP), ..LATER };
         let dead = dead(&page, moment);
         let removed = if rng.bool() { &dead[..] } else { &dead[rng.usize(..=dead.len())..] };
         let before = versions_in(&page);

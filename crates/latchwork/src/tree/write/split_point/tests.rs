@@ -2,6 +2,7 @@ use super::*;
 use crate::pool::{PAGE_SIZE, Page};
 use crate::seeds::for_each_seed;
 use crate::tree::page::address::PageNo;
+use crate::tree::page::cell::CommitId;
 use crate::tree::page::edit::{self, NodeBuilder};
 use crate::tree::page::sample::{LOWER, UPPER, Version, leaf_of, random_key, random_leaf, versions_in};
 use crate::tree::write::change::Change;
@@ -10,10 +11,6 @@ const VALUE: &[u8] = &[7; 100];
 
 fn put<'w>(key: &'w [u8], value: &'w [u8]) -> [Write<'w>; 1] {
     [Write { key, change: Change::Put(value) }]
-}
-
-fn nothing_hidden(_: Lsn) -> bool {
-    false
 }
 
 /// A leaf filled with as many of `keys` as fit, in that order.
@@ -43,7 +40,7 @@ fn assert_divides(page: &Page, point: &SplitPoint<'_>) {
 fn scattered_keys_leave_equal_halves_and_a_short_fence() {
     let page = full_leaf((0..200).rev());
     let (node, writes) = (StableNode::new(&page), put(&[199, 0, 0], VALUE));
-    let point = choose(node, Incoming::Writes(&writes), nothing_hidden).unwrap();
+    let point = choose(node, Incoming::Writes(&writes)).unwrap();
     assert!(point.keep.abs_diff(node.count() / 2) <= 1, "{point:?}");
     assert_eq!(point.fence.key.len(), 1);
 }
@@ -52,7 +49,7 @@ fn scattered_keys_leave_equal_halves_and_a_short_fence() {
 fn ascending_keys_leave_a_nearly_full_leaf() {
     let page = full_leaf(0..200);
     let (node, writes) = (StableNode::new(&page), put(&[200], VALUE));
-    let point = choose(node, Incoming::Writes(&writes), nothing_hidden).unwrap();
+    let point = choose(node, Incoming::Writes(&writes)).unwrap();
     let cell_size = node.cell(0).size();
     assert!((point.keep * cell_size).abs_diff(CAPACITY * 95 / 100) < cell_size, "{point:?}");
 }
@@ -61,7 +58,7 @@ fn ascending_keys_leave_a_nearly_full_leaf() {
 fn ascending_keys_are_first_parted_from_those_that_follow() {
     let page = full_leaf((250..=255).chain(0..200));
     let (node, writes) = (StableNode::new(&page), put(&[200], VALUE));
-    let point = choose(node, Incoming::Writes(&writes), nothing_hidden);
+    let point = choose(node, Incoming::Writes(&writes));
     assert_eq!(point, Some(SplitPoint { keep: node.count() - 6, fence: VersionKey::newest(&[250]) }));
 }
 
@@ -70,18 +67,21 @@ fn versions_of_one_key_are_parted_only_as_a_last_resort() {
     let versions = (1..200).map(|number| Version::put(b"k", 8 * number, VALUE));
     let page = leaf_of(&[Version::put(b"a", 8, b"")].into_iter().chain(versions).collect::<Vec<_>>());
     let writes = put(b"k", VALUE);
-    let point = choose(StableNode::new(&page), Incoming::Writes(&writes), nothing_hidden);
+    let point = choose(StableNode::new(&page), Incoming::Writes(&writes));
     assert_eq!(point, Some(SplitPoint { keep: 1, fence: VersionKey::newest(b"k") }));
 }
 
 #[test]
-fn the_newest_committed_version_stays_with_a_hidden_one() {
-    let value = [7; 2020];
-    let page = leaf_of(&[25, 16, 8].map(|stamp| Version::put(b"k", stamp, &value)));
-    let (node, writes) = (StableNode::new(&page), put(b"k", &value));
-    let after = |keep, stamp| Some(SplitPoint { keep, fence: VersionKey { key: b"k", stamp: Lsn(stamp) } });
-    assert_eq!(choose(node, Incoming::Writes(&writes), nothing_hidden), after(1, 24));
-    assert_eq!(choose(node, Incoming::Writes(&writes), |stamp| stamp == Lsn(25)), after(2, 15));
+fn the_newest_stamped_version_stays_with_the_provisional_ones() {
+    let (value, provisional) = ([7; 2020], |entry| CommitId::new(Lsn(8), entry).stamp().0);
+    let writes = put(b"k", &value);
+    let split_of = |stamps: [u64; 3]| {
+        let page = leaf_of(&stamps.map(|stamp| Version::put(b"k", stamp, &value)));
+        choose(StableNode::new(&page), Incoming::Writes(&writes)).map(|point| (point.keep, point.fence.stamp))
+    };
+    assert_eq!(split_of([24, 16, 8]), Some((1, Lsn(23))));
+    assert_eq!(split_of([provisional(0), 16, 8]), Some((2, Lsn(15))));
+    assert_eq!(split_of([provisional(1), provisional(0), 8]), None);
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn a_full_leaf_always_divides_into_halves_that_fit() {
         keys.sort();
         keys.dedup();
         let writes: Vec<_> = keys.iter().flat_map(|key| put(key, VALUE)).collect();
-        let point = choose(StableNode::new(&page), Incoming::Writes(&writes), nothing_hidden).unwrap();
+        let point = choose(StableNode::new(&page), Incoming::Writes(&writes)).unwrap();
         assert_divides(&page, &point);
     });
 }
@@ -110,7 +110,7 @@ fn a_full_inner_page_divides_at_one_of_its_children() {
         keys.retain(|key| builder.push_child(VersionKey::newest(key), PageNo(1)).is_some());
 
         let node = StableNode::new(&page);
-        let point = choose(node, Incoming::Link(VersionKey::newest(&incoming)), nothing_hidden).unwrap();
+        let point = choose(node, Incoming::Link(VersionKey::newest(&incoming))).unwrap();
         assert_eq!(point.fence.key, node.suffix_of(&keys[point.keep - 1]));
         assert_divides(&page, &point);
     });
@@ -126,7 +126,7 @@ fn a_leaf_with_keys_out_of_order_never_panics() {
         }
         let (node, key) = (StableNode::new(&page), random_key(rng));
         let writes = put(&key, VALUE);
-        let point = choose(node, Incoming::Writes(&writes), nothing_hidden);
+        let point = choose(node, Incoming::Writes(&writes));
         assert!(point.is_none_or(|point| point.keep <= node.count()));
     });
 }
