@@ -111,13 +111,16 @@ impl LogSpace<'_> {
         if file.size()? < full {
             end = full.min(offset + step);
             let needs_zeros = !self.has_large_groups();
-            if !needs_zeros {
-                file.allocate(offset, end - offset)?;
-            }
-            // Some filesystems cannot allocate ahead.
-            if needs_zeros || file.size()? < end {
-                file.write_at(&Buffer::zeroed((end - offset) as usize), offset)?;
-            }
+            let claim = || {
+                if !needs_zeros {
+                    file.allocate(offset, end - offset)?;
+                }
+                // Some filesystems cannot allocate ahead.
+                let is_done = !needs_zeros && file.size()? >= end;
+                if is_done { Ok(()) } else { file.write_at(&Buffer::zeroed((end - offset) as usize), offset) }
+            };
+            // What a failed try took is the disk's last space, which the pages may need.
+            claim().inspect_err(|_| drop(file.punch(offset, end - offset)))?;
         }
         kill_point!("log.preparing");
         file.sync()?;

@@ -11,7 +11,7 @@ use super::fixture::World;
 use super::tests;
 use crate::{Db, Durability, Error, Options, Table};
 
-const SCHEDULES: usize = 400;
+const SCHEDULES: usize = 2000;
 
 tests! {
     shuttle_an_add_is_not_lost_under_a_large_commit: run(add_against_blind_large);
@@ -35,8 +35,8 @@ fn set_up() -> (World, Db) {
     let (mut options, disk) = (Options::new(), Arc::new(MemoryDisk::default()));
     options = options.durability(Durability::Relaxed).cache_size(256 << 10).max_clients(8);
     let tuning = &mut options.tuning;
-    (tuning.ring_size, tuning.segment_size, tuning.most_small_writes) = (64 << 10, 64 << 10, 1);
-    (tuning.threads, tuning.disk) = (false, Some(disk.clone()));
+    (tuning.ring_size, tuning.segment_size, tuning.most_small_writes) = (128 << 10, 1 << 20, 1);
+    (tuning.threads, tuning.disk) = (false, Some(disk.clone() as _));
     let db = options.open("db").unwrap();
     let mut world = World::around(Arc::clone(&db.engine().unwrap().region), disk);
     // It uses each feature, so that no execution spends its steps on the file's header.
@@ -44,6 +44,10 @@ fn set_up() -> (World, Db) {
     store.put_all(&["a", "b"], 0);
     store.table.clear().unwrap();
     store.put_all(&["a", "b"], 0);
+    // These part the catalog, `a`, `b` and the system rows, so that a latch on one orders no other.
+    for filler in ["0", "a", "zz"].iter().flat_map(|stem| (0..5).map(move |n| format!("{stem}~{n}"))) {
+        store.table.put(filler, [0; 2000]).unwrap();
+    }
     db.reclaim().unwrap();
     assert_eq!(store.read_both(), [Some(0); 2]);
     world.save();
@@ -82,7 +86,8 @@ impl Store {
     fn read_both(&self) -> [Option<i64>; 2] {
         let snapshot = self.db.snapshot().unwrap();
         let by_key = ["a", "b"].map(|key| number(snapshot.get(&self.table, key).unwrap()));
-        let scanned = snapshot.range(&self.table, "a".."c").map(|entry| number(Some(entry.unwrap().1)));
+        let scanned = ["a", "b"].into_iter().flat_map(|key| snapshot.range(&self.table, key..=key));
+        let scanned = scanned.map(|entry| number(Some(entry.unwrap().1)));
         assert!(scanned.eq(by_key.into_iter().filter(Option::is_some)), "a snapshot has changed");
         by_key
     }
@@ -181,7 +186,7 @@ fn reader_against_sweep(store: &Store) {
     let vacuum = || {
         store.table.clear().unwrap();
         let engine = store.db.engine().unwrap();
-        (0..2).for_each(|_| _ = engine.access().unwrap().vacuum_step(8).unwrap());
+        (0..2).for_each(|_| _ = engine.access().unwrap().vacuum_step(32).unwrap());
     };
     both(|| _ = store.derive("a", &["a", "b"], |a| a + 1), vacuum, || _ = store.read_both());
     assert_eq!(store.read_both(), [None; 2], "a deleted row is back");
