@@ -24,6 +24,7 @@ use crate::shm::{Client, Wait};
 /// A new log grows by its own length each time, within these bounds.
 const SMALLEST_STEP: u64 = 64 << 10;
 const LARGEST_STEP: u64 = 4 << 20;
+const SMALLEST_HOLE: u64 = 32 << 10;
 /// For a group of this size, writing zeros first costs more than the metadata that it saves.
 const LARGE_GROUP: u64 = 128 << 10;
 
@@ -146,7 +147,8 @@ impl LogSpace<'_> {
         let _held = self.state.space_latch.acquire(client, Mode::Exclusive, LOG_SPACE)?;
         client.region.expect_files_in_place()?;
         let (number, offset) = self.segments.locate(self.start().align_down(ALIGN));
-        if offset == SEGMENT_HEADER {
+        // A smaller hole could pass for none when the segment is recycled.
+        if offset - SEGMENT_HEADER < SMALLEST_HOLE {
             return Ok(());
         }
         self.segments.open_or_create(number)?.punch(SEGMENT_HEADER, offset - SEGMENT_HEADER)
@@ -177,7 +179,7 @@ impl LogSpace<'_> {
         for &number in numbers.iter().filter(|&&number| number < first_kept || number >= wanted_end) {
             let path = directory.segment_path(number);
             // One with a hole would not keep rule 2.
-            let is_whole = directory.files.disk_use(&path)? >= size;
+            let is_whole = directory.files.disk_use(&path)? >= SEGMENT_HEADER + size;
             match is_whole.then(|| vacant.next()).flatten() {
                 Some(next) => directory.files.rename(&path, &directory.segment_path(next))?,
                 None => directory.files.remove(&path)?,

@@ -22,6 +22,7 @@ tests! {
     shuttle_a_large_delete_covers_a_key_made_meanwhile: run(delete_against_creation);
     shuttle_a_table_with_rows_is_listed_after_a_drop: run(put_against_drop);
     shuttle_an_add_is_before_or_after_a_range_tombstone: run(add_against_range_tombstone);
+    shuttle_a_range_tombstone_outlasts_earlier_provisional_versions: run(stamping_against_sweep);
     shuttle_vacuum_bares_nothing_that_a_range_tombstone_deletes: run(reader_against_sweep);
 }
 
@@ -90,6 +91,12 @@ impl Store {
         let scanned = scanned.map(|entry| number(Some(entry.unwrap().1)));
         assert!(scanned.eq(by_key.into_iter().filter(Option::is_some)), "a snapshot has changed");
         by_key
+    }
+
+    fn clear_and_vacuum(&self) {
+        self.table.clear().unwrap();
+        let engine = self.db.engine().unwrap();
+        (0..2).for_each(|_| _ = engine.access().unwrap().vacuum_step(32).unwrap());
     }
 
     /// Reads `source`, and sets `targets` to what `change` makes of that. False on a conflict, or if it is absent.
@@ -183,11 +190,21 @@ fn add_against_range_tombstone(store: &Store) {
 }
 
 fn reader_against_sweep(store: &Store) {
-    let vacuum = || {
-        store.table.clear().unwrap();
-        let engine = store.db.engine().unwrap();
-        (0..2).for_each(|_| _ = engine.access().unwrap().vacuum_step(32).unwrap());
-    };
-    both(|| _ = store.derive("a", &["a", "b"], |a| a + 1), vacuum, || _ = store.read_both());
+    both(
+        || _ = store.derive("a", &["a", "b"], |a| a + 1),
+        || store.clear_and_vacuum(),
+        || _ = store.read_both(),
+    );
     assert_eq!(store.read_both(), [None; 2], "a deleted row is back");
+}
+
+fn stamping_against_sweep(store: &Store) {
+    let mut was_before = false;
+    let put: [&(dyn Fn() + Sync); 1] = [&|| store.put_all(&["a", "b"], 1)];
+    together(put, || {
+        was_before = store.get("a") == Some(1);
+        store.clear_and_vacuum();
+    });
+    let [a, b] = store.read_both();
+    assert!(a == b && (a.is_none() || !was_before), "a deleted row is back");
 }

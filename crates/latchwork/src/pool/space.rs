@@ -104,13 +104,19 @@ impl FileSpace<'_> {
     }
 
     /// For a full disk: gives back the room in the double-write file that the first `pages` cannot need.
-    pub fn trim_double(self, pages: u64) -> Result<()> {
-        let (pool, _held) = (self.0.pool, self.0.lock()?);
-        let dirty = pool.descriptors[..pool.frames_used()].iter().filter(|frame| frame.is_dirty()).count();
+    pub fn trim_double(self, pages: impl FnOnce() -> Result<u64>) -> Result<()> {
+        let pool = self.0.pool;
         self.0.client.region.expect_lease()?;
-        // So that the next claim makes room again.
+        // So that whoever allocates a page from here on makes room again.
+        self.advance_punch_sequence(true);
+        let trimmed = pages().and_then(|pages| {
+            let _held = self.0.lock()?;
+            let dirty =
+                pool.descriptors[..pool.frames_used()].iter().filter(|frame| frame.is_dirty()).count();
+            pool.file.trim_double(pages.next_multiple_of(UNIT) as usize + dirty)
+        });
         self.advance_punch_sequence(false);
-        pool.file.trim_double(pages.next_multiple_of(UNIT) as usize + dirty)
+        trimmed
     }
 
     /// Checks the file's copy of a page, unless a newer one is waiting to replace it.

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use super::keys::{self, PREFIX};
 use super::{Iter, Snapshot, Table};
-use crate::tree::{Access, Change, Value, Write};
+use crate::tree::{Access, Change, Write};
 use crate::{Error, Result};
 
 pub const CATALOG: u64 = 0;
@@ -55,12 +55,10 @@ pub fn check_name(path: &Path, name: &str) -> Result<()> {
     }
 }
 
-/// Whether the table `name`, with the prefix `table`, is in the catalog now.
+/// Whether the table `name`, with the prefix `table`, is in the catalog now. An entry that is still
+/// provisional does not count, and writing it again does no harm.
 pub fn is_listed(access: Access<'_>, table: u64, name: &str) -> Result<bool> {
-    let mut listed = Vec::new();
-    if let Value::Absent = access.get(&entry_key(table), None, &mut listed)?.value {
-        return Ok(false);
-    }
+    let Some(listed) = access.get_stamped(&entry_key(table))? else { return Ok(false) };
     if listed != name.as_bytes() {
         let other = String::from_utf8_lossy(&listed);
         return Err(Error::invalid(

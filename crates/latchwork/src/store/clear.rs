@@ -47,6 +47,9 @@ pub fn clear(engine: &Engine, table: &Table, range: &Bounds, goal: Goal) -> Resu
         notice.wake();
         return clearing.finish(end).map(|()| result);
     }
+    // So that some process vacuums it, even if this one dies at once.
+    access.writer().dead_versions.request_pass();
+    engine.upkeep.notice_growth(engine.tree.log.end());
     let before = engine.tree.future_snapshot(&engine.region)?;
     let end = engine.space().run(access, Need::Removal, || clearing.write_range_tombstone())?;
     let just_before = before.fix_just_before(end);

@@ -13,6 +13,7 @@ use std::borrow::Cow;
 
 use super::engine::Engine;
 use super::space::Need;
+use super::watches::Notice;
 use super::{Durability, Table, catalog, transacting};
 use crate::log::Lsn;
 use crate::os::kill_point;
@@ -68,7 +69,7 @@ pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Lsn> {
     let (writer, notice) = (access.writer(), engine.watches.notice_for(request.tables));
     let reads = if engine.options.tuning.validation { request.reads } else { &[] };
     let request = &Request { reads, ..*request };
-    let commit = Commit { engine, access, writer: &writer, request, announce: &|| notice.announce() };
+    let commit = Commit { engine, access, writer: &writer, request, notice: &notice };
     let installed = match commit.install_small() {
         Ok(Some(end)) => Ok(end),
         Ok(None) => commit.install_large(),
@@ -112,7 +113,7 @@ struct Commit<'c> {
     access: Access<'c>,
     writer: &'c Writer<'c>,
     request: &'c Request<'c>,
-    announce: &'c dyn Fn(),
+    notice: &'c Notice<'c>,
 }
 
 impl<'c> Commit<'c> {
@@ -157,7 +158,7 @@ impl<'c> Commit<'c> {
             range_tombstones: &range_tombstones,
             epoch: EpochUse::Confirm(range_tombstones.epoch),
             on_marked: &|| {},
-            announce: self.announce,
+            announce: &|| self.notice.announce(),
         };
         small::try_commit(self.writer, &commit)
     }
@@ -175,8 +176,11 @@ impl<'c> Commit<'c> {
             self.engine.upkeep.notice_growth(self.writer.log.end());
             let decided =
                 self.write_provisionally(&mut large).and_then(|()| self.decide(&mut large, &entries));
-            self.clean_up(large, decided.as_ref().err());
-            if let Some(end) = decided? {
+            self.notice.wake();
+            let has_committed = self.clean_up(large, decided.as_ref().err());
+            if let Some(end) =
+                decided.map_err(|error| if has_committed { error.outcome_unknown() } else { error })?
+            {
                 return Ok(end);
             }
             // A table has been dropped meanwhile. With an entry for each, that cannot stop it again.
@@ -213,7 +217,9 @@ impl<'c> Commit<'c> {
                 return Ok(None);
             }
             if reads.is_empty() {
-                if let Some(end) = self.with_space(need, || large.try_commit_blind(epoch, self.announce))? {
+                if let Some(end) =
+                    self.with_space(need, || large.try_commit_blind(epoch, &|| self.notice.announce()))?
+                {
                     return Ok(Some(end));
                 }
             } else if let Some(position) = self.with_space(need, || large.try_take_position(epoch))? {
@@ -223,17 +229,19 @@ impl<'c> Commit<'c> {
         if !large.validate(&position, reads, snapshot)? {
             return Err(Error::Conflict);
         }
-        self.with_space(need, || large.commit_at(&position, self.announce)).map(Some)
+        self.with_space(need, || large.commit_at(&position, &|| self.notice.announce())).map(Some)
     }
 
-    /// Stamps its versions, or removes them. The outcome is settled, so a failure is left to vacuum.
-    fn clean_up(&self, mut large: LargeCommit<'_>, failure: Option<&Error>) {
+    /// Stamps its versions, or removes them. The outcome is settled, so a failure is left to vacuum. Returns
+    /// whether it counts.
+    fn clean_up(&self, mut large: LargeCommit<'_>, failure: Option<&Error>) -> bool {
         let cleaned = loop {
             match self.with_space(Need::Removal, || large.clean_up_next()) {
                 Ok(true) => self.engine.upkeep.notice_growth(self.writer.log.end()),
                 other => break other.map(drop),
             }
         };
+        let has_committed = large.has_committed();
         drop(large);
         let shrunk = cleaned.and_then(|()| match failure {
             Some(error) if error.is_out_of_space() => {
@@ -244,6 +252,7 @@ impl<'c> Commit<'c> {
         if let Err(error) = shrunk {
             tracing::warn!(%error, "cleaning up after a large commit is left to vacuum");
         }
+        has_committed
     }
 
     #[inline]

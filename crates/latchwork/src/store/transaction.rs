@@ -248,7 +248,8 @@ impl Transaction {
             };
             ended.commit = Some((commit::install(engine, &request)?, self.durability));
         } else if keep_writes && self.has_deleted_range && self.durability == Durability::Durable {
-            ended.sync_needed = ended.sync_needed.max(position);
+            // Not just to the snapshot: a large commit's record may lie past its position.
+            ended.sync_needed = engine.tree.log.end();
         }
         Ok(ended)
     }

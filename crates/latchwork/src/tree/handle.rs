@@ -205,6 +205,11 @@ impl<'a> Access<'a> {
         lookup::get(&self.reader(), key, snapshot.unwrap_or(NOW), out)
     }
 
+    /// See [`lookup::get_stamped`].
+    pub fn get_stamped(self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        lookup::get_stamped(self.pages(), key)
+    }
+
     /// Puts the bytes of `value` in `out`. The caller holds a snapshot that sees it.
     pub fn read_overflow(self, value: OverflowRef, out: &mut Vec<u8>) -> Result<()> {
         overflow::read(self.pages(), value, out)
@@ -242,8 +247,8 @@ impl<'a> Access<'a> {
 
     /// Writes every dirty page, and drops the log before them. One client at a time.
     pub fn checkpoint(self, options: CheckpointOptions, go_on: &dyn Fn() -> bool) -> Result<()> {
-        let TreeState { drop_epoch, hints, dead_versions, .. } = &*self.tree.state;
-        Checkpointer { pages: self.pages(), log: &self.tree.log, drop_epoch, hints, dead_versions }
+        let TreeState { drop_epoch, hints, vacuum, dead_versions, .. } = &*self.tree.state;
+        Checkpointer { pages: self.pages(), log: &self.tree.log, drop_epoch, hints, vacuum, dead_versions }
             .run(options, go_on)
     }
 

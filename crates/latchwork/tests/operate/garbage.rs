@@ -269,6 +269,27 @@ fn a_large_commit_that_is_undone_leaves_no_page_behind() {
 }
 
 #[test]
+fn a_drop_that_meets_damage_keeps_no_later_one_from_being_vacuumed() {
+    const MARK: &[u8] = b"the row whose leaf is damaged";
+    let site = Site::new();
+    let (db, table) = open(&site);
+    load(&db, &table, 0..400, 1000);
+    table.put(key(300), MARK).unwrap();
+    load(&db, &db.table("later").unwrap(), 0..4000, 1000);
+    drop((db, table));
+    let mut data = std::fs::read(site.path("db/data")).unwrap();
+    let at = data.windows(MARK.len()).position(|bytes| bytes == MARK).unwrap();
+    data[at] ^= 1;
+    std::fs::write(site.path("db/data"), data).unwrap();
+
+    let (db, table) = open(&site);
+    assert!(db.drop_table("t").unwrap() && db.drop_table("later").unwrap());
+    let _ = db.reclaim();
+    assert!(pages_in_use(&db) < 60, "{} pages", pages_in_use(&db));
+    assert!(matches!(table.get(key(300)), Err(Error::Damaged { .. })));
+}
+
+#[test]
 fn check_finds_no_fault_and_counts_one_moment_while_others_write() {
     const ROWS: u64 = 400;
     let site = Site::new();

@@ -73,6 +73,7 @@ const POINTS: &[(&str, Stage)] = &[
     ("log.synced", Working),
     ("log.waking", Working),
     ("log.written", Working),
+    ("lookup.descending", Working),
     ("mtr.applied", Working),
     ("mtr.applying", Repairing("large.leaf_written")),
     ("mtr.applying", Working),

@@ -224,30 +224,58 @@ fn a_version_that_conflicts_is_kept_until_it_has_validated() {
     let (db, table) = spread(&site);
     let owner = once_stopped(site.spawn(0, |site, _| {
         let (db, table) = open(site);
-        let mut tx = db.begin().unwrap();
-        tx.get(&table, "m").unwrap();
-        ["a", "z"].iter().for_each(|key| tx.put(&table, key, "100").unwrap());
         arm("large.leaf_written", 1, Fate::Stop);
-        std::thread::scope(|scope| {
-            scope.spawn(|| assert!(matches!(tx.commit(), Err(Error::Conflict))));
-        });
+        arm("large.validating", 0, Fate::Stop);
+        assert!(matches!(set_ends(&db, &table, Some("m"), "100"), Err(Error::Conflict)));
     }));
     table.put("m", "before its position").unwrap();
-    // It cannot be stopped twice, so it is held up instead: its validation must wait for this leaf.
-    let holder = once_stopped(site.spawn(0, |site, _| {
-        let (db, table) = open(site);
-        stop_at("commit.installed");
-        table.put("unrelated", "").unwrap();
-        READY.wait_for(site, 1);
-        (0..200).for_each(|_| table.put("m", [7; 1000]).unwrap());
-        db.reclaim().unwrap();
-    }));
-    READY.add(&site, 1);
-    holder.signal(libc::SIGCONT);
-    resume(owner);
-    holder.finish();
+    owner.signal(libc::SIGCONT);
+    crate::wait_until("it has a position", || table.get("a").is_err());
+    // Enough to have the leaf pruned again and again.
+    (0..200).for_each(|_| table.put("m", [7; 1000]).unwrap());
+    resume(once_stopped(owner));
     assert_eq!(ends(&table), ["5"; 2]);
     assert_sound(&db);
+}
+
+#[test]
+fn a_get_that_a_range_tombstone_overtakes_finds_no_older_version() {
+    let site = Site::new();
+    let (db, table) = spread(&site);
+    let _keeps_the_old_value = db.snapshot().unwrap();
+    table.put("m", "newer").unwrap();
+    let reader = once_stopped(site.spawn(0, |site, _| {
+        let (_db, table) = open(site);
+        stop_at("lookup.descending");
+        assert_eq!(table.get("m").unwrap(), None);
+    }));
+    table.clear().unwrap();
+    (0..2).for_each(|_| db.reclaim().unwrap());
+    resume(reader);
+}
+
+#[test]
+fn a_durable_delete_of_nothing_syncs_the_large_commit_that_left_it_nothing() {
+    let site = Site::new();
+    let (_db, _) = spread(&site);
+    let (db, table) = open(&site);
+    let owner = once_stopped(site.spawn(0, |site, _| {
+        let (db, table) = open(site);
+        let mut tx = db.begin().unwrap();
+        assert_eq!(tx.delete_range(&table, .."g").unwrap(), 151);
+        stop_at("large.validating");
+        tx.commit().unwrap();
+        std::mem::forget((db, table));
+    }));
+    let mut tx = db.begin().unwrap();
+    tx.set_durability(Durability::Durable);
+    db.sync().unwrap();
+    resume(owner);
+    assert_eq!(tx.delete_range(&table, .."g").unwrap(), 0);
+    tx.commit().unwrap();
+    // The files alone, as after a power cut.
+    crate::support::files::copy(&site.path("db"), &site.path("copy"));
+    assert_eq!(Db::open(site.path("copy")).unwrap().table("t").unwrap().get("a").unwrap(), None);
 }
 
 #[test]

@@ -280,6 +280,10 @@ impl<'a> LargeCommit<'a> {
         kill_point!("large.committed");
     }
 
+    pub fn has_committed(&self) -> bool {
+        self.committed.is_some()
+    }
+
     /// Stamps the versions in one more leaf or, if the commit has not been made, gives it up and removes
     /// them. False once that is all done, and the status row has gone.
     pub fn clean_up_next(&mut self) -> Result<bool> {

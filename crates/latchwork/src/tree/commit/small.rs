@@ -221,7 +221,15 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
             drop(mtr);
             return obstacle.clear(writer).map(|()| Attempt::Again);
         }
-        if versions.write_leaf(&mut mtr, page, writes)? < writes.len() {
+        let written = match versions.write_leaf(&mut mtr, page, writes) {
+            // A read-modify-write may have been shown a version that a new range tombstone deletes.
+            Err(_) if matches!(commit.epoch, EpochUse::Confirm(epoch) if epoch != writer.drop_epoch.load()) =>
+            {
+                return Ok(Attempt::Again);
+            }
+            written => written?,
+        };
+        if written < writes.len() {
             drop(mtr);
             make_room(writer, writes)?;
             return Ok(Attempt::Again);

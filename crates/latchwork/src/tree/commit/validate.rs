@@ -13,10 +13,10 @@ use smallvec::SmallVec;
 
 use crate::Result;
 use crate::log::Lsn;
-use crate::pool::OptimisticRead;
+use crate::pool::{Heat, OptimisticRead, PAGE_SIZE, Page, PageView, PoolClient};
 use crate::tree::page::cell::{CommitId, NEWEST, NOW, Place, VersionKey};
-use crate::tree::page::node::Node;
-use crate::tree::read::fetch::unexpected_page;
+use crate::tree::page::node::{LEAF, Node};
+use crate::tree::read::fetch::{copy_page, unexpected_page};
 use crate::tree::read::outcomes::{Outcomes, Standing};
 use crate::tree::read::range_tombstones::RangeTombstones;
 use crate::tree::read::reader::Reader;
@@ -84,14 +84,17 @@ impl<'v, 'a> Validator<'v, 'a> {
     ) -> Result<bool> {
         let pages = self.reader.pages;
         // Where the next leaf is entered. The span's start stands in for the first, which saves a copy.
-        let (mut place, mut upper_key) = (None::<Place>, Vec::new());
+        let (mut place, mut upper_key, mut was_outrun) = (None::<Place>, Vec::new(), false);
         loop {
             let from = place.as_ref().map_or(VersionKey::newest(&span.start), Place::as_ref);
             if span.end.as_ref().map_or(from.key > &span.start, |end| from.key >= end) {
                 return Ok(true);
             }
-            let read = find_leaf(pages, from)?;
-            let leaf = Node::new(read.view());
+            let mut read = find_leaf(pages, from)?;
+            // The leaf's writers may be quicker than any look at it.
+            let copy =
+                if std::mem::take(&mut was_outrun) { copy_if_covering(pages, &mut read, from) } else { None };
+            let leaf = Node::new(copy.as_deref().map_or(read.view(), PageView::of));
             if let Some(end) = span.end.as_ref().filter(|_| leaf.is_all_dead()) {
                 let (mut further, mut goes_on) = (Place { key: from.key.to_vec(), stamp: from.stamp }, true);
                 let towards = (Direction::Forward, VersionKey::newest(end));
@@ -111,7 +114,8 @@ impl<'v, 'a> Validator<'v, 'a> {
             let needs_more = span.end.is_some() || self.position != NOW;
             let upper_stamp = if needs_more { leaf.copy_upper(&mut upper_key) } else { None };
             let moves_on = upper_stamp.is_none() || leaf.ends_after(from);
-            if !read.is_valid() {
+            if copy.is_none() && !read.is_valid() {
+                was_outrun = true;
                 continue;
             }
             match finding {
@@ -192,4 +196,19 @@ impl<'v, 'a> Validator<'v, 'a> {
         let is_damaged = newest > self.reader.log.end() && read.is_valid();
         if is_damaged { Err(unexpected_page(self.reader.pages, read.id)) } else { Ok(()) }
     }
+}
+
+/// A copy of the page of `read`, if that still covers `from`. `read` is then that of the copy.
+#[cold]
+fn copy_if_covering<'a>(
+    pages: PoolClient<'a>,
+    read: &mut OptimisticRead<'a>,
+    from: VersionKey<'_>,
+) -> Option<Box<Page>> {
+    let mut copy = Box::new([0; PAGE_SIZE]);
+    let copied = copy_page(pages, read.id, Heat::Warm, &mut copy).ok()?;
+    Node::new(PageView::of(&copy)).covers(LEAF, from).then(|| {
+        *read = copied;
+        copy
+    })
 }

@@ -9,14 +9,15 @@
 //!    space before that, and allocates the page after, sees the punch sequence move and claims it again.
 //!
 //! It touches the pool, its file, the start of the log and the allocation hints. It changes no page,
-//! and latches only a map, shared. One client runs it at a time.
+//! and latches no page but a map, shared. One client runs it at a time.
 
 use super::saved_hints;
 use crate::Result;
 use crate::latch::Mode;
+use crate::latch_order::VACUUM;
 use crate::log::{Lsn, SharedLog};
 use crate::os::kill_point;
-use crate::pool::{BLOCK, Heat, OptimisticRead, PAGE_SIZE, Page, PageId, PageView, PoolClient};
+use crate::pool::{BLOCK, Heat, OptimisticRead, OwnerData, PAGE_SIZE, Page, PageId, PageView, PoolClient};
 use crate::tree::page::address::map_id;
 use crate::tree::page::bitmap::{self, PAGES_PER_MAP};
 use crate::tree::read::fetch::try_copy;
@@ -24,6 +25,7 @@ use crate::tree::read::maps::{map_count, read_map};
 use crate::tree::state::allocation_hints::AllocationHints;
 use crate::tree::state::dead_versions::DeadVersionMap;
 use crate::tree::state::drop_epoch::DropEpoch;
+use crate::tree::state::vacuum_pass::VacuumPass;
 
 /// How many holes are made under one hold of a map, which keeps allocation waiting.
 const HOLES_AT_ONCE: usize = 16;
@@ -41,6 +43,7 @@ pub struct Checkpointer<'a> {
     pub log: &'a SharedLog,
     pub drop_epoch: &'a DropEpoch,
     pub hints: &'a AllocationHints,
+    pub vacuum: &'a VacuumPass,
     pub dead_versions: &'a DeadVersionMap,
 }
 
@@ -64,29 +67,19 @@ impl<'a> Checkpointer<'a> {
         let unreturned_pages = hints.unreturned_pages();
         let redo = log.end();
         maps.retain(|map| map.read.is_valid());
-        // Each is set before such a row has its position, and cleared only after the row has gone. If that
-        // is past the redo point, the header must wait for it.
-        let may_have_system_rows =
-            self.drop_epoch.load().has_range_tombstones() || self.dead_versions.is_pass_wanted();
-        let rows_as_of = log.end();
         kill_point!("checkpoint.begun");
 
         if !pages.write_all(go_on)? {
             return Ok(());
         }
-        log.flush(client, rows_as_of)?;
         kill_point!("checkpoint.pages_written");
 
         let returns_all_space = maps_copied > 0 && maps.len() == maps_copied;
         let returned_pages = if returns_all_space { unreturned_pages } else { 0 };
+        let saved_hints = self.save_hints(hints.unreturned_pages().saturating_sub(returned_pages))?;
         let durable = log.durable();
         assert!(redo >= pages.pool.redo(), "the redo point moves back");
         assert!(redo <= durable, "the redo point is ahead of the log");
-        let saved_hints = saved_hints::save(
-            hints.unreturned_pages().saturating_sub(returned_pages),
-            self.dead_versions,
-            may_have_system_rows,
-        );
         pages.write_header(|header| {
             header.redo = redo.0;
             header.log_end = header.log_end.max(durable.0);
@@ -99,6 +92,17 @@ impl<'a> Checkpointer<'a> {
         // Only now, so that a death or an error leaves the work to the next checkpoint.
         hints.reduce_unreturned_pages(returned_pages);
         Ok(())
+    }
+
+    /// Returns once the log is durable up to here, and so holds the work that the hints no longer ask for.
+    fn save_hints(&self, unreturned_pages: u64) -> Result<OwnerData> {
+        let held = self.vacuum.latch.acquire(self.pages.client, Mode::Exclusive, VACUUM)?;
+        // Each is set before such a row has its position, and cleared only after the row has gone.
+        let may_have_system_rows =
+            self.drop_epoch.load().has_range_tombstones() || self.dead_versions.is_pass_wanted();
+        let saved = saved_hints::save(unreturned_pages, self.dead_versions, may_have_system_rows);
+        drop(held);
+        self.log.flush(self.pages.client, self.log.end()).map(|()| saved)
     }
 
     fn copy_maps(&self) -> Result<Vec<MapCopy<'a>>> {

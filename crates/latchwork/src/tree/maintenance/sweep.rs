@@ -39,6 +39,7 @@ pub enum Swept {
     OutOfBudget,
     /// A commit is about to be decided.
     Blocked,
+    Damaged,
 }
 
 /// What a sweep makes of a copy of a leaf.
@@ -63,8 +64,7 @@ impl<'a> Sweeper<'_, 'a> {
         let writer = self.writer;
         assert!(writer.commits.phase_of(id).is_none(), "a commit is swept under its owner");
         let Some(status) = system_rows::status_of(writer.pages, id)? else { return Ok(Swept::Finished) };
-        let mut outcomes =
-            status.committed.map(|committed| writer.outcomes(committed.position.min(writer.log.end())));
+        let mut outcomes = status.committed.map(|committed| writer.outcomes(committed.position));
         let swept = self.walk(id.stamp(), &status.cover, |read, leaf| {
             if !leaf.provisional_versions().any(|(_, other)| other == id) {
                 return Ok(Leaf::Clear);
@@ -91,7 +91,7 @@ impl<'a> Sweeper<'_, 'a> {
     pub fn sweep_range(&mut self, tombstone: &RangeTombstone, all: &RangeTombstones) -> Result<Swept> {
         let writer = self.writer;
         writer.log.flush(writer.pages.client, tombstone.sync_needed)?;
-        let mut outcomes = writer.outcomes(tombstone.stamp.min(writer.log.end()));
+        let mut outcomes = writer.outcomes(tombstone.stamp);
         let swept = self.walk(tombstone.stamp, std::slice::from_ref(&tombstone.keys), |read, leaf| {
             if leaf.provisional_versions().any(|(_, id)| outcomes.peek(id) != Some(Standing::Later)) {
                 return Ok(if resolve_leaf(writer, read, &mut outcomes)? {

@@ -5,7 +5,7 @@
 //! 1. A pass sweeps the abandoned commits, then the range tombstones, and then vacuums each leaf that has
 //!    its bit set. It leaves what came after it began to the next, so it ends.
 //! 2. What a snapshot has pinned for a whole pass is parked until a snapshot as old as that ends.
-//! 3. Damage ends its stage, and keeps nothing else from being vacuumed.
+//! 3. Damage ends one sweep or one leaf, and keeps nothing else from being vacuumed.
 //!
 //! It touches the pass's state, the map of dead versions and the snapshots' horizon, and whatever `sweep`
 //! and `vacuum_leaf` do.
@@ -13,7 +13,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::sweep::{self, Sweeper, Swept};
-use super::vacuum_leaf::vacuum_fully;
+use super::vacuum_leaf::{Parking, vacuum_fully};
 use crate::latch::Mode;
 use crate::latch_order::VACUUM;
 use crate::log::Lsn;
@@ -100,10 +100,21 @@ impl Vacuum<'_> {
         Ok(writer.dead_versions.is_pass_wanted())
     }
 
-    /// Garbage up to this that is pinned may be parked, since some snapshot's end will unpark it.
-    fn park_up_to(&self) -> Lsn {
+    fn parking(&self) -> Parking {
         let has_lasting_snapshot = self.pass.pinning_positions.load(Relaxed) > 0;
-        Lsn(if has_lasting_snapshot { self.pass.parked_up_to.load(Relaxed) } else { 0 })
+        Parking { up_to: Lsn(self.pass.parked_up_to.load(Relaxed)), has_lasting_snapshot }
+    }
+
+    /// Runs the sweep with this `stamp`, unless it has met damage in this pass.
+    fn unless_damaged(&self, stamp: Lsn, sweep: impl FnOnce() -> Result<Swept>) -> Result<Swept> {
+        if stamp.0 > self.pass.damaged_up_to.load(Relaxed) {
+            match sweep() {
+                Err(error @ Error::Damaged { .. }) => tracing::warn!(%error, "vacuum failed"),
+                swept => return swept,
+            }
+            self.pass.damaged_up_to.store(stamp.0, Relaxed);
+        }
+        Ok(Swept::Damaged)
     }
 
     // Each stage gives false if it runs out of budget.
@@ -113,10 +124,10 @@ impl Vacuum<'_> {
         let too_new = CommitId::new(Lsn(pass.floor.load(Relaxed)), 0);
         for id in commits_with_rows(writer.pages)? {
             if id < too_new && writer.commits.phase_of(id).is_none() {
-                match (Sweeper { writer, pass, budget }).sweep_commit(id)? {
+                match self.unless_damaged(id.stamp(), || Sweeper { writer, pass, budget }.sweep_commit(id))? {
                     Swept::OutOfBudget => return Ok(false),
                     Swept::Blocked => break,
-                    Swept::Finished | Swept::Pinned => {}
+                    Swept::Finished | Swept::Pinned | Swept::Damaged => {}
                 }
             }
         }
@@ -131,14 +142,15 @@ impl Vacuum<'_> {
             all.all().iter().filter(|tombstone| due.contains(&tombstone.stamp.0)).collect();
         unswept.sort_unstable_by_key(|tombstone| tombstone.stamp);
         for tombstone in unswept {
-            let may_park = tombstone.stamp <= self.park_up_to();
+            let may_park = self.parking().has_lasting_snapshot && tombstone.stamp <= self.parking().up_to;
             if !may_park && sweep::pins(writer, tombstone)? {
                 // That snapshot is likely to have ended by the next pass.
                 break;
             }
-            match (Sweeper { writer, pass, budget }).sweep_range(tombstone, &all)? {
+            let sweep = || Sweeper { writer, pass, budget }.sweep_range(tombstone, &all);
+            match self.unless_damaged(tombstone.stamp, sweep)? {
                 Swept::OutOfBudget => return Ok(false),
-                Swept::Finished => {}
+                Swept::Finished | Swept::Damaged => {}
                 Swept::Pinned if may_park => {
                     writer.dead_versions.park(None);
                     pass.swept_up_to.store(tombstone.stamp.0, Relaxed);
@@ -187,7 +199,7 @@ impl Vacuum<'_> {
             other => other?,
         };
         let node = StableNode::new(&copy);
-        if node.is_leaf() { vacuum_fully(self.writer, node.lower(), self.park_up_to()) } else { Ok(()) }
+        if node.is_leaf() { vacuum_fully(self.writer, node.lower(), self.parking()) } else { Ok(()) }
     }
 
     fn end_pass(&self) -> Result<()> {

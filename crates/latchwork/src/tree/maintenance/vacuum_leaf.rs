@@ -20,11 +20,19 @@ pub fn find_cold_leaf<'a>(writer: &Writer<'a>, target: VersionKey<'_>) -> Result
     descend(writer.pages, target, LEAF, Side::From, Heat::Cold)
 }
 
-/// Vacuums the leaf of `target`. If dead versions stay, it keeps its bit; that is parked if they all
-/// died by `park_up_to`.
-pub fn vacuum_fully(writer: &Writer<'_>, target: VersionKey<'_>, park_up_to: Lsn) -> Result<()> {
+/// What to do about garbage that cannot be removed.
+#[derive(Clone, Copy)]
+pub struct Parking {
+    /// What died by here has stayed for a whole pass.
+    pub up_to: Lsn,
+    /// Whether some snapshot is before that, whose end will unpark it.
+    pub has_lasting_snapshot: bool,
+}
+
+/// Vacuums the leaf of `target`. If dead versions stay, it keeps its bit, or has it parked.
+pub fn vacuum_fully(writer: &Writer<'_>, target: VersionKey<'_>, parking: Parking) -> Result<()> {
     // A tombstone that stays for want of a sync is not pinned.
-    let park_up_to = park_up_to.min(writer.log.durable());
+    let park_up_to = parking.up_to.min(writer.log.durable());
     // A merge can bring a key's versions together, or give a page the neighbour that it lacked.
     while prune(writer, &find_cold_leaf(writer, target)?)? || merge_around(writer, target)? {}
     let (id, mut copy) = (find_cold_leaf(writer, target)?.id, [0; PAGE_SIZE]);
@@ -33,6 +41,8 @@ pub fn vacuum_fully(writer: &Writer<'_>, target: VersionKey<'_>, park_up_to: Lsn
     match leaf.deaths_left_behind().max().filter(|_| leaf.is_leaf()) {
         None => {}
         Some(latest) if latest > park_up_to => writer.dead_versions.insert(id),
+        // It is a tombstone before a fence within its key. Only a merge frees that, and then sets the bit.
+        Some(_) if !parking.has_lasting_snapshot => {}
         Some(_) => {
             writer.dead_versions.park(Some(id));
             mark_if_all_dead(writer, leaf)?;

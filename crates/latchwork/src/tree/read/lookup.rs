@@ -4,6 +4,8 @@
 //! 1. Nothing is returned until the optimistic read of its leaf has been validated.
 //! 2. A key's provisional versions lie in the leaf of its newest stamped one, and will all be newer
 //!    than that. So one descent finds whichever a reader sees.
+//! 3. A reader with no snapshot confirms the drop epoch afterwards. Under a range tombstone that it does not
+//!    know, a key's newest version may have been pruned before an older one.
 //!
 //! It touches only what its `Reader` does.
 
@@ -13,7 +15,9 @@ use super::reader::Reader;
 use super::search::find_leaf;
 use crate::Result;
 use crate::log::Lsn;
-use crate::tree::page::cell::{Cell, CommitId, VersionKey};
+use crate::os::kill_point;
+use crate::pool::PoolClient;
+use crate::tree::page::cell::{Cell, CommitId, NOW, VersionKey};
 use crate::tree::page::node::Node;
 use crate::tree::page::overflow::OverflowRef;
 use crate::tree::state::commit_table::Committed;
@@ -37,9 +41,10 @@ pub struct Lookup {
 #[inline]
 pub fn get(reader: &Reader<'_>, key: &[u8], snapshot: Lsn, out: &mut Vec<u8>) -> Result<Lookup> {
     let (pages, target) = (reader.pages, VersionKey { key, stamp: snapshot });
-    let range_tombstones = reader.range_tombstones()?;
+    let mut range_tombstones = reader.range_tombstones()?;
     let mut outcomes = None;
     loop {
+        kill_point!("lookup.descending");
         let read = find_leaf(pages, target)?;
         let leaf = Node::new(read.view());
         let mut version = leaf.version_of(key, leaf.seek(target));
@@ -78,8 +83,31 @@ pub fn get(reader: &Reader<'_>, key: &[u8], snapshot: Lsn, out: &mut Vec<u8>) ->
                 Value::Inline
             }
         };
-        if read.is_valid() {
+        if !read.is_valid() {
+            continue;
+        }
+        if snapshot != NOW || reader.drop_epoch.load() == range_tombstones.epoch {
             return Ok(Lookup { value, sync_needed: sync_needed.max(verdict.sync_needed) });
+        }
+        range_tombstones = reader.range_tombstones()?;
+    }
+}
+
+/// The short value in the newest stamped version of `key`, which no range tombstone covers. It waits for
+/// no large commit.
+pub fn get_stamped(pages: PoolClient<'_>, key: &[u8]) -> Result<Option<Vec<u8>>> {
+    let target = VersionKey { key, stamp: NOW };
+    loop {
+        let (read, mut value) = (find_leaf(pages, target)?, Vec::new());
+        let leaf = Node::new(read.view());
+        let version = leaf.version_of(key, leaf.seek(target));
+        version.iter().for_each(|cell| leaf.view.append_to(cell.value(), &mut value));
+        match version {
+            _ if !read.is_valid() => {}
+            Some(cell) if !cell.meta.is_known() || cell.meta.is_overflow() => {
+                return Err(unexpected_page(pages, read.id));
+            }
+            _ => return Ok(version.filter(|cell| !cell.meta.is_tombstone()).map(|_| value)),
         }
     }
 }

@@ -12,7 +12,7 @@ use super::search::find_leaf;
 use crate::Result;
 use crate::log::Lsn;
 use crate::pool::{PageId, PoolClient};
-use crate::tree::page::cell::{CommitId, NOW, VersionKey};
+use crate::tree::page::cell::{CommitId, VersionKey};
 use crate::tree::page::node::Node;
 use crate::tree::page::system_row::{self, KeyBounds, RowState, StatusRow};
 use crate::tree::state::commit_table::Committed;
@@ -34,7 +34,8 @@ pub fn scan(pages: PoolClient<'_>, keys: Range<&[u8]>) -> Result<Vec<Row>> {
         let leaf = Node::new(read.view());
         let mut is_sound = true;
         for cell in leaf.indexes_of(&key..keys.end).map(|index| leaf.cell(index)) {
-            is_sound &= cell.meta.is_known() && !cell.meta.is_overflow() && cell.stamp <= NOW;
+            is_sound &=
+                cell.meta.is_known() && !cell.meta.is_overflow() && Some(cell.stamp) <= pages.hooks.end();
             if !cell.meta.is_tombstone() {
                 let (mut key, mut value) = (Vec::new(), Vec::new());
                 leaf.copy_key(&cell, &mut key);

@@ -96,10 +96,9 @@ impl DeadVersionMap {
         bits_in(first_word, words).find(|&bit| bit >= first)
     }
 
-    /// The bits that are set or parked, in order.
+    /// The bits that are set or parked, in order. Nobody is vacuuming.
     pub fn all_bits(&self) -> Vec<usize> {
         let in_progress = self.in_progress.load(SeqCst).checked_sub(1).map(|bit| bit as usize);
-        // In the order in which `unpark` moves a bit.
         let words =
             self.parked.iter().zip(&self.words).map(|(parked, set)| parked.load(SeqCst) | set.load(SeqCst));
         let mut bits: Vec<_> = bits_in(0, words).chain(in_progress).collect();

@@ -29,6 +29,8 @@ shared_struct! {
         stage: AtomicU32,
         /// In the stage of the leaves, the first bit that has not been seen to.
         pub next_bit: AtomicU32,
+        /// In the other stages, the stamp up to which the sweeps that remain have met damage.
+        pub damaged_up_to: AtomicU64,
         /// The horizon's floor as this pass began.
         pub floor: AtomicU64,
         /// That of the pass before. Garbage up to there that is still pinned is *parked*: it is not
@@ -71,6 +73,7 @@ impl VacuumPass {
 
     pub fn enter(&self, stage: Stage) {
         self.next_bit.store(0, Relaxed);
+        self.damaged_up_to.store(0, Relaxed);
         // Release keeps it behind the stores before it, for whoever follows our death.
         self.stage.store(stage as u32, Release);
     }

@@ -16,7 +16,7 @@ use crate::Result;
 use crate::os::kill_point;
 use crate::pool::{Heat, PAGE_SIZE};
 use crate::tree::page::address::{Extent, PageNo};
-use crate::tree::page::cell::VersionKey;
+use crate::tree::page::cell::{NEWEST, VersionKey};
 use crate::tree::page::edit::{self, NodeBuilder};
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::{CAPACITY, LEAF, Node, StableNode};
@@ -108,7 +108,7 @@ fn merge(writer: &Writer<'_>, target: VersionKey<'_>, level: u8, neighbour: Neig
     let is_all_dead = left_node.is_all_dead() && right_node.is_all_dead();
     let loses_mark = left_node.is_all_dead() && !is_all_dead;
     // Moving the fence logs none of the cells.
-    let only_fence_moves = right_node.count() == 0 && !is_all_dead;
+    let only_fence_moves = right_node.count() == 0 && !is_all_dead && right_node.lower().stamp == NEWEST;
     let merged_node = StableNode::new(&merged);
     match merged_node.upper().filter(|_| only_fence_moves) {
         Some(upper) => mtr.redo(left).truncate(merged_node.count(), upper),
