@@ -12,12 +12,14 @@
 //!
 //! It touches its entry in the commit table, its status row, and the leaves of its keys.
 
+use std::collections::VecDeque;
+
 use super::small::{self, Attempt, EpochUse, SmallCommit};
 use super::validate::{Span, Validator};
 use crate::Result;
 use crate::log::Lsn;
 use crate::os::kill_point;
-use crate::pool::Heat;
+use crate::pool::{Heat, OptimisticRead};
 use crate::tree::features::PROVISIONAL_VERSIONS;
 use crate::tree::page::address::PageNo;
 use crate::tree::page::cell::CommitId;
@@ -25,7 +27,7 @@ use crate::tree::page::node::{CAPACITY, LEAF, Node};
 use crate::tree::page::overflow::{self, BYTES_PER_PAGE};
 use crate::tree::page::system_row::{self, RowState, StatusRow};
 use crate::tree::read::range_tombstones::RangeTombstones;
-use crate::tree::read::search::{find_leaf, prefetch_leaf};
+use crate::tree::read::search::{Prefetched, find_leaf};
 use crate::tree::read::system_rows;
 use crate::tree::redo::record::RedoKind;
 use crate::tree::state::commit_table::{Committed, OwnEntry, Phase};
@@ -52,6 +54,10 @@ pub struct LargeCommit<'a> {
     /// How many of those have their version in the tree, and how many of these have been resolved.
     written: usize,
     resolved: usize,
+    /// On the way to the leaf of the first write that is not written.
+    next_leaf: Option<Prefetched<'a>>,
+    /// Where versions went, by the index of the first. It saves most of the descents for stamping them.
+    leaves: VecDeque<(usize, OptimisticRead<'a>)>,
     /// The next page of the last overflow value, and what remains to be written of that.
     unwritten: (PageNo, &'a [u8]),
     committed: Option<Committed>,
@@ -86,6 +92,8 @@ impl<'a> LargeCommit<'a> {
             writes,
             written: 0,
             resolved: 0,
+            next_leaf: None,
+            leaves: VecDeque::new(),
             unwritten,
             committed: None,
         })
@@ -120,13 +128,17 @@ impl<'a> LargeCommit<'a> {
                 return Ok(false);
             }
         }
-        let read = find_leaf(writer.pages, first.target())?;
+        let read = match self.next_leaf.take().and_then(|prefetched| prefetched.finish(writer.pages)) {
+            Some(read) => read,
+            None => find_leaf(writer.pages, first.target())?,
+        };
         let batch = LeafBatch::take(Node::new(read.view()), writes, CAPACITY).writes;
-        if let Some(next) = writes.get(batch.len()) {
-            prefetch_leaf(writer.pages, next.target())?;
-        }
         let inline_count = batch.iter().take_while(|write| write.overflow_value().is_none()).count();
         let batch = &batch[..inline_count.max(1)];
+        let next_leaf = match writes.get(batch.len()) {
+            Some(next) => Prefetched::begin(writer.pages, next.target())?,
+            None => None,
+        };
 
         let mut plan = LatchPlan::default();
         let page = plan.add(&read);
@@ -146,8 +158,8 @@ impl<'a> LargeCommit<'a> {
             drop(mtr);
             return all_dead::unmark(writer, first.target()).map(|()| false);
         }
-        let batch =
-            &batch[..batch.iter().take_while(|write| leaf::fits_beside_rivals(node, write, true)).count()];
+        let fitting = batch.iter().take_while(|write| leaf::fits_beside_rivals(node, write, true)).count();
+        let (next_leaf, batch) = (next_leaf.filter(|_| fitting == batch.len()), &batch[..fitting]);
         if batch.is_empty() {
             drop(mtr);
             return wait_for_rival(writer, first).map(|()| false);
@@ -166,7 +178,9 @@ impl<'a> LargeCommit<'a> {
         if mtr.commit()?.is_none() {
             return Ok(false);
         }
+        self.leaves.push_back((self.written, read));
         self.written += batch.len();
+        self.next_leaf = next_leaf;
         if let Some((free, value)) = free.zip(first.overflow_value()) {
             self.unwritten = (free.extent.first, value);
         }
@@ -302,7 +316,11 @@ impl<'a> LargeCommit<'a> {
         }
         self.resolved += match self.committed {
             Some(Committed { position, .. }) => {
-                resolve_keys(self.writer, unresolved, &mut self.writer.outcomes(position))?
+                while self.leaves.get(1).is_some_and(|&(first, _)| first <= self.resolved) {
+                    self.leaves.pop_front();
+                }
+                let likely_leaf = self.leaves.front().map(|&(_, read)| read);
+                resolve_keys(self.writer, unresolved, likely_leaf, &mut self.writer.outcomes(position))?
             }
             None => self.undo_leaf(unresolved)?,
         };

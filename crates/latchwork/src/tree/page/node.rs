@@ -65,6 +65,7 @@ pub(super) mod at {
 
 /// In place of the upper fence's length, in the last node of a level.
 pub(super) const NO_UPPER: usize = u16::MAX as usize;
+pub const CACHE_LINE: usize = 64;
 /// The level of a leaf.
 pub const LEAF: u8 = 0;
 /// The room for fences and cells.
@@ -297,6 +298,9 @@ impl<'a> Node<'a> {
         if low >= count || self.head(low) != head {
             return low;
         }
+        // If this is the key, its value is wanted next, and would be one more wait for memory.
+        let cell_at = usize::from(self.slot(low).offset);
+        [1, 2].into_iter().for_each(|line| self.view.prefetch(cell_at + line * CACHE_LINE));
         let is_tied = low + 1 < count && self.head(low + 1) == head;
         let mut high =
             if is_tied { self.partition_heads(low + 1..count, |other| other <= head) } else { low + 1 };

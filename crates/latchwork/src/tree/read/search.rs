@@ -12,9 +12,8 @@ use crate::Result;
 use crate::pool::{Heat, OptimisticRead, PoolClient};
 use crate::tree::page::address::PageNo;
 use crate::tree::page::cell::VersionKey;
-use crate::tree::page::node::{LEAF, Node};
+use crate::tree::page::node::{CACHE_LINE, LEAF, Node};
 
-const CACHE_LINE: usize = 64;
 /// The lines after a node's first that most of its slots lie in.
 const PREFETCHED_LINES: usize = 8;
 
@@ -116,13 +115,23 @@ fn child_towards(inner: Node<'_>, target: VersionKey<'_>, side: Side) -> Option<
     inner.child(link_towards(inner, target, side))
 }
 
-/// Starts bringing the leaf of `target` into the processor's cache. A wrong guess does no harm.
-pub fn prefetch_leaf(pages: PoolClient<'_>, target: VersionKey<'_>) -> Result<()> {
-    let parent = Node::new(descend(pages, target, LEAF + 1, Side::From, Heat::Warm)?.view());
-    if parent.level() == Some(LEAF + 1)
-        && let Some(leaf) = child_towards(parent, target, Side::From)
-    {
-        pages.prefetch(leaf.id());
+/// A descent that has stopped short of its leaf, while that comes into the processor's cache.
+pub struct Prefetched<'a> {
+    parent: OptimisticRead<'a>,
+    leaf: PageNo,
+}
+
+impl<'a> Prefetched<'a> {
+    pub fn begin(pages: PoolClient<'a>, target: VersionKey<'_>) -> Result<Option<Self>> {
+        let parent = descend(pages, target, LEAF + 1, Side::From, Heat::Warm)?;
+        let node = Node::new(parent.view());
+        let leaf = child_towards(node, target, Side::From).filter(|_| node.level() == Some(LEAF + 1));
+        Ok(leaf.inspect(|leaf| pages.prefetch(leaf.id())).map(|leaf| Self { parent, leaf }))
     }
-    Ok(())
+
+    /// What `find_leaf` would give. `None` if the tree has changed, or that has an error to report.
+    pub fn finish(self, pages: PoolClient<'a>) -> Option<OptimisticRead<'a>> {
+        let read = self.parent.is_valid().then(|| pages.read_optimistic(self.leaf.id(), Heat::Warm))?.ok()?;
+        (Node::new(read.view()).is_leaf() && self.parent.is_valid()).then_some(read)
+    }
 }

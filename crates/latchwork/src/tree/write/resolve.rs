@@ -122,11 +122,17 @@ fn run_round<'a>(
 }
 
 /// Resolves, as far as `outcomes` reaches, the keys of those `writes` that lie in the leaf of the first.
-/// Returns how many they are.
-pub fn resolve_keys(writer: &Writer<'_>, writes: &[Write<'_>], outcomes: &mut Outcomes<'_>) -> Result<usize> {
+/// Returns how many they are. `likely_leaf` may be any page, and is tried before a descent.
+pub fn resolve_keys<'a>(
+    writer: &'a Writer<'a>,
+    writes: &[Write<'_>],
+    mut likely_leaf: Option<OptimisticRead<'a>>,
+    outcomes: &mut Outcomes<'_>,
+) -> Result<usize> {
     outcomes.assert_position_is_past(writer.log.end());
     loop {
-        let (read, mut count) = (find_leaf(writer.pages, writes[0].target())?, 0);
+        let read = likely_leaf.take().map_or_else(|| find_leaf(writer.pages, writes[0].target()), Ok)?;
+        let mut count = 0;
         let round = run_round(writer, &read, |leaf, stamping| {
             let is_right_leaf = leaf.covers(LEAF, writes[0].target());
             if is_right_leaf {
@@ -171,7 +177,7 @@ pub fn resolve_leaf<'a>(
 /// Resolves every version of a write's key whose commit has a position by now.
 #[cold]
 pub fn resolve_key(writer: &Writer<'_>, write: &Write<'_>) -> Result<()> {
-    resolve_keys(writer, std::slice::from_ref(write), &mut writer.outcomes(writer.log.end())).map(drop)
+    resolve_keys(writer, std::slice::from_ref(write), None, &mut writer.outcomes(writer.log.end())).map(drop)
 }
 
 /// For a write that has no room beside the provisional versions of its key: waits until one has gone.
