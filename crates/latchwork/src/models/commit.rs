@@ -58,7 +58,7 @@ fn set_up() -> (World, Db) {
 fn run(model: fn(&Store)) {
     Shuttle(SCHEDULES).check(set_up, move |(world, db)| {
         world.restore();
-        db.engine().unwrap().tree.forget_range_tombstones();
+        db.engine().unwrap().tree.forget_what_is_cached();
         model(&Store { table: db.table("t").unwrap(), db: db.clone() });
     });
 }

@@ -29,7 +29,24 @@ pub struct OptimisticRead<'a> {
     pub version: Version,
 }
 
+/// What an optimistic read saw, to keep. A later read by this attachment is equal only if the page is unchanged.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct PageAsRead {
+    pub id: PageId,
+    frame_address: usize,
+    version: Version,
+}
+
 impl<'a> OptimisticRead<'a> {
+    #[inline]
+    pub fn as_read(&self) -> PageAsRead {
+        PageAsRead {
+            id: self.id,
+            frame_address: std::ptr::from_ref(self.frame.descriptor()).addr(),
+            version: self.version,
+        }
+    }
+
     #[inline]
     pub fn view(&self) -> PageView<'a> {
         self.frame.view()

@@ -41,7 +41,7 @@ mod write_back;
 
 pub(crate) use block::{BLOCK, Block, Page, lsn_of, page_of, set_lsn};
 pub use block::{PAGE_SIZE, PageId};
-pub(crate) use client::{OptimisticRead, PoolClient};
+pub(crate) use client::{OptimisticRead, PageAsRead, PoolClient};
 pub(crate) use evict::Heat;
 pub(crate) use file::{OwnerData, PageFile, PageFileHeader};
 pub(crate) use frame::{Frame, FrameState, Latched};

@@ -181,7 +181,7 @@ impl Clearing<'_> {
                 Move::Entry => visit(cursor.key()),
                 Move::NeedsLeaf if cursor.leaves_loaded() == most_leaves => return Ok(None),
                 Move::NeedsLeaf => {
-                    self.access.vacuum_behind(&cursor);
+                    self.access.vacuum_behind(&mut cursor);
                     self.access.load_leaf(&mut cursor)?;
                 }
                 Move::End => return Ok(Some(cursor.sync_needed)),

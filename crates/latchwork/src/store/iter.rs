@@ -54,7 +54,7 @@ impl End {
                 Move::NeedsLeaf => {
                     let access = engine.access()?;
                     if !engine.options.read_only {
-                        access.vacuum_behind(&self.cursor);
+                        access.vacuum_behind(&mut self.cursor);
                     }
                     access.load_leaf(&mut self.cursor)?;
                     continue;

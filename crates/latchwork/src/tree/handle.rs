@@ -29,6 +29,7 @@ use super::state::snapshots::{
     self, FutureSnapshot, OldestSnapshot, OpenSnapshot, Purpose, SnapshotList, Snapshots,
 };
 use super::state::vacuum_pass::VacuumPass;
+use super::write::all_dead;
 use super::write::writer::Writer;
 use crate::disk::format::Features;
 use crate::log::{Lsn, SharedLog};
@@ -88,8 +89,9 @@ impl Tree {
 
     /// For a model, which puts the region back as it was.
     #[cfg(all(test, models))]
-    pub fn forget_range_tombstones(&self) {
+    pub fn forget_what_is_cached(&self) {
         self.range_tombstone_cache.forget();
+        super::read::gaps::Gap::forget_all();
     }
 
     /// The oldest snapshot that a live process holds. Dead holders of older ones are cleared away.
@@ -235,11 +237,13 @@ impl<'a> Access<'a> {
         Vacuum { writer: &self.writer(), pass: &self.tree.state.vacuum }.step(leaves)
     }
 
-    /// Vacuums the leaf that `cursor` has finished, if that gave it no entry.
-    pub fn vacuum_behind(self, cursor: &Cursor) {
-        if let Some(leaf) = cursor.barren_leaf()
-            && let Err(error) = vacuum_leaf::vacuum_behind_scan(&self.writer(), leaf)
-        {
+    /// Sees to it that the next scan need not cross what `cursor` has just found to hold no entry.
+    pub fn vacuum_behind(self, cursor: &mut Cursor) {
+        let marked =
+            cursor.take_unmarked().map_or(Ok(()), |lower| all_dead::mark(&self.writer(), lower.as_ref()));
+        let vacuumed =
+            cursor.barren_leaf().map_or(Ok(()), |leaf| vacuum_leaf::vacuum_behind_scan(&self.writer(), leaf));
+        if let Err(error) = marked.and(vacuumed) {
             // The read goes on regardless: a full disk must not fail it.
             tracing::debug!(%error, "a leaf was left with its dead versions");
         }

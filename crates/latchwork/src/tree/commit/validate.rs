@@ -17,6 +17,7 @@ use crate::pool::{Heat, OptimisticRead, PAGE_SIZE, Page, PageView, PoolClient};
 use crate::tree::page::cell::{CommitId, NEWEST, NOW, Place, VersionKey};
 use crate::tree::page::node::{LEAF, Node};
 use crate::tree::read::fetch::{copy_page, unexpected_page};
+use crate::tree::read::gaps::Gap;
 use crate::tree::read::outcomes::{Outcomes, Standing};
 use crate::tree::read::range_tombstones::RangeTombstones;
 use crate::tree::read::reader::Reader;
@@ -90,6 +91,15 @@ impl<'v, 'a> Validator<'v, 'a> {
             if span.end.as_ref().map_or(from.key > &span.start, |end| from.key >= end) {
                 return Ok(true);
             }
+            if let Some(known) =
+                span.end.as_ref().and_then(|_| Gap::find(pages, from, Direction::Forward, self.snapshot))
+            {
+                if !known.reads.into_iter().all(&mut visit) {
+                    return Ok(true);
+                }
+                place = Some(known.gap.ends(Direction::Forward)[1].clone());
+                continue;
+            }
             let mut read = find_leaf(pages, from)?;
             // The leaf's writers may be quicker than any look at it.
             let copy =
@@ -98,8 +108,8 @@ impl<'v, 'a> Validator<'v, 'a> {
             if let Some(end) = span.end.as_ref().filter(|_| leaf.is_all_dead()) {
                 let (mut further, mut goes_on) = (Place { key: from.key.to_vec(), stamp: from.stamp }, true);
                 let towards = (Direction::Forward, VersionKey::newest(end));
-                match skip_all_dead(pages, &mut further, towards, self.snapshot, |read| {
-                    goes_on &= visit(read)
+                match skip_all_dead(pages, &mut further, towards, self.snapshot, |passed| {
+                    goes_on &= visit(passed.read)
                 })? {
                     Skipped::Nothing => {}
                     Skipped::Some if goes_on => {

@@ -11,17 +11,18 @@
 use std::ops::Range;
 
 use super::fetch::{copy_page, try_copy, unexpected_page};
+use super::gaps::{Gap, LeadingGap};
 use super::lookup::Value;
 use super::range_tombstones::RangeTombstones;
 use super::reader::Reader;
 use super::search::{Direction, descend};
-use super::skip::{Skipped, skip_all_dead};
+use super::skip::{Passed, Skipped, skip_all_dead};
 use super::visible::{self, Irreducible};
 use crate::Result;
 use crate::log::Lsn;
-use crate::pool::{Heat, Page, PageId, PoolClient};
+use crate::pool::{Heat, OptimisticRead, Page, PageAsRead, PageId, PoolClient};
 use crate::tree::page::cell::{Cell, MAX_KEY, Meta, NEWEST, Place, VersionKey};
-use crate::tree::page::node::{LEAF, StableNode};
+use crate::tree::page::node::{LEAF, Node, StableNode};
 
 /// A range that goes on past this many leaves is a scan, and must not push the working set out.
 const WARM_LEAVES: usize = 4;
@@ -61,6 +62,11 @@ pub struct Cursor {
     /// Whether a leaf has been loaded, and has given no entry so far.
     is_leaf_barren: bool,
     leaves_loaded: usize,
+    /// The current leaf, unless it has provisional versions.
+    leaf_as_read: Option<PageAsRead>,
+    leading_gap: LeadingGap,
+    /// The lower fence of an inner page that was passed, and should be marked all dead.
+    unmarked: Option<Place>,
     cell: Cell,
     /// The leaf's prefix, then the rest of the current key.
     key: Box<[u8; 2 * MAX_KEY]>,
@@ -96,6 +102,9 @@ impl Cursor {
             remaining: 0..0,
             is_leaf_barren: false,
             leaves_loaded: 0,
+            leaf_as_read: None,
+            leading_gap: LeadingGap::Unknown,
+            unmarked: None,
             cell: Cell { stamp: NEWEST, meta: Meta::inline(0), key: 0..0 },
             key: Box::new([0; _]),
             prefix_len: 0,
@@ -180,6 +189,32 @@ impl Cursor {
             .then(|| BarrenLeaf { copy: StableNode::new(&self.leaf), is_edited: self.is_leaf_edited })
     }
 
+    /// The lower fence of an inner page that has been passed, and should be marked all dead.
+    pub(in crate::tree) fn take_unmarked(&mut self) -> Option<Place> {
+        self.unmarked.take()
+    }
+
+    /// At the start, crosses a gap that is remembered. Later, widens the gap by a leaf that gave no entry.
+    fn follow_leading_gap(&mut self, pages: PoolClient<'_>) {
+        let Next::Leaf(next) = &mut self.next else { return };
+        if let LeadingGap::Unknown = self.leading_gap {
+            let Some(known) = Gap::find(pages, next.as_ref(), self.direction, self.snapshot) else {
+                return self.leading_gap = LeadingGap::At(next.clone());
+            };
+            next.set(known.gap.ends(self.direction)[1].as_ref());
+            if !self.direction.is_before(next.as_ref(), VersionKey::newest(&self.limit)) {
+                self.next = Next::End;
+            }
+            return self.leading_gap = LeadingGap::Remembered(known.gap);
+        }
+        let is_open = self.is_leaf_barren && !matches!(self.leading_gap, LeadingGap::Ended);
+        let is_settled = || StableNode::new(&self.leaf).cells().all(|cell| cell.stamp <= self.snapshot);
+        match self.leaf_as_read.filter(|_| is_open && self.sync_needed <= self.durable && is_settled()) {
+            Some(leaf) => self.leading_gap.widen(pages, (self.direction, self.snapshot), next, &[leaf]),
+            None => self.leading_gap = LeadingGap::Ended,
+        }
+    }
+
     /// Copies the next leaf that may hold an entry, and reduces it to what the snapshot sees. False if
     /// there is none.
     fn copy_next_leaf(&mut self, reader: &Reader<'_>) -> Result<bool> {
@@ -196,17 +231,32 @@ impl Cursor {
         let heat = if self.leaves_loaded < WARM_LEAVES { Heat::Warm } else { Heat::Cold };
         let mut outcomes = reader.outcomes(snapshot);
         loop {
-            self.leaf_id = copy_leaf(pages, from.as_ref(), direction, heat, &mut self.leaf)?;
-            if StableNode::new(&self.leaf).is_all_dead() {
+            let read = copy_leaf(pages, from.as_ref(), direction, heat, &mut self.leaf)?;
+            let leaf = StableNode::new(&self.leaf);
+            (self.leaf_id, self.leaf_as_read) = (read.id, (!leaf.has_provisional()).then(|| read.as_read()));
+            if leaf.is_all_dead() {
+                let mut passed_pages = Vec::new();
+                let note = |passed: Passed<'_>| {
+                    passed_pages.push(passed.read.as_read());
+                    if passed.lacks_mark {
+                        // Not validated: marking checks for itself.
+                        let mut key = Vec::new();
+                        let stamp = Node::new(passed.read.view()).copy_lower_of_link(0, &mut key);
+                        self.unmarked = Some(Place { key, stamp });
+                    }
+                };
                 match skip_all_dead(
                     pages,
                     from,
                     (direction, VersionKey::newest(&self.limit)),
                     snapshot,
-                    drop,
+                    note,
                 )? {
                     Skipped::Nothing => {}
-                    Skipped::Some => continue,
+                    Skipped::Some => {
+                        self.leading_gap.widen(pages, (direction, snapshot), from, &passed_pages);
+                        continue;
+                    }
                     Skipped::Everything => {
                         self.next = Next::End;
                         return Ok(false);
@@ -237,6 +287,7 @@ impl Cursor {
 
     /// Moves on to the next leaf.
     pub(in crate::tree) fn load_leaf(&mut self, reader: &Reader<'_>) -> Result<()> {
+        self.follow_leading_gap(reader.pages);
         self.is_leaf_barren = false;
         let (true, Next::Leaf(place)) = (self.copy_next_leaf(reader)?, &mut self.next) else { return Ok(()) };
         let (pages, from, limit) = (reader.pages, place.as_ref(), VersionKey::newest(&self.limit));
@@ -270,23 +321,23 @@ impl Cursor {
 }
 
 /// Copies the leaf that a walk enters at `from`, and says which it is.
-fn copy_leaf(
-    pages: PoolClient<'_>,
+fn copy_leaf<'a>(
+    pages: PoolClient<'a>,
     from: VersionKey<'_>,
     direction: Direction,
     heat: Heat,
     out: &mut Page,
-) -> Result<PageId> {
+) -> Result<OptimisticRead<'a>> {
     loop {
         let read = descend(pages, from, LEAF, direction.side(), heat)?;
         if try_copy(&read, out) {
-            return Ok(read.id);
+            return Ok(read);
         }
         // Its writers may be quicker than any copy. Take it as it is, if it is still the one.
-        if copy_page(pages, read.id, heat, out).is_ok()
+        if let Ok(read) = copy_page(pages, read.id, heat, out)
             && is_entered_at(StableNode::new(out), from, direction)
         {
-            return Ok(read.id);
+            return Ok(read);
         }
     }
 }

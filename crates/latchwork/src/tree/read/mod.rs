@@ -2,6 +2,7 @@
 
 pub mod cursor;
 pub mod fetch;
+pub mod gaps;
 pub mod lookup;
 pub mod maps;
 pub mod outcomes;

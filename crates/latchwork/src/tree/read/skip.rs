@@ -23,15 +23,21 @@ pub enum Skipped {
     Everything,
 }
 
-/// Moves `place` past all that is marked dead as of `snapshot`, towards `limit`. `rely_on` is shown each
-/// inner page that says so, and changes before anything is written there.
+/// An inner page that says that something was dead, and changes before anything is written there.
+pub struct Passed<'a> {
+    pub read: OptimisticRead<'a>,
+    /// Whether all its links are marked, and it could be but is not.
+    pub lacks_mark: bool,
+}
+
+/// Moves `place` past all that is marked dead as of `snapshot`, towards `limit`.
 #[cold]
 pub fn skip_all_dead<'a>(
     pages: PoolClient<'a>,
     place: &mut Place,
     (direction, limit): (Direction, VersionKey<'_>),
     snapshot: Lsn,
-    mut rely_on: impl FnMut(OptimisticRead<'a>),
+    mut on_passing: impl FnMut(Passed<'a>),
 ) -> Result<Skipped> {
     let (mut level, mut skipped, mut fence) = (LEAF + 1, Skipped::Nothing, Vec::new());
     while level > LEAF {
@@ -56,10 +62,12 @@ pub fn skip_all_dead<'a>(
                 Some(node.copy_lower_of_link(index.map_or(0, |at| at + 1), &mut fence))
             }
         };
+        let first_link = if direction == Direction::Forward { 0 } else { node.count().saturating_sub(1) };
+        let lacks_mark = next_live.is_none() && entered == first_link && !node.is_all_dead();
         if !read.is_valid() {
             continue;
         }
-        rely_on(read);
+        on_passing(Passed { read, lacks_mark });
         let reached = stamp.map(|stamp| VersionKey { key: &fence, stamp });
         let Some(reached) = reached.filter(|&reached| direction.is_before(reached, limit)) else {
             return Ok(Skipped::Everything);
