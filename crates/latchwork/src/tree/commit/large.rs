@@ -132,6 +132,8 @@ impl<'a> LargeCommit<'a> {
             Some(read) => read,
             None => find_leaf(writer.pages, first.target())?,
         };
+        // The next descent hides the wait for these.
+        Node::new(read.view()).prefetch_for_insert(first.key);
         let batch = LeafBatch::take(Node::new(read.view()), writes, CAPACITY).writes;
         let inline_count = batch.iter().take_while(|write| write.overflow_value().is_none()).count();
         let batch = &batch[..inline_count.max(1)];
@@ -318,6 +320,9 @@ impl<'a> LargeCommit<'a> {
             Some(Committed { position, .. }) => {
                 while self.leaves.get(1).is_some_and(|&(first, _)| first <= self.resolved) {
                     self.leaves.pop_front();
+                }
+                if let Some((_, next)) = self.leaves.get(1) {
+                    self.writer.pages.prefetch(next.id);
                 }
                 let likely_leaf = self.leaves.front().map(|&(_, read)| read);
                 resolve_keys(self.writer, unresolved, likely_leaf, &mut self.writer.outcomes(position))?

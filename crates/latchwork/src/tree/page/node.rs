@@ -313,6 +313,18 @@ impl<'a> Node<'a> {
         low
     }
 
+    /// Starts bringing in the lines that adding a version of `key` will touch, beyond the slots.
+    #[inline]
+    pub fn prefetch_for_insert(self, key: &[u8]) {
+        let head = head_of(self.suffix_of(key));
+        let neighbour = self.slot(self.partition_heads(0..self.count(), |other| other < head));
+        self.view.prefetch(neighbour.offset.into());
+        self.view.prefetch(usize::from(neighbour.offset) + CELL_HEADER + usize::from(neighbour.key_len));
+        [1, 2, 3]
+            .into_iter()
+            .for_each(|line| self.view.prefetch(self.heap_start().saturating_sub(line * CACHE_LINE - 1)));
+    }
+
     /// The first of `indexes` whose head is not `is_before`, or their end.
     #[inline(always)]
     fn partition_heads(self, indexes: Range<usize>, is_before: impl Fn(u32) -> bool) -> usize {
