@@ -18,25 +18,25 @@ def db(path):
         yield db
 
 
-def check_for_ever(db):
+def delete_nothing_for_ever(path):
+    db = latchwork.open(path, durability="relaxed")
     while True:
-        db.check()
+        db.discard("absent")
 
 
 @pytest.fixture
 def blocker(db):
-    """A process that is stopped while it keeps all commits waiting. Kill it to let them through."""
-    db.table("ballast").put_many((f"{n}", "x" * 100) for n in range(5000))
-    process = FORK.Process(target=check_for_ever, args=(db,))
+    """A process that is stopped holding the one leaf, so that commits wait. Kill it to let them through."""
+    process = FORK.Process(target=delete_nothing_for_ever, args=(db.path,))
     process.start()
 
     def is_caught(probe):
         os.kill(process.pid, signal.SIGSTOP)
         os.waitpid(process.pid, os.WUNTRACED)
         try:
-            probe.table("ballast")["probe"] = ""
+            probe.discard("absent")
         except latchwork.WaitTimeoutError as error:
-            if "large commit" in str(error):
+            if "page" in str(error):
                 return True
         except latchwork.OutcomeUnknownError:
             pass  # It was stopped while it synced the log.

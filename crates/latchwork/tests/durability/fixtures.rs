@@ -1,6 +1,6 @@
-//! Files of format version 1 go on opening, and those of a later version are refused.
+//! Files of format version 1, and with each feature, go on opening. Those of a later version are refused.
 //!
-//! The archives are what the release wrote, so they are never made again.
+//! The archives are what earlier code wrote, so they are never made again.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -29,42 +29,48 @@ struct Fixture {
     versioned: &'static [&'static str],
 }
 
-const FIXTURES: [Fixture; 6] = [
+const FIXTURES: [Fixture; 7] = [
     Fixture {
-        name: "closed-store",
+        name: "v1/closed-store",
         sha256: "871b32a606c18fc5df5a337f58910ac0f0a6c479a7652960c96d265e3ba3d395",
         verify: verify_store,
         versioned: &["data", "data.double", "log.control", FIRST_SEGMENT],
     },
     Fixture {
-        name: "crashed-store",
+        name: "v1/crashed-store",
         sha256: "656ff9369e7c87b35674921200fb8a0c64b81282475f7a3c97ecf778f04f2fb9",
         verify: verify_store,
         versioned: &["data"],
     },
     Fixture {
-        name: "backup",
+        name: "v1/backup",
         sha256: "90f69e2f2fee0eacc4b6b3817329d0d931526805f77f7afe998dacfdd60ff056",
         verify: verify_store,
         versioned: &["data", "log.control"],
     },
     Fixture {
-        name: "log",
+        name: "v1/log",
         sha256: "aa2445739030fb00d30f92156b90761a725b9ed854a9f123512de1fb2807afc4",
         verify: verify_log,
         versioned: &["log.control", FIRST_SEGMENT],
     },
     Fixture {
-        name: "pool",
+        name: "v1/pool",
         sha256: "cdc1b24500d7884e0feab8b9011af5fdf49e24a3dfe2c6cb4911cc74ca8fb575",
         verify: verify_pool,
         versioned: &["pages", "pages.double"],
     },
     Fixture {
-        name: "latch",
+        name: "v1/latch",
         sha256: "6d003ddf95258e4b7a96e145da613d080e28b03e851b67969d9a1c1f84df8b02",
         verify: verify_latch,
         versioned: &["counter"],
+    },
+    Fixture {
+        name: "features/crashed-in-large-commits",
+        sha256: "d4597e2d8285db5adf899344aae7bed20eb32772d460e8c4cc651573efa73138",
+        verify: verify_features,
+        versioned: &[],
     },
 ];
 
@@ -79,6 +85,20 @@ fn verify_store(path: &Path) -> Result<()> {
     assert!(db.table("kept")?.iter().map(Result::unwrap).eq((0..90).map(entry)));
     db.table("kept")?.put("new", "value")?;
     assert_eq!(db.check()?.problems, [""; 0]);
+    db.close()
+}
+
+/// Its file and its log both hold each of the first three features. Table `kept` was killed in two large
+/// commits, of which the second counts and is half stamped. `ranged` has a range tombstone over marked leaves.
+fn verify_features(path: &Path) -> Result<()> {
+    let db = Options::new().create(false).without_threads().open(path)?;
+    for _ in ["before vacuum", "after"] {
+        assert!(db.table("kept")?.iter().map(Result::unwrap).eq((0..90).map(entry)));
+        assert!(db.table("ranged")?.iter().map(Result::unwrap).eq([0, 100, 199].map(entry)));
+        assert_eq!(db.check()?.problems, [""; 0]);
+        db.reclaim()?;
+    }
+    assert!(db.stats().map(|stats| stats.pages - stats.free_pages)? < 20);
     db.close()
 }
 
@@ -111,7 +131,7 @@ fn verify_latch(path: &Path) -> Result<()> {
 
 impl Fixture {
     fn archive(&self) -> PathBuf {
-        Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/v1/{}.tar.gz", self.name))
+        Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/{}.tar.gz", self.name))
     }
 
     fn unpack(&self) -> TempDir {

@@ -17,7 +17,7 @@ use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::pool::{Heat, OptimisticRead, PAGE_SIZE};
 use crate::tree::commit::small::{remove_range_tombstone, write_system_rows};
-use crate::tree::page::cell::{CommitId, Place, VersionKey};
+use crate::tree::page::cell::{CommitId, Place};
 use crate::tree::page::node::{LEAF, StableNode};
 use crate::tree::page::system_row::{self, KeyBounds};
 use crate::tree::read::fetch::{copy_page, unexpected_page};
@@ -176,8 +176,9 @@ impl<'a> Sweeper<'_, 'a> {
             Leaf::Clear => {}
         }
         *self.budget -= 1;
-        let upper: Option<VersionKey<'_>> = leaf.upper();
-        Ok(upper.map_or(ControlFlow::Break(None), |upper| ControlFlow::Continue(progress.next.set(upper))))
+        let Some(upper) = leaf.upper() else { return Ok(ControlFlow::Break(None)) };
+        progress.next.set(upper);
+        Ok(ControlFlow::Continue(()))
     }
 }
 
