@@ -84,7 +84,7 @@ pub fn pool_on(mut options: pool::Options, disk: Arc<dyn Disk>) -> pool::Options
 
 /// Takes a checkpoint now, and nothing else.
 pub fn checkpoint(db: &Db) -> Result<()> {
-    db.engine()?.upkeep.checkpoint_now()
+    db.engine()?.upkeep.reclaimer.checkpoint_now()
 }
 
 /// Does what a later release must before it uses `features`.

@@ -18,7 +18,7 @@ use crate::os::{self, kill_point};
 use crate::tree::features::RANGE_TOMBSTONES;
 use crate::tree::{
     Access, Attempt, Change, Cursor, Direction, EpochUse, Move, Purpose, SmallCommit, Span, Value, Write,
-    range_tombstone_keys, small, stored_bound,
+    range_tombstone_keys, retry, small, stored_bound,
 };
 use crate::{Error, Result};
 
@@ -119,7 +119,7 @@ impl Clearing<'_> {
             if let Attempt::Done(end) = self.try_commit(writes, (&[], Lsn(0)), true)? {
                 return Ok(end);
             }
-            small::count_failed_try(&self.access.writer(), &mut tries)?;
+            retry::count_failed_try(&self.access.writer(), &mut tries)?;
         }
     }
 

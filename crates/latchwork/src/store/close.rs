@@ -31,6 +31,6 @@ fn sync_if_writer(engine: &Engine) -> Result<()> {
 
 /// The last process takes a checkpoint and marks the log closed, so that the next open is quick.
 fn finish(engine: &Engine, access: Access<'_>) -> Result<()> {
-    engine.upkeep.finish(access)?;
+    engine.upkeep.reclaimer.finish(access)?;
     engine.tree.log.close(access.client)
 }

@@ -1,7 +1,7 @@
 //! A commit, from its write set to the disk. The steps follow each other down this file.
 //!
 //! One that fits in a mini-transaction is *small*. Any other is *large*: it writes provisional versions
-//! leaf by leaf, takes a position, validates, commits, and stamps them. Neither stops the other.
+//! leaf by leaf, takes a position, validates, commits, and stamps them. Both kinds run side by side.
 //!
 //! Rules:
 //! 1. A table is listed at the position of each commit that puts a key in it. The commit looks the table
@@ -19,7 +19,8 @@ use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::shm::{Client, Counter};
 use crate::tree::{
-    Access, Attempt, Change, Epoch, EpochUse, LargeCommit, SmallCommit, Span, Validator, Write, Writer, small,
+    Access, Attempt, Change, Epoch, EpochUse, LargeCommit, SmallCommit, Span, Validator, Write, Writer,
+    retry, small,
 };
 use crate::{Error, Result, pool};
 
@@ -81,7 +82,7 @@ pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Lsn> {
         Err(Error::Conflict) => access.client.count(CONFLICTS),
         Err(_) => {}
     }
-    engine.upkeep.help_vacuum(access, writer.pages_allocated.take());
+    engine.upkeep.reclaimer.help_vacuum(access, writer.pages_allocated.take());
     installed
 }
 
@@ -141,7 +142,7 @@ impl<'c> Commit<'c> {
                 {
                     return Ok(None);
                 }
-                Attempt::Again | Attempt::TooLarge => small::count_failed_try(self.writer, &mut tries)?,
+                Attempt::Again | Attempt::TooLarge => retry::count_failed_try(self.writer, &mut tries)?,
             }
         }
     }
@@ -199,7 +200,7 @@ impl<'c> Commit<'c> {
         let (upkeep, mut pages) = (&self.engine.upkeep, 0u32);
         while self.with_space(self.request.need(), || large.write_next())? {
             upkeep.keep_pace(self.access)?;
-            upkeep.help_vacuum(self.access, self.writer.pages_allocated.take());
+            upkeep.reclaimer.help_vacuum(self.access, self.writer.pages_allocated.take());
             pages = pages.wrapping_add(1);
             if pages.is_multiple_of(PAGES_BETWEEN_INTERRUPTS) && self.engine.region.is_interrupted() {
                 return Err(Error::Interrupted);
@@ -245,7 +246,7 @@ impl<'c> Commit<'c> {
         drop(large);
         let shrunk = cleaned.and_then(|()| match failure {
             Some(error) if error.is_out_of_space() => {
-                self.engine.upkeep.shrink(self.access, &mut 0).map(drop)
+                self.engine.upkeep.reclaimer.shrink(self.access, &mut 0).map(drop)
             }
             _ => Ok(()),
         });

@@ -201,7 +201,7 @@ impl Db {
     pub fn reclaim(&self) -> Result<()> {
         let engine = self.engine()?;
         commit::check_writable(engine)?;
-        engine.upkeep.reclaim()
+        engine.upkeep.reclaimer.reclaim()
     }
 }
 

@@ -50,7 +50,7 @@ impl Engine {
 
     #[inline]
     pub fn space(&self) -> Space<'_> {
-        Space(&self.upkeep)
+        Space(&self.upkeep.reclaimer)
     }
 
     /// The supervisor's first, since it gives the others work.

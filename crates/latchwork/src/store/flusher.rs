@@ -1,4 +1,4 @@
-//! Getting `Relaxed` commits to the disk in time.
+//! The thread that gets `Relaxed` commits to the disk in time, and claims space for the next ones meanwhile.
 //!
 //! Rules:
 //! 1. The commit that dirties a clean log arms its own process's timer, and alerts the supervisor,

@@ -7,6 +7,7 @@ use super::turn::Turn;
 use super::upkeep::UpkeepState;
 use super::watches::Watches;
 use crate::disk::format::Features;
+use crate::latch::RawLatch;
 use crate::log::{self, LogOffsets};
 use crate::os::election::Election;
 use crate::pool::{CacheSize, PoolOffsets};
@@ -19,6 +20,7 @@ const LEAST_RING_SIZE: u64 = 1 << 20;
 
 pub struct Offsets {
     pub upkeep: Offset<UpkeepState>,
+    pub upkeep_latch: Offset<RawLatch>,
     pub unsynced: Offset<CacheLine<Unsynced>>,
     pub supervisors: Offset<CacheLine<Election>>,
     pub reserve: Offset<ReserveState>,
@@ -52,10 +54,14 @@ impl Contents for Options {
     }
 
     fn lay_out(&self, layout: &mut Layout, [ring_size, cache_size @ ..]: [u64; 3]) -> (Offsets, SalvageNote) {
-        let (upkeep, unsynced, supervisors) = (layout.one(), layout.one(), layout.one());
+        let (upkeep, upkeep_latch) = (layout.one(), layout.one());
+        let (unsynced, supervisors) = (layout.one(), layout.one());
         let (reserve, turn, watches, tree) = (layout.one(), layout.one(), layout.one(), layout.one());
         let (log, note) = LogOffsets::lay_out(layout, ring_size as usize);
         let pool = PoolOffsets::lay_out(layout, CacheSize::from_words(cache_size));
-        (Offsets { upkeep, unsynced, supervisors, reserve, turn, watches, tree, log, pool }, note)
+        (
+            Offsets { upkeep, upkeep_latch, unsynced, supervisors, reserve, turn, watches, tree, log, pool },
+            note,
+        )
     }
 }

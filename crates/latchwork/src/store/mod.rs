@@ -19,6 +19,7 @@ mod open;
 mod options;
 pub mod process;
 mod read_filter;
+mod reclaimer;
 mod reserve;
 mod snapshot;
 mod space;

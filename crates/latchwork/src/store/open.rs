@@ -12,6 +12,7 @@ use super::held_files::HeldFiles;
 use super::layout::Offsets;
 use super::options::Options;
 use super::process;
+use super::reclaimer::Reclaimer;
 use super::reserve::Reserve;
 use super::storage::Storage;
 use super::supervisor::Supervisor;
@@ -204,14 +205,18 @@ fn assemble(
     let supervisors = offsets.supervisors.within(mapping);
     let storage = Arc::new(Storage { region: Arc::clone(region), tree, supervisors });
     let flusher = Flusher::new(&storage, offsets.unsynced.within(mapping), tuning.threads);
-    let intervals = tuning.checkpoint_interval.clone();
     let reserve = Reserve {
         state: offsets.reserve.within(mapping),
         files: directory.files.clone(),
         path: directory.join(RESERVE),
     };
-    let upkeep =
-        Upkeep::new(&storage, &flusher, offsets.upkeep.within(mapping), reserve, intervals, tuning.threads);
+    let reclaimer = Reclaimer {
+        storage: Arc::clone(&storage),
+        latch: offsets.upkeep_latch.within(mapping),
+        reserve,
+        intervals: tuning.checkpoint_interval.clone(),
+    };
+    let upkeep = Upkeep::new(&storage, &flusher, offsets.upkeep.within(mapping), reclaimer, tuning.threads);
     Arc::new(Engine {
         supervisor: Supervisor::new(&storage, &flusher, &upkeep, tuning.supervisor),
         storage,

@@ -5,9 +5,9 @@
 //! 2. It is run again only if the reserve has shrunk, or the files are smaller than at any earlier try. So this
 //!    ends, even if a try takes space before it fails.
 //!
-//! It touches the reserve, and calls on upkeep.
+//! It touches the reserve, and calls the reclaimer.
 
-use super::upkeep::Upkeep;
+use super::reclaimer::Reclaimer;
 use crate::tree::Access;
 use crate::{Error, Result};
 
@@ -21,7 +21,7 @@ pub enum Need {
 }
 
 #[derive(Clone, Copy)]
-pub struct Space<'s>(pub &'s Upkeep);
+pub struct Space<'s>(pub &'s Reclaimer);
 
 impl Space<'_> {
     #[inline(always)]

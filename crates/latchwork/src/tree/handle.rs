@@ -1,8 +1,8 @@
 //! The tree as its user sees it: [`Tree`] is one process's view, and [`Access`] one client's.
 //!
 //! Rules:
-//! 1. Only these two hold the log, the pool and all the shared state. They do no job themselves, but
-//!    hand each the parts that it needs.
+//! 1. Only these two hold the log, the pool and all the shared state. They hand each job
+//!    the parts that it needs, and put the steps of both recoveries in order.
 
 use super::maintenance::check::{self, Findings};
 use super::maintenance::checkpoint::{CheckpointOptions, Checkpointer};

@@ -36,6 +36,7 @@ mod state;
 mod write;
 
 pub use commit::large::LargeCommit;
+pub use commit::retry;
 pub use commit::small::{self, Attempt, EpochUse, SmallCommit};
 pub use commit::validate::{Span, Validator};
 pub use handle::{Access, Tree, TreeState};

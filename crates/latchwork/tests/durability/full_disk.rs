@@ -106,7 +106,8 @@ fn delete_when_full(site: &Site, kind: u64) {
     }
     site.counter(0).store(1, SeqCst);
     let open = || Options::new().durability(Durability::Relaxed).open(site.path("mount/db")).unwrap();
-    let removals: [fn(&Db, &Table, u32, &mut dyn FnMut()); 5] = [
+    type Removal = fn(&Db, &Table, u32, &mut dyn FnMut());
+    let removals: [Removal; 5] = [
         |db, _, _, _| assert!(db.drop_table("t").unwrap()),
         |_, table, _, _| table.clear().unwrap(),
         |_, table, count, _| assert_eq!(table.delete_range(..).unwrap(), count.into()),

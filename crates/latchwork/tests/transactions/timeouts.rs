@@ -6,7 +6,7 @@ use latchwork::testing::TestOptions;
 use latchwork::{Error, Options};
 
 use crate::support::{Child, Site};
-use crate::{READY, STOP, listed, once_stopped, open, open_with, relaxed, resume, stop_at, text};
+use crate::{READY, STOP, listed, once_stopped, open, open_with, relaxed, resume, stop_at};
 
 fn impatient() -> Options {
     relaxed().timeout(Duration::from_millis(30)).without_threads()

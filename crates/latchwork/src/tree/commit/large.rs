@@ -1,5 +1,6 @@
-//! The steps of a large commit, which holds one leaf at a time and stops nobody. `store/commit.rs` takes
-//! them in order.
+//! The steps of a large commit, which holds one leaf at a time. `store/commit.rs` takes them in order.
+//! Those who meet its keys may wait while it takes a position or validates, or if a key has no room for
+//! another version. Nobody else does.
 //!
 //! Rules:
 //! 1. Its status row is written before its first version, and removed after its last is resolved.
@@ -14,7 +15,9 @@
 
 use std::collections::VecDeque;
 
+use super::retry::count_failed_try;
 use super::small::{self, Attempt, EpochUse, SmallCommit};
+use super::system_rows::write_system_rows;
 use super::validate::{Span, Validator};
 use crate::Result;
 use crate::log::Lsn;
@@ -80,7 +83,7 @@ impl<'a> LargeCommit<'a> {
         kill_point!("large.claimed");
         let (id, row) = (entry.id, StatusRow::pending(writes.iter().map(|write| write.key)));
         let (key, value) = (system_row::status_key(id), row.encode());
-        small::write_system_rows(writer, &[Write { key: &key, change: Change::Put(&value) }])?;
+        write_system_rows(writer, &[Write { key: &key, change: Change::Put(&value) }])?;
         kill_point!("large.begun");
         let (entry, unwritten) = (Some(entry), (PageNo::ROOT, &[][..]));
         Ok(Self {
@@ -109,7 +112,7 @@ impl<'a> LargeCommit<'a> {
         } else if self.written < self.writes.len() {
             let mut tries = 0;
             while !self.try_write_leaf()? {
-                small::count_failed_try(self.writer, &mut tries)?;
+                count_failed_try(self.writer, &mut tries)?;
             }
             kill_point!("large.leaf_written");
         } else {
@@ -313,7 +316,7 @@ impl<'a> LargeCommit<'a> {
         if unresolved.is_empty() {
             kill_point!("large.resolved");
             let key = system_row::status_key(self.id);
-            small::write_system_rows(self.writer, &[Write { key: &key, change: Change::Delete }])?;
+            write_system_rows(self.writer, &[Write { key: &key, change: Change::Delete }])?;
             return Ok(false);
         }
         self.resolved += match self.committed {

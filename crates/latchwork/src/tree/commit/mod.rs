@@ -2,5 +2,7 @@
 //! versions are provisional until it ends. Both [`validate`] what was read.
 
 pub mod large;
+pub mod retry;
 pub mod small;
+pub mod system_rows;
 pub mod validate;

@@ -21,11 +21,9 @@ use crate::Result;
 use crate::log::Lsn;
 use crate::pool::{BLOCK, Heat, OptimisticRead};
 use crate::shm::HOLDS;
-use crate::tree::maintenance::check::expect_sound_shape;
 use crate::tree::page::cell::VersionKey;
 use crate::tree::page::node::{CAPACITY, LEAF, Node, StableNode};
 use crate::tree::page::overflow::{self, BYTES_PER_PAGE};
-use crate::tree::page::system_row;
 use crate::tree::read::range_tombstones::RangeTombstones;
 use crate::tree::read::search::find_leaf;
 use crate::tree::state::drop_epoch::Epoch;
@@ -52,8 +50,6 @@ const TRIES_FOR_ROOM_PER_PAGE: usize = 4;
 
 /// From so many leaves, it guesses how many all its writes will take.
 const SAMPLED_LEAVES: usize = 8;
-/// Even among rivals, a write gets through in far fewer tries. After this many, the tree is suspect.
-const SUSPICIOUS_TRIES: u32 = 1000;
 
 /// What a commit has to do with the drop epoch.
 #[derive(Clone, Copy)]
@@ -338,43 +334,4 @@ fn obstacle_in<'c>(
         }
     }
     None
-}
-
-/// For a loop that in a sound tree always ends: counts a try, and fails if the tree is to blame.
-pub fn count_failed_try(writer: &Writer<'_>, tries: &mut u32) -> Result<()> {
-    *tries = tries.saturating_add(1);
-    if *tries == SUSPICIOUS_TRIES { expect_sound_shape(writer) } else { Ok(()) }
-}
-
-/// Commits `writes`, which are of system rows, however many tries that takes.
-pub fn write_system_rows(writer: &Writer<'_>, writes: &[Write<'_>]) -> Result<()> {
-    commit_system_rows(writer, writes, || EpochUse::Ignore)
-}
-
-/// Removes the rows of a range tombstone that has nothing left to delete.
-pub fn remove_range_tombstone(writer: &Writer<'_>, number: u64) -> Result<()> {
-    let keys = system_row::range_tombstone_keys(number);
-    let writes = keys.each_ref().map(|key| Write { key, change: Change::Delete });
-    let advance = || EpochUse::Advance { from: writer.drop_epoch.load(), adds_range_tombstone: false };
-    commit_system_rows(writer, &writes, advance)
-}
-
-fn commit_system_rows(writer: &Writer<'_>, writes: &[Write<'_>], epoch: impl Fn() -> EpochUse) -> Result<()> {
-    let mut tries = 0;
-    loop {
-        let commit = SmallCommit {
-            writes,
-            reads: &[],
-            snapshot: Lsn(0),
-            is_durable: false,
-            range_tombstones: &RangeTombstones::NONE,
-            epoch: epoch(),
-            on_marked: &|| {},
-            announce: &|| {},
-        };
-        if let Attempt::Done(_) = try_commit(writer, &commit)? {
-            return Ok(());
-        }
-        count_failed_try(writer, &mut tries)?;
-    }
 }

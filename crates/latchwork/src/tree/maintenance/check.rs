@@ -10,8 +10,13 @@
 //!
 //! It reads the pool, its file and the log's end, holds a snapshot, and changes nothing.
 
+mod node_fault;
+mod page_set;
+
 use std::collections::BTreeSet;
 
+use self::node_fault::{Expected, fault_in};
+use self::page_set::PageSet;
 use crate::latch::Mode;
 use crate::log::Lsn;
 use crate::pool::{Heat, OptimisticRead, PAGE_SIZE, Page, PageId, PageView, PoolClient};
@@ -56,40 +61,6 @@ pub fn expect_sound_shape(reader: &Reader<'_>) -> Result<()> {
     let mut checker = Checker::new(reader);
     checker.walk()?;
     checker.first_fault.map_or(Ok(()), Err)
-}
-
-/// A set of pages, with one bit for each up to the last in it.
-#[derive(Default)]
-struct PageSet {
-    words: Vec<u64>,
-}
-
-impl PageSet {
-    fn word_and_mask(page: PageNo) -> (usize, u64) {
-        ((page.0 / u64::BITS) as usize, 1 << (page.0 % u64::BITS))
-    }
-
-    fn contains(&self, page: PageNo) -> bool {
-        let (word, mask) = Self::word_and_mask(page);
-        self.words.get(word).is_some_and(|word| word & mask != 0)
-    }
-
-    fn insert(&mut self, page: PageNo) {
-        let (word, mask) = Self::word_and_mask(page);
-        if word >= self.words.len() {
-            self.words.resize(word + 1, 0);
-        }
-        self.words[word] |= mask;
-    }
-}
-
-/// What a node's parent says of it.
-#[derive(Clone, Copy)]
-struct Expected<'k> {
-    /// `None` for the root.
-    level: Option<u8>,
-    lower: VersionKey<'k>,
-    upper: Option<VersionKey<'k>>,
 }
 
 /// A node's parent, as far as its child is concerned.
@@ -503,39 +474,4 @@ impl<'a> Checker<'a> {
         }
         self.first_fault.get_or_insert(damage);
     }
-}
-
-/// What is wrong with a node, whose cells lie at `places` in the tree's order.
-fn fault_in(
-    node: StableNode<'_>,
-    places: &[VersionKey<'_>],
-    expected: Expected<'_>,
-    is_link_marked: bool,
-    log_end: Lsn,
-) -> Option<&'static str> {
-    if !node.is_well_formed() || (!node.is_leaf() && places.is_empty()) {
-        return Some("is malformed");
-    }
-    if expected.level.is_some() && node.level() != expected.level {
-        return Some("is at the wrong level");
-    }
-    if node.lower() != expected.lower || node.upper() != expected.upper {
-        return Some("has other fences than its parent gives it");
-    }
-    let has_unmarked_link =
-        || !node.is_leaf() && !(0..node.count()).all(|index| node.is_link_all_dead(index));
-    if node.is_all_dead() != is_link_marked || is_link_marked && has_unmarked_link() {
-        return Some("has other marks than its links");
-    }
-    if node.is_leaf() && places.iter().any(|place| place.stamp > log_end && place.stamp <= NOW) {
-        return Some("has a version newer than the log");
-    }
-    let is_within_fences = |place: &VersionKey<'_>| {
-        expected.lower.order(*place).is_le() && expected.upper.is_none_or(|upper| place.order(upper).is_lt())
-    };
-    let is_ascending = places.is_sorted_by(|earlier, later| earlier.order(*later).is_lt());
-    if !is_ascending || !places.iter().all(is_within_fences) {
-        return Some("has keys out of order");
-    }
-    None
 }

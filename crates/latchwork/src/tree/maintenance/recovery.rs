@@ -17,7 +17,7 @@ use crate::tree::redo::record::{RedoKind, RedoRecord, STAMP_ALIGNMENT, Section};
 use crate::tree::state::dead_versions::DeadVersionMap;
 
 /// Brings every page from `redo` up to the end of the log. Nobody else is attached. Returns the
-/// stamp of a gated commit that the log ends in the middle of.
+/// stamp of a gated commit (see `gated.rs`) that the log ends in the middle of.
 pub fn redo_all(
     pages: PoolClient<'_>,
     log: &SharedLog,

@@ -16,7 +16,7 @@ use crate::Result;
 use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::pool::{Heat, OptimisticRead, PAGE_SIZE};
-use crate::tree::commit::small::{remove_range_tombstone, write_system_rows};
+use crate::tree::commit::system_rows::{remove_range_tombstone, write_system_rows};
 use crate::tree::page::cell::{CommitId, Place};
 use crate::tree::page::node::{LEAF, StableNode};
 use crate::tree::page::system_row::{self, KeyBounds};

@@ -48,13 +48,16 @@ pub enum RedoKind {
 impl RedoKind {
     #[inline]
     pub(super) fn encode(self, out: &mut Vec<u8>) {
+        let gated = |stamp| {
+            assert!(is_gated_stamp(stamp), "a gated commit has an ordinary stamp");
+            stamp
+        };
         let (code, stamp) = match self {
             Self::Standalone => return out.push(STANDALONE),
             Self::Provisional(id) => (PROVISIONAL, id.stamp()),
-            Self::GatedPart(stamp) => (GATED_PART, stamp),
-            Self::GatedEnd(stamp) => (GATED_END, stamp),
+            Self::GatedPart(stamp) => (GATED_PART, gated(stamp)),
+            Self::GatedEnd(stamp) => (GATED_END, gated(stamp)),
         };
-        assert!(code == PROVISIONAL || is_gated_stamp(stamp), "a gated commit has an ordinary stamp");
         out.push(code);
         out.extend_from_slice(&stamp.0.to_le_bytes());
     }

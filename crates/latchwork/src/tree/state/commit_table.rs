@@ -1,8 +1,8 @@
 //! The table of large commits in flight: how far each has got.
 //!
 //! Rules:
-//! 1. An owner holds its entry's latch from before its status row is written until it has finished
-//!    with that row. So a commit that is not in the table has its outcome in its row, for good.
+//! 1. An owner holds its entry's latch from before its status row is written until it can no longer
+//!    change that row's outcome. So a commit that is not in the table has its outcome in its row, for good.
 //! 2. A commit shows as `Ordering` before it reserves its position. So whoever has a position, or a
 //!    snapshot, and then finds a commit `Writing`, is before that commit.
 //! 3. Whoever gets an entry's latch may clear the entry. The table is thus only ever a short cut to the

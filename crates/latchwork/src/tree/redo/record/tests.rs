@@ -65,13 +65,18 @@ fn records_have_the_documented_bytes() {
     let bare = |kind| RedoBuilder::new(Vec::new(), kind).take_buffer();
     assert_eq!(bare(RedoKind::GatedPart(Lsn(9))), [1, 9, 0, 0, 0, 0, 0, 0, 0]);
     assert_eq!(bare(RedoKind::GatedEnd(Lsn(9))), [2, 9, 0, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(bare(RedoKind::Provisional(large_commit())), [3, 0, 1, 0, 0, 0, 0, 0, 0x80]);
 }
 
 #[test]
 fn redo_does_to_each_page_what_editing_it_would() {
     for_each_seed(100, |rng| {
-        let (kind, stamp) =
-            if rng.bool() { (RedoKind::Standalone, END) } else { (RedoKind::GatedPart(Lsn(9)), Lsn(9)) };
+        let kinds = [
+            (RedoKind::Standalone, END),
+            (RedoKind::GatedPart(Lsn(9)), Lsn(9)),
+            (RedoKind::Provisional(large_commit()), large_commit().stamp()),
+        ];
+        let (kind, stamp) = rng.choice(kinds).unwrap();
         let mut builder = RedoBuilder::new(Vec::new(), kind);
         let before: Vec<Page> = (0..3).map(|_| random_leaf(rng, 20)).collect();
         let mut after = before.clone();
@@ -154,6 +159,10 @@ fn an_operation_applies_only_to_its_kind_of_page() {
     assert_eq!(accepted_by(|ops| ops.set_map_count(2)), ["map"]);
 }
 
+fn large_commit() -> CommitId {
+    CommitId::of(Lsn(1 << 63 | 256)).unwrap()
+}
+
 #[test]
 fn unknown_codes_are_refused() {
     /// The values of one byte with which `record` is still well formed.
@@ -164,10 +173,13 @@ fn unknown_codes_are_refused() {
         };
         (0..=u8::MAX).filter(is_accepted).collect()
     }
-    let kinds =
-        (0..=u8::MAX).filter(|&code| RedoRecord::parse(&[code, 9, 0, 0, 0, 0, 0, 0, 0], END).is_some());
-    assert_eq!(kinds.collect::<Vec<_>>(), [0, 1, 2]);
-    assert!(RedoRecord::parse(&[1, 8, 0, 0, 0, 0, 0, 0, 0], END).is_none(), "an ordinary stamp");
+    let kinds_with = |stamp: Lsn| -> Vec<_> {
+        let record = |code| [&[code][..], &stamp.0.to_le_bytes()].concat();
+        (0..=u8::MAX).filter(|&code| RedoRecord::parse(&record(code), END).is_some()).collect()
+    };
+    assert_eq!(kinds_with(Lsn(8)), [0]);
+    assert_eq!(kinds_with(Lsn(9)), [0, 1, 2]);
+    assert_eq!(kinds_with(large_commit().stamp()), [0, 3]);
 
     // Of the operations with four bytes of operands, these have no more to follow.
     assert_eq!(accepted(record_of(|ops| ops.set_map_count(0)), OPS_AT), [3, 8]);
