@@ -104,13 +104,13 @@ impl FileSpace<'_> {
     }
 
     /// For a full disk: gives back the room in the double-write file that the first `pages` cannot need.
-    pub fn trim_double(self, pages: impl FnOnce() -> Result<u64>) -> Result<()> {
+    /// The caller keeps others from allocating meanwhile.
+    pub fn trim_double(self, pages: u64) -> Result<()> {
         let pool = self.0.pool;
         self.0.client.region.expect_lease()?;
         // So that whoever allocates a page from here on makes room again.
         self.advance_punch_sequence(true);
-        let trimmed = pages().and_then(|pages| {
-            let _held = self.0.lock()?;
+        let trimmed = self.0.lock().and_then(|_held| {
             let dirty =
                 pool.descriptors[..pool.frames_used()].iter().filter(|frame| frame.is_dirty()).count();
             pool.file.trim_double(pages.next_multiple_of(UNIT) as usize + dirty)

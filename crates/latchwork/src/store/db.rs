@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::clear::{Goal, clear};
 use super::close::close;
@@ -137,12 +138,15 @@ impl Db {
     ) -> Result<T, E> {
         let engine = self.engine()?;
         let (mut turn, mut conflicts, mut pause, mut last_reads) = (None, 0, 2, Vec::new());
+        let mut first_conflict = None;
         loop {
-            if conflicts >= CONFLICTS_BEFORE_TURN && turn.is_none() {
-                turn =
-                    engine.turn.take(Client::current(&engine.region)?, conflicts - CONFLICTS_BEFORE_TURN)?;
+            if conflicts > 0 && turn.is_none() {
+                let spent = first_conflict.get_or_insert_with(Instant::now).elapsed();
+                if let Some(attempts) = u32::checked_sub(conflicts, CONFLICTS_BEFORE_TURN) {
+                    turn = engine.turn.take(Client::current(&engine.region)?, attempts, spent)?;
+                }
             }
-            turn.iter_mut().for_each(|turn| turn.renew(&last_reads));
+            turn.take_if(|turn| !turn.renew(&last_reads));
             let mut transaction = Transaction::new(self, true)?;
             let outcome = {
                 let _inside = Transacting::enter(&engine.region);

@@ -145,7 +145,7 @@ impl Reclaimer {
             access.checkpoint(CheckpointOptions { spare_log_bytes: 0, return_space: true }, &|| true)?;
         }
         self.tree().log.space().shed_spares(access.client)?;
-        access.pages().space().trim_double(|| Ok(access.page_counts()?.spanned))?;
+        access.trim_double()?;
         self.tree().log.space().punch_dropped(access.client)?;
         *least_use = self.disk_use()?.min(before);
         let has_shrunk = *least_use < before;

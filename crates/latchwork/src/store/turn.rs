@@ -7,6 +7,9 @@
 //! 3. The holder's own thread never waits for it, through any handle: that would stop the holder too.
 //! 4. What it has read is known from its earlier attempts. If it keeps losing, its reads must differ each
 //!    time, so whole tables count as read, and at last everything.
+//! 5. Nobody queues behind an attempt that has run much longer than its own have. It tries without the turn.
+//! 6. A holder whose budget is long spent may have hung, so another may borrow the turn without its latch.
+//!    The holder takes it back with its next attempt. Writers wait out the whole of a borrower's budget.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -21,8 +24,13 @@ use crate::tree::Span;
 use crate::{Error, Result};
 
 const FIRST_BUDGET: u64 = 2 * MILLISECOND;
-/// How far past its budget a turn is still queued for; its holder may merely be descheduled.
+const MOST_BUDGET: u64 = 7 * 24 * 3600 * sync::SECOND;
+/// Until this far past its budget, a holder may merely be descheduled.
 const GRACE: u64 = 200 * MILLISECOND;
+/// Anyone queues behind an attempt for this long.
+const LEAST_PATIENCE: u64 = 50 * MILLISECOND;
+/// The end of a budget that is long spent.
+const LONG_AGO: u64 = 1;
 const LOSSES_BEFORE_TABLES: u32 = 4;
 const LOSSES_BEFORE_EVERYTHING: u32 = 8;
 
@@ -32,6 +40,8 @@ shared_struct! {
         until: CacheLine<AtomicU64>,
         /// How long that budget was, which bounds a wait if the clock steps back.
         budget: AtomicU64,
+        /// The slot of the client that has borrowed the turn, or zero.
+        borrower: AtomicU64,
         latch: RawLatch,
         reads: ReadFilter,
     }
@@ -39,33 +49,51 @@ shared_struct! {
 
 pub struct HeldTurn<'a> {
     turn: &'a Turn,
+    client: Client<'a>,
+    /// What it last stored in the turn's `until`.
+    until: u64,
     budget: u64,
     /// How many of its attempts have lost though they kept within their budget.
     losses: u32,
-    /// `None` only while it is dropped.
+    /// `None` if the turn is borrowed.
     held: Option<Guard<'a>>,
 }
 
 impl Turn {
-    /// Queues for the turn. `None` if its holder is taking too long.
-    pub fn take<'a>(&'a self, client: Client<'a>, attempts: u32) -> Result<Option<HeldTurn<'a>>> {
+    /// Queues for the turn, for a transaction whose `attempts` so far have `spent` this long. `None` if its
+    /// holder is taking too long.
+    pub fn take<'a>(
+        &'a self,
+        client: Client<'a>,
+        attempts: u32,
+        spent: Duration,
+    ) -> Result<Option<HeldTurn<'a>>> {
         if self.is_held_by_thread(client) {
             return Ok(None);
         }
-        let is_moving = || match self.until.load(Relaxed) {
-            0 => true,
-            until => sync::is_within(shared_now(), until + GRACE, self.budget.load(Relaxed) + GRACE),
+        let patience = sync::nanos(spent).max(LEAST_PATIENCE);
+        let is_worth_queuing = || match (self.until.load(Relaxed), self.budget.load(Relaxed)) {
+            (0, _) => true,
+            (until, budget) => !self.is_long_spent(until) && shared_now() + budget <= until + patience,
         };
-        let held = match self.latch.acquire_while(Wait::new(client, TURN), Mode::Exclusive, &is_moving) {
+        let held = match self.latch.acquire_while(Wait::new(client, TURN), Mode::Exclusive, &is_worth_queuing)
+        {
             Err(Error::Timeout { .. }) => None,
             other => other?,
         };
-        let budget = FIRST_BUDGET << attempts.min(8) >> 1;
-        Ok(held.map(|held| {
+        let until = self.until.load(Relaxed);
+        if held.is_some() {
             self.until.store(0, Relaxed);
-            self.reads.clear();
-            HeldTurn { turn: self, budget, losses: 0, held: Some(held) }
-        }))
+        } else if until == 0 || !self.is_long_spent(until) {
+            return Ok(None);
+        }
+        self.reads.clear();
+        let budget = FIRST_BUDGET << attempts.min(8) >> 1;
+        Ok(Some(HeldTurn { turn: self, client, until, budget, losses: 0, held }))
+    }
+
+    fn is_long_spent(&self, until: u64) -> bool {
+        !sync::is_within(shared_now(), until + GRACE, self.budget.load(Relaxed) + GRACE)
     }
 
     /// User code runs under no other latch, so whatever the thread holds through another handle is this.
@@ -89,7 +117,8 @@ impl Turn {
     #[cold]
     fn wait_until(&self, client: Client<'_>, until: u64) -> Result<()> {
         let time = shared_now();
-        if !sync::is_within(time, until, self.budget.load(Relaxed)) || self.is_held_by_thread(client) {
+        let is_ours = || self.borrower.load(Relaxed) == client.id.0.into() || self.is_held_by_thread(client);
+        if !sync::is_within(time, until, self.budget.load(Relaxed)) || is_ours() {
             return Ok(());
         }
         let budget = Duration::from_nanos(until - time);
@@ -105,28 +134,38 @@ impl Turn {
 }
 
 impl HeldTurn<'_> {
-    /// Begins an attempt, after one that read `last_reads`.
-    pub fn renew(&mut self, last_reads: &[Span]) {
-        self.losses += u32::from(shared_now() < self.turn.until.load(Relaxed));
+    /// Begins an attempt, after one that read `last_reads`. False if the turn was borrowed, and has been taken.
+    pub fn renew(&mut self, last_reads: &[Span]) -> bool {
+        let turn = self.turn;
+        self.losses += u32::from(self.until == turn.until.load(Relaxed) && shared_now() < self.until);
+        self.budget = self.budget.saturating_mul(2).min(MOST_BUDGET);
+        let until = shared_now() + self.budget;
+        if self.held.is_some() {
+            turn.until.store(until, Relaxed);
+        } else if turn.until.compare_exchange(self.until, until, Relaxed, Relaxed).is_err() {
+            return false;
+        }
+        self.until = until;
+        turn.budget.store(self.budget, Relaxed);
+        turn.borrower.store(if self.held.is_some() { 0 } else { self.client.id.0.into() }, Relaxed);
         let breadth = match self.losses {
             ..LOSSES_BEFORE_TABLES => Breadth::Keys,
             LOSSES_BEFORE_TABLES..LOSSES_BEFORE_EVERYTHING => Breadth::Tables,
             _ => Breadth::Everything,
         };
-        self.turn.reads.add(last_reads, breadth);
-        self.budget = self.budget.saturating_mul(2).min(3600 * sync::SECOND);
-        self.turn.budget.store(self.budget, Relaxed);
-        self.turn.until.store(shared_now() + self.budget, Relaxed);
+        turn.reads.add(last_reads, breadth);
         kill_point!("turn.held");
+        true
     }
 }
 
 impl Drop for HeldTurn<'_> {
     fn drop(&mut self) {
-        // User code may have forked, and the child must leave the parent's turn alone.
         match self.held.take() {
-            Some(held) if held.client().region.is_inherited() => std::mem::forget(held),
-            _held => self.turn.until.store(0, Relaxed),
+            // User code may have forked, and the child must leave the parent's turn alone.
+            held if self.client.region.is_inherited() => std::mem::forget(held),
+            Some(_held) => self.turn.until.store(0, Relaxed),
+            None => _ = self.turn.until.compare_exchange(self.until, LONG_AGO, Relaxed, Relaxed),
         }
     }
 }

@@ -5,7 +5,7 @@
 //!    the parts that it needs, and put the steps of both recoveries in order.
 
 use super::maintenance::check::{self, Findings};
-use super::maintenance::checkpoint::{CheckpointOptions, Checkpointer};
+use super::maintenance::checkpoint::{self, CheckpointOptions, Checkpointer};
 use super::maintenance::vacuum::Vacuum;
 use super::maintenance::{gated, recovery, saved_hints, vacuum_leaf};
 use super::page::bitmap;
@@ -230,6 +230,10 @@ impl<'a> Access<'a> {
 
     pub fn page_counts(self) -> Result<PageCounts> {
         maps::page_counts(self.pages())
+    }
+
+    pub fn trim_double(self) -> Result<()> {
+        checkpoint::trim_double(self.pages())
     }
 
     /// Vacuums up to so many `leaves`. True if that ended a pass, or none was wanted.

@@ -1,5 +1,6 @@
 //! Hot keys: nothing is lost, and nobody starves.
 
+use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use latchwork::{Db, Error, Options, Table};
@@ -105,20 +106,59 @@ fn transactions_on_different_keys_of_one_page_never_conflict() {
 fn a_slow_transaction_finishes_amid_quick_writers() {
     let site = Site::new();
     let (db, table) = open(&site);
-    let children = start(&site, &db, 3, |site, child| {
+    finish_slowly_amid_quick_writers(&site, &db, &table);
+}
+
+#[test]
+fn a_slow_transaction_finishes_while_the_turns_holder_hangs() {
+    let site = Site::new();
+    let (db, table) = open(&site);
+    std::thread::scope(|scope| {
+        let finish = || scope.spawn(|| finish_slowly_amid_quick_writers(&site, &db, &table)).join().unwrap();
+        take_turn(&db, &db.table("other").unwrap(), finish);
+    });
+}
+
+#[test]
+fn a_quick_transaction_does_not_queue_behind_a_long_one_that_has_the_turn() {
+    let site = Site::new();
+    let (db, table) = open(&site);
+    let impatient = Options::new().timeout(Duration::ZERO).open(site.path("db")).unwrap();
+    let (other, mut attempts) = (db.table("other").unwrap(), 0);
+    std::thread::scope(|scope| {
+        db.transact(|tx| {
+            attempts += 1;
+            tx.get(&other, "hot")?;
+            // Its budget doubles to minutes. Too few of its losses are within budget for all writers to defer.
+            if attempts <= 20 {
+                let rival = if attempts <= 14 { &db } else { &impatient };
+                scope.spawn(move || rival.table("other")?.put("hot", "")).join().unwrap()?;
+            } else {
+                let (db, table, (finished, done)) = (&db, &table, channel());
+                scope.spawn(move || (take_turn(db, table, || {}), finished.send(())));
+                done.recv_timeout(HANG).expect("it waits for the turn");
+            }
+            tx.put(&other, "hot", "")
+        })
+        .unwrap();
+    });
+}
+
+fn finish_slowly_amid_quick_writers(site: &Site, db: &Db, table: &Table) {
+    let children = start(site, db, 3, |site, child| {
         repeat(site, child, crate::relaxed(), |_, table| _ = table.add("hot", 1).unwrap());
     });
-    progress(0).wait_for(&site, 1);
+    progress(0).wait_for(site, 1);
     let mut attempts = 0;
     db.transact(|tx| {
         attempts += 1;
         assert!(attempts < 50, "it starves");
-        let seen = number(tx.get(&table, "hot")?);
+        let seen = number(tx.get(table, "hot")?);
         std::thread::sleep(Duration::from_millis(50));
-        tx.put(&table, "hot", (seen + 1_000_000_000).to_string())
+        tx.put(table, "hot", (seen + 1_000_000_000).to_string())
     })
     .unwrap();
-    let total = stop_when_each_has_made(&site, children, 1);
+    let total = stop_when_each_has_made(site, children, 1);
     assert_eq!(number(table.get("hot").unwrap()), total + 1_000_000_000);
 }
 

@@ -20,6 +20,7 @@ use crate::os::kill_point;
 use crate::pool::{BLOCK, Heat, OptimisticRead, OwnerData, PAGE_SIZE, Page, PageId, PageView, PoolClient};
 use crate::tree::page::address::map_id;
 use crate::tree::page::bitmap::{self, PAGES_PER_MAP};
+use crate::tree::page::kind::PageKind;
 use crate::tree::read::fetch::try_copy;
 use crate::tree::read::maps::{map_count, read_map};
 use crate::tree::state::allocation_hints::AllocationHints;
@@ -142,4 +143,15 @@ impl<'a> Checkpointer<'a> {
         }
         Ok(())
     }
+}
+
+/// For a full disk: gives back the room in the double-write file that a small tree cannot need.
+pub fn trim_double(pages: PoolClient<'_>) -> Result<()> {
+    // While this is held, nobody allocates from it or adds a second.
+    let first_map = pages.latch(map_id(0), Mode::Shared, Heat::Warm)?;
+    let view = PageView::of(first_map.page());
+    if PageKind::Map.is_kind_of(view) && bitmap::map_count(view) == 1 {
+        pages.space().trim_double(1 + bitmap::usage(view).spanned)?;
+    }
+    Ok(())
 }

@@ -41,8 +41,10 @@ pub fn vacuum_fully(writer: &Writer<'_>, target: VersionKey<'_>, parking: Parkin
     match leaf.deaths_left_behind().max().filter(|_| leaf.is_leaf()) {
         None => {}
         Some(latest) if latest > park_up_to => writer.dead_versions.insert(id),
-        // It is a tombstone before a fence within its key. Only a merge frees that, and then sets the bit.
-        Some(_) if !parking.has_lasting_snapshot => {}
+        // Only a merge frees that, and then sets the bit.
+        Some(_) if !parking.has_lasting_snapshot && prune::leaves_only_a_fence_tombstone(leaf) => {}
+        // A snapshot that was being opened has lowered the horizon's floor for a moment.
+        Some(_) if !parking.has_lasting_snapshot => writer.dead_versions.insert(id),
         Some(_) => {
             writer.dead_versions.park(Some(id));
             mark_if_all_dead(writer, leaf)?;

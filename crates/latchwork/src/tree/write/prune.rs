@@ -186,6 +186,13 @@ fn judge(
     verdict
 }
 
+/// Whether the leaf's only garbage is a tombstone that must stay, as its key goes on past the upper fence.
+pub fn leaves_only_a_fence_tombstone(leaf: StableNode<'_>) -> bool {
+    let is_fence_tombstone =
+        |last: Cell| last.meta.is_tombstone() && last.stamp <= NOW && goes_on_in_next_leaf(leaf, &last);
+    leaf.deaths_left_behind().count() == 1 && leaf.cells().last().is_some_and(is_fence_tombstone)
+}
+
 /// Whether older versions of the cell's key may lie past the upper fence.
 fn goes_on_in_next_leaf(leaf: StableNode<'_>, cell: &Cell) -> bool {
     leaf.upper().is_some_and(|upper| upper.stamp != NEWEST && upper.key == leaf.key(cell))

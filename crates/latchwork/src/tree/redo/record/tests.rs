@@ -3,7 +3,7 @@ use crate::pool::{PAGE_SIZE, PageView};
 use crate::seeds::for_each_seed;
 use crate::tree::page::address::PageNo;
 use crate::tree::page::bitmap::{self, Allocation};
-use crate::tree::page::cell::{META_AT, Meta, VersionKey};
+use crate::tree::page::cell::{META_AT, Meta, NOW, VersionKey};
 use crate::tree::page::edit::{self, NodeBuilder};
 use crate::tree::page::node::StableNode;
 use crate::tree::page::sample::{Version, damaged_leaf, leaf_of, random_leaf, versions_in};
@@ -90,7 +90,7 @@ fn redo_does_to_each_page_what_editing_it_would() {
                     1 if edit::truncate(&mut edited, index, FENCE).is_some() => {
                         builder.truncate(index, FENCE)
                     }
-                    2..4 if edit::replace(&mut edited, index, version.body()).is_some() => {
+                    2..4 if stamp <= NOW && edit::replace(&mut edited, index, version.body()).is_some() => {
                         builder.replace_version(index, version.meta, &version.value);
                     }
                     4.. if edit::insert(&mut edited, index, &version.key, version.body()).is_some() => {

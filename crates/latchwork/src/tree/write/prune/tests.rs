@@ -107,3 +107,16 @@ fn with_no_snapshot_only_the_live_values_stay() {
         }
     });
 }
+
+#[test]
+fn vacuum_forgets_a_leaf_only_for_a_tombstone_whose_key_goes_on_past_the_fence() {
+    let is_forgotten = |upper_stamp, versions: &[Version]| {
+        let upper = VersionKey { key: b"k", stamp: upper_stamp };
+        let page = leaf_between(VersionKey::LOWEST, Some(upper), versions);
+        leaves_only_a_fence_tombstone(StableNode::new(&page))
+    };
+    assert!(is_forgotten(Lsn(15), &[Version::put(b"a", 8, b""), Version::tombstone(b"k", 16)]));
+    assert!(!is_forgotten(Lsn(15), &[Version::tombstone(b"a", 8), Version::tombstone(b"k", 16)]));
+    assert!(!is_forgotten(Lsn(15), &[Version::tombstone(b"a", 8), Version::put(b"k", 16, b"")]));
+    assert!(!is_forgotten(NEWEST, &[Version::tombstone(b"a", 8)]));
+}
