@@ -84,7 +84,10 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn io(path: &Path, action: &'static str, source: impl Into<io::Error>) -> Self {
-        Self::Io { path: path.into(), action, source: source.into() }
+        match source.into().downcast() {
+            Ok(Refusal(reason)) => Self::refused(path, reason),
+            Err(source) => Self::Io { path: path.into(), action, source },
+        }
     }
 
     pub(crate) fn damaged(path: &Path, offset: u64, detail: impl Into<String>) -> Self {
@@ -162,6 +165,11 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
         self.map_err(|source| Error::io(path, action, source))
     }
 }
+
+/// An [`Error::Refused`] on its way up through code that returns `io::Error`.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Refusal(pub &'static str);
 
 /// Prints a number with thousands separators.
 pub(crate) struct Commas(pub usize);

@@ -11,6 +11,7 @@ use rustix::fs::OFlags;
 
 use super::format::SECTOR;
 use super::{Disk, RawFile};
+use crate::error::Refusal;
 use crate::os::descriptor::Descriptor;
 use crate::os::directory::OpenDirectory;
 use crate::os::files;
@@ -47,7 +48,7 @@ impl Sentinel {
 
     /// Passes on `outcome`, even an error, only if no writer can have caused it.
     fn confirm<T>(&self, outcome: io::Result<T>) -> io::Result<T> {
-        if self.has_changed()? { Err(io::Error::other(Self::CHANGED)) } else { outcome }
+        if self.has_changed()? { Err(io::Error::other(Refusal(Self::CHANGED))) } else { outcome }
     }
 }
 
