@@ -1,12 +1,13 @@
 //! What deleting costs, and what it leaves behind. Work is counted in pages and bytes, never timed.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use latchwork::testing::{Fate, TestOptions, arm};
 use latchwork::{Db, Durability, Error, Options, Table};
 
 use crate::assert_sound;
-use crate::support::{Site, sized};
+use crate::support::{Site, seeds, sized};
 
 const PAGE: u64 = 8192;
 
@@ -213,6 +214,32 @@ fn pinned_deletions_are_crossed_only_once_wherever_they_lie() {
         db.reclaim().unwrap();
         assert!(pages_in_use(&db) < 10);
         assert_sound(&db);
+    }
+}
+
+#[test]
+fn a_gap_that_was_crossed_before_never_hides_a_row_put_into_it() {
+    const ROWS: u64 = 2000;
+    for seed in seeds(sized(5, 200)) {
+        let (site, mut rng) = (Site::new(), fastrand::Rng::with_seed(seed));
+        let (db, table) = open(&site);
+        load(&db, &table, 0..ROWS, 100);
+        let _old = db.snapshot().unwrap();
+        db.transact(|tx| (0..ROWS).try_for_each(|number| tx.delete(&table, key(number)))).unwrap();
+        let mut live = BTreeSet::new();
+        for _ in 0..300 {
+            match live.pop_first() {
+                Some(first) if live.len() > 1 || rng.bool() => table.delete(key(first)).unwrap(),
+                first => {
+                    let number = rng.u64(..ROWS);
+                    table.put(key(number), "").unwrap();
+                    live.extend(first.into_iter().chain([number]));
+                }
+            }
+            db.sync().unwrap();
+            let ends = [table.first(), table.last()].map(|end| end.unwrap().map(|(key, _)| key));
+            assert_eq!(ends, [live.first(), live.last()].map(|end| end.map(|&number| key(number).to_vec())));
+        }
     }
 }
 

@@ -279,6 +279,24 @@ fn a_durable_delete_of_nothing_syncs_the_large_commit_that_left_it_nothing() {
 }
 
 #[test]
+fn a_relaxed_range_delete_counts_a_durable_commits_row_only_once_that_is_on_disk() {
+    let site = Site::new();
+    let (db, table) = open(&site);
+    table.put("z", "").unwrap();
+    db.sync().unwrap();
+    let owner = once_stopped(site.spawn(0, |site, _| {
+        let (db, table) = open_with(site, Options::new().without_threads());
+        stop_at("commit.installed");
+        set_ends(&db, &table, None, "100").unwrap();
+    }));
+    assert_eq!(table.delete_range(.."b").unwrap(), 1);
+    // The files alone, as after a power cut.
+    crate::support::files::copy(&site.path("db"), &site.path("copy"));
+    assert_eq!(text(Db::open(site.path("copy")).unwrap().table("t").unwrap().get("z").unwrap()), "100");
+    resume(owner);
+}
+
+#[test]
 fn a_drop_takes_its_rows_only_if_it_has_a_position() {
     for (stage, ..) in STAGES.into_iter().filter(|(stage, ..)| *stage != WrittenAfterReading) {
         let site = Site::new();
