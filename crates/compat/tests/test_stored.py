@@ -192,19 +192,6 @@ def test_a_kill_in_a_large_commit_leaves_all_of_it_or_none(start, old, region, p
     assert_whole_and_writable(start, "db", oracle)
 
 
-def test_kills_while_an_unfinished_large_commit_is_undone(start, old):
-    old.db_open("db", "no-threads", "small-cache")
-    oracle = fill(old)
-    stage(old, "rows", rows(range(3000), 600, "large"))
-    old.internal_kill_at("large.step", 150)
-    old.die_in("db_commit")
-    for passes in [0, 1, 40]:
-        opener = start(CURRENT)
-        opener.internal_kill_at("tree.pruning", passes)
-        opener.die_in("db_open", "db", "small-cache")
-    assert_whole_and_writable(start, "db", oracle)
-
-
 @pytest.mark.parametrize("point", ["pool.copied", "pool.writing", "checkpoint.header_written"])
 def test_a_kill_in_a_checkpoint(start, old, point):
     old.db_open("db", "no-threads")

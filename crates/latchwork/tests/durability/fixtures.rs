@@ -15,10 +15,11 @@ use latchwork::testing::TestOptions;
 use latchwork::{Db, Durability, Error, Options, Result};
 use tempfile::TempDir;
 
-use crate::disk::SECTOR;
+use crate::disk::{SECTOR, SimulatedDisk};
 use crate::layout;
 use crate::sample::FIRST_SEGMENT;
 use crate::support::Site;
+use crate::workload::{self, PATH};
 
 /// Each fixture is a directory: its archive, and how it is read and then written to.
 struct Fixture {
@@ -29,7 +30,16 @@ struct Fixture {
     versioned: &'static [&'static str],
 }
 
-const FIXTURES: [Fixture; 7] = [
+/// The commit would have changed every row of `kept`. Some of its pages reached the data file.
+const CRASHED_IN_A_LARGE_COMMIT: Fixture = Fixture {
+    name: "v1/crashed-in-a-large-commit",
+    sha256: "86d4d59ba8e9725eca20cd2793fa66c43e3cdec8a2053b1d6cf19c9ea5c4f3c1",
+    verify: verify_store,
+    versioned: &["data"],
+};
+
+const FIXTURES: [Fixture; 8] = [
+    CRASHED_IN_A_LARGE_COMMIT,
     Fixture {
         name: "v1/closed-store",
         sha256: "871b32a606c18fc5df5a337f58910ac0f0a6c479a7652960c96d265e3ba3d395",
@@ -80,7 +90,10 @@ fn entry(number: u32) -> (Vec<u8>, Vec<u8>) {
 
 /// The stores use every kind of page. The crashed one's log splits, merges, prunes and commits in steps.
 fn verify_store(path: &Path) -> Result<()> {
-    let db = Options::new().create(false).open(path)?;
+    verify_open_store(Options::new().create(false).open(path)?)
+}
+
+fn verify_open_store(db: Db) -> Result<()> {
     assert_eq!(db.tables()?, ["empty", "kept"]);
     assert!(db.table("kept")?.iter().map(Result::unwrap).eq((0..90).map(entry)));
     db.table("kept")?.put("new", "value")?;
@@ -157,6 +170,29 @@ fn files_of_version_1_open() {
         (fixture.verify)(fixture.unpack().path()).unwrap_or_else(|error| {
             panic!("{}: {error}\nthe format has changed; see docs/format.md", fixture.name);
         });
+    }
+}
+
+#[test]
+fn undoing_a_large_commit_of_version_1_can_be_cut_short_at_any_moment() {
+    let (unpacked, empty) = (CRASHED_IN_A_LARGE_COMMIT.unpack(), SimulatedDisk::new(0));
+    for directory in Path::new(PATH).ancestors().collect::<Vec<_>>().into_iter().rev().skip(1) {
+        empty.shared().create_dir(directory).unwrap();
+        empty.shared().sync_dir(directory.parent().unwrap()).unwrap();
+    }
+    let files = fs::read_dir(unpacked.path()).unwrap().map(Result::unwrap);
+    let image = files.fold(empty.image(), |image, file| {
+        image.with_file(Path::new(PATH).join(file.file_name()), &fs::read(file.path()).unwrap())
+    });
+    let disk = empty.sibling(image).recording();
+    workload::open(&disk).unwrap().close().unwrap();
+    let moments = disk.take_moments();
+    assert!(moments.len() > 20);
+    for moment in moments {
+        let (killed, cut) = (moment.image.clone(), disk.cut(&moment.image));
+        for image in [killed, cut] {
+            verify_open_store(workload::open(&disk.sibling(image)).unwrap()).unwrap();
+        }
     }
 }
 

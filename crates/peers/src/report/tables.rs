@@ -1,6 +1,6 @@
 //! The tables of figures, and the note on where they come from.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use latchwork_bench::units::grouped;
 
@@ -17,16 +17,18 @@ pub fn provenance(results: &Results) -> String {
         .filter_map(|record| results.cell(&record.row, &record.engine, record.measurement.clients));
     let current: BTreeSet<u64> = cells.map(|cell| cell.batch).collect();
     let batches = || results.batches.iter().filter(|batch| current.contains(&batch.batch));
-    let setups: BTreeSet<_> =
-        batches().map(|batch| format!("{}; {} keys.", batch.machine, grouped(batch.keys as f64))).collect();
-    let versions: BTreeSet<_> = batches().flat_map(|batch| batch.versions.split(", ")).collect();
-    let commands: String = batches()
-        .map(|batch| {
-            format!("cargo run --release --manifest-path crates/peers/Cargo.toml -- {}\n", batch.command)
-        })
+    let mut commands_by_setup = BTreeMap::<String, String>::new();
+    for batch in batches() {
+        let setup = format!("{}; {} keys", batch.machine, grouped(batch.keys as f64));
+        *commands_by_setup.entry(setup).or_default() +=
+            &format!("cargo run --release --manifest-path crates/peers/Cargo.toml -- {}\n", batch.command);
+    }
+    let setups: String = commands_by_setup
+        .iter()
+        .map(|(setup, commands)| format!("{setup}:\n\n```sh\n{commands}```\n\n"))
         .collect();
-    let (setups, versions) = (Vec::from_iter(setups).join("\n"), Vec::from_iter(versions).join(", "));
-    format!("{setups}\n\n{versions}.\n\n```sh\n{commands}```")
+    let versions: BTreeSet<_> = batches().flat_map(|batch| batch.versions.split(", ")).collect();
+    format!("{setups}{}.", Vec::from_iter(versions).join(", "))
 }
 
 /// The main store cells, each beside SQLite, LMDB and the best of all peers.

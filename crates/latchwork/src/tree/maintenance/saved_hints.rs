@@ -49,7 +49,7 @@ pub fn may_have_system_rows(saved: &OwnerData) -> bool {
 
 pub fn restore(saved: &OwnerData, hints: &AllocationHints, dead_versions: &DeadVersionMap) {
     hints.set_unreturned_pages(read::<u64>(saved, UNRETURNED_PAGES_AT).min(u32::MAX.into()));
-    let scale = u32::from(saved[SCALE_AT]).min(MAX_SCALE);
+    let scale = u32::from(saved[SCALE_AT]).clamp(0, MAX_SCALE);
     for coarse in 0..COARSE_BITS {
         if saved[COARSE_BITS_AT + coarse / 8] & (1 << (coarse % 8)) != 0 {
             for bit in coarse << scale..(coarse + 1) << scale {
