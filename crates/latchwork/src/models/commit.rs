@@ -24,6 +24,7 @@ tests! {
     shuttle_an_add_is_before_or_after_a_range_tombstone: run(add_against_range_tombstone);
     shuttle_a_range_tombstone_outlasts_earlier_provisional_versions: run(stamping_against_sweep);
     shuttle_vacuum_bares_nothing_that_a_range_tombstone_deletes: run(reader_against_sweep);
+    shuttle_a_version_that_a_late_snapshot_sees_is_not_replaced: run(snapshot_against_replacement);
 }
 
 /// A database whose table has `a` and `b`, both 0. A commit of two keys is a large one.
@@ -91,6 +92,12 @@ impl Store {
         let scanned = scanned.map(|entry| number(Some(entry.unwrap().1)));
         assert!(scanned.eq(by_key.into_iter().filter(Option::is_some)), "a snapshot has changed");
         by_key
+    }
+
+    fn refresh_horizon(&self) {
+        let engine = self.db.engine().unwrap();
+        let writer = engine.access().unwrap().writer();
+        writer.snapshots.refresh_horizon(writer.pages.client).unwrap();
     }
 
     fn clear_and_vacuum(&self) {
@@ -207,4 +214,21 @@ fn stamping_against_sweep(store: &Store) {
     });
     let [a, b] = store.read_both();
     assert!(a == b && (a.is_none() || !was_before), "a deleted row is back");
+}
+
+/// The version that holds 1 is newer than the only snapshot, until another opens.
+fn snapshot_against_replacement(store: &Store) {
+    let lasting = store.db.snapshot().unwrap();
+    store.table.put("a", "1").unwrap();
+    store.refresh_horizon();
+    let mut late = None;
+    both(
+        || store.table.put("a", "2").unwrap(),
+        || store.refresh_horizon(),
+        || late = Some(store.db.snapshot().unwrap()),
+    );
+    store.table.put("a", "3").unwrap();
+    let seen = number(late.unwrap().get(&store.table, "a").unwrap());
+    assert!(matches!(seen, Some(1 | 2)), "a snapshot has lost its version");
+    assert_eq!(number(lasting.get(&store.table, "a").unwrap()), Some(0), "a snapshot has changed");
 }

@@ -201,7 +201,7 @@ impl<'a> Access<'a> {
     #[inline]
     pub fn get(self, key: &[u8], snapshot: Option<Lsn>, out: &mut Vec<u8>) -> Result<Lookup> {
         debug_assert!(
-            snapshot.is_none() || !self.tree.snapshots().none_exists(),
+            snapshot.is_none_or(|position| position < self.tree.snapshots().ceiling()),
             "a snapshot is not counted"
         );
         lookup::get(&self.reader(), key, snapshot.unwrap_or(NOW), out)

@@ -52,3 +52,23 @@ fn a_late_snapshot_keeps_the_version_that_was_to_be_overwritten() {
     assert_eq!(text(snapshot.get(&table, "z").unwrap()), "old");
     assert_eq!(text(table.get("z").unwrap()), "new");
 }
+
+#[test]
+fn a_late_snapshot_keeps_a_version_that_is_newer_than_a_lasting_snapshot() {
+    let site = Site::new();
+    let (db, table) = spread(&site);
+    let lasting = db.snapshot().unwrap();
+    table.put("z", "newer").unwrap();
+    // Vacuum finds out where the newest snapshot is.
+    db.reclaim().unwrap();
+    let writer = once_stopped(site.spawn(0, |site, _| {
+        let (_db, table) = open(site);
+        stop_at(CHECKED);
+        table.put("z", "newest").unwrap();
+    }));
+    let late = db.snapshot().unwrap();
+    resume(writer);
+    assert_eq!(text(lasting.get(&table, "z").unwrap()), "old");
+    assert_eq!(text(late.get(&table, "z").unwrap()), "newer");
+    assert_eq!(text(table.get("z").unwrap()), "newest");
+}

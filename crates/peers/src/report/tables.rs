@@ -20,8 +20,9 @@ pub fn provenance(results: &Results) -> String {
     let mut commands_by_setup = BTreeMap::<String, String>::new();
     for batch in batches() {
         let setup = format!("{}; {} keys", batch.machine, grouped(batch.keys as f64));
+        let arguments = batch.command.replace('*', r"\*");
         *commands_by_setup.entry(setup).or_default() +=
-            &format!("cargo run --release --manifest-path crates/peers/Cargo.toml -- {}\n", batch.command);
+            &format!("cargo run --release --manifest-path crates/peers/Cargo.toml -- {arguments}\n");
     }
     let setups: String = commands_by_setup
         .iter()

@@ -199,8 +199,8 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
         provisional_for: None,
         is_durable: commit.is_durable,
         range_tombstones: commit.range_tombstones,
-        may_replace: snapshots.none_exists(),
-        has_replaced: false,
+        ceiling: snapshots.ceiling(),
+        oldest_replaced: None,
         overflow_pages: free.map(|free| free.extent),
     };
     for &WrittenLeaf { ref read, page, writes } in &written {
@@ -254,7 +254,7 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
             }
         };
         is_in_epoch
-            && (!versions.has_replaced || snapshots.none_exists())
+            && versions.oldest_replaced.is_none_or(|stamp| stamp >= snapshots.ceiling())
             && read_leaves.iter().all(|leaf| leaf.read.is_valid())
             && stepped_over.iter().all(|&id| writer.commits.is_writing(id))
     };

@@ -6,8 +6,8 @@
 //! 1. A new snapshot publishes "all from here on" before it picks its position.
 //! 2. The list has a floor, read before the reader slots were. Any snapshot that it lacks is at or
 //!    above the floor. So a stale list only keeps more.
-//! 3. `in_use` is `NONE` only while no snapshot exists. A commit that finds it so, once its record
-//!    has a position, may overwrite: every later snapshot is past that record.
+//! 3. Every snapshot is below the ceiling. A commit may overwrite a version that is at or above the
+//!    ceiling, if it finds that so once its record has a position: every later snapshot is past that record.
 //!
 //! It touches its own words and the reader slots, and reads the log's end. It takes no
 //! latch but its own.
@@ -19,7 +19,7 @@ use crate::latch::{Mode, RawLatch};
 use crate::latch_order::SNAPSHOT_LIST;
 use crate::log::{Lsn, SharedLog};
 use crate::os::kill_point;
-use crate::os::sync::{AtomicU32, AtomicU64, fence};
+use crate::os::sync::{AtomicU64, fence};
 use crate::shm::{CacheLine, Client, ReaderSlot, ReaderSlots, Region, shared_struct};
 use crate::tree::redo::record::STAMP_ALIGNMENT;
 use crate::{Error, Result};
@@ -37,15 +37,17 @@ const VALIDATES: u64 = 4;
 const SLOT_FLAGS: u64 = AT | FROM_HERE_ON | VALIDATES;
 const _: () = assert!(SLOT_FLAGS < STAMP_ALIGNMENT, "a position leaves the flags' bits clear");
 
-// The values of `in_use`.
-const NONE: u32 = 0;
-const SOME: u32 = 1;
-const COUNTING: u32 = 2;
+// The ceiling is just past the newest snapshot, or one of these.
+const NO_SNAPSHOT: u64 = 0;
+/// A snapshot has opened since the last refresh began.
+const UNKNOWN: u64 = u64::MAX;
+/// A refresh is reading the reader slots, or found one that had no position yet.
+const MEASURING: u64 = u64::MAX - 1;
 
 shared_struct! {
     pub struct SnapshotList {
         /// Every access is `SeqCst`, and so is ordered against the reader slots and the reservations.
-        in_use: CacheLine<AtomicU32>,
+        ceiling: CacheLine<AtomicU64>,
         /// Held to refresh the list.
         latch: RawLatch,
         /// A sequence lock over the fields below: odd while they are being written, or if their
@@ -144,7 +146,7 @@ impl Snapshots<'_> {
         let (reader_slot, earliest) = self.keep_all_from_here_on(region)?;
         let position = self.log.end();
         debug_assert!(position >= earliest, "a snapshot is before what it published");
-        debug_assert!(!self.none_exists(), "a refresh missed a snapshot");
+        debug_assert!(position < self.ceiling(), "a refresh missed a snapshot");
         let flags = if purpose == Purpose::Transaction { AT | VALIDATES } else { AT };
         // Pairs with the loads in `ReaderSlots::published`. Either value is right for a refresh to see.
         ReaderSlots(region).word(&reader_slot).store(position.0 | flags, Release);
@@ -161,21 +163,27 @@ impl Snapshots<'_> {
     #[inline]
     fn keep_all_from_here_on(self, region: &Region) -> Result<(ReaderSlot, Lsn)> {
         let reader_slot = ReaderSlots(region).claim()?.ok_or_else(|| too_many_snapshots(region))?;
-        let (earliest, in_use) = (self.log.end(), &self.list.in_use);
+        let (earliest, ceiling) = (self.log.end(), &self.list.ceiling);
         // Pairs with the loads in `ReaderSlots::published`: a refresh sees this, or we see its floor.
         ReaderSlots(region).word(&reader_slot).store(earliest.0 | FROM_HERE_ON, SeqCst);
         kill_point!("snapshot.opening");
-        if in_use.load(SeqCst) != SOME {
-            in_use.store(SOME, SeqCst);
+        if ceiling.load(SeqCst) != UNKNOWN {
+            ceiling.store(UNKNOWN, SeqCst);
         }
         Ok((reader_slot, earliest))
+    }
+
+    /// No snapshot sees a version that is stamped at or above this. Only a refresh lowers it.
+    #[inline]
+    pub fn ceiling(self) -> Lsn {
+        // Pairs with the store in `keep_all_from_here_on`.
+        Lsn(self.list.ceiling.load(SeqCst))
     }
 
     /// It may be false for a while after the last snapshot has ended.
     #[inline]
     pub fn none_exists(self) -> bool {
-        // Pairs with the store in `keep_all_from_here_on`.
-        self.list.in_use.load(SeqCst) == NONE
+        self.ceiling() == Lsn(NO_SNAPSHOT)
     }
 
     /// Runs `judge`, perhaps several times, and returns what it made of a whole list.
@@ -211,28 +219,30 @@ impl Snapshots<'_> {
     }
 
     pub fn refresh_horizon(self, client: Client<'_>) -> Result<()> {
-        let in_use = &self.list.in_use;
+        let ceiling = &self.list.ceiling;
         let _held = self.list.latch.acquire(client, Mode::Exclusive, SNAPSHOT_LIST)?;
         let mut floor = self.log.end();
-        // Pairs with the load in `keep_all_from_here_on`: a snapshot that our pass misses finds this value, and turns
-        // it back to `SOME`.
-        let is_counting =
-            in_use.fetch_update(SeqCst, SeqCst, |seen| (seen != NONE).then_some(COUNTING)).is_ok();
-        let (mut positions, mut found_any, mut oldest_transaction) = (Vec::new(), false, floor);
+        // Pairs with the load in `keep_all_from_here_on`: a snapshot that our pass misses finds this value,
+        // and turns it to `UNKNOWN` before it picks its position. Only the latch's holder turns it back.
+        let old_ceiling = ceiling
+            .fetch_update(SeqCst, SeqCst, |seen| (seen == UNKNOWN).then_some(MEASURING))
+            .map_or_else(|unchanged| unchanged, |_| MEASURING);
+        let (mut positions, mut new_ceiling, mut oldest_transaction) = (Vec::new(), NO_SNAPSHOT, floor);
         for (_, published) in ReaderSlots(client.region).published() {
-            found_any = true;
             let position = Lsn(published & !SLOT_FLAGS);
             if published & AT != 0 {
-                positions.push(position)
+                positions.push(position);
+                new_ceiling = new_ceiling.max(position.0 + 1);
             } else {
-                floor = floor.min(position)
+                floor = floor.min(position);
+                new_ceiling = MEASURING;
             }
             if published & VALIDATES != 0 {
                 oldest_transaction = oldest_transaction.min(position);
             }
         }
-        if is_counting && !found_any {
-            let _ = in_use.compare_exchange(COUNTING, NONE, SeqCst, SeqCst);
+        if new_ceiling < old_ceiling {
+            let _ = ceiling.compare_exchange(old_ceiling, new_ceiling, SeqCst, SeqCst);
         }
         positions.sort_unstable();
         positions.dedup();

@@ -27,10 +27,10 @@ pub struct VersionWriter<'t> {
     pub provisional_for: Option<CommitId>,
     /// Whether readers must wait until its versions are on disk.
     pub is_durable: bool,
-    /// Whether a version may take the place of the last, by rule 1.
-    pub may_replace: bool,
-    /// Set once one has, other than in a system row.
-    pub has_replaced: bool,
+    /// The snapshots' ceiling. By rule 1, only a version at or above it may be replaced.
+    pub ceiling: Lsn,
+    /// The lowest stamp that has been replaced, other than in a system row.
+    pub oldest_replaced: Option<Lsn>,
     /// The pages allocated for overflow values, less those that have been given to one.
     pub overflow_pages: Option<Extent>,
     pub range_tombstones: &'t RangeTombstones,
@@ -41,8 +41,8 @@ impl VersionWriter<'_> {
         Self {
             provisional_for: Some(id),
             is_durable,
-            may_replace: false,
-            has_replaced: false,
+            ceiling: Lsn(u64::MAX),
+            oldest_replaced: None,
             overflow_pages,
             range_tombstones: const { &RangeTombstones::NONE },
         }
@@ -94,7 +94,7 @@ impl VersionWriter<'_> {
 
             let is_system_row = is_system_key(write.key);
             let replaced =
-                last.filter(|last| (self.may_replace || is_system_row) && !last.meta.is_overflow());
+                last.filter(|last| (last.stamp >= self.ceiling || is_system_row) && !last.meta.is_overflow());
             let (gained, needed) = match &replaced {
                 Some(last) => (last.meta.value_len(), value.len()),
                 None => (0, CELL_OVERHEAD + suffix.len() + value.len()),
@@ -109,9 +109,12 @@ impl VersionWriter<'_> {
             }
             room = room + gained - needed;
 
-            if replaced.is_some() {
+            if let Some(Cell { stamp, .. }) = replaced {
                 mtr.redo(page).replace_version(index + cells_inserted, meta, value);
-                self.has_replaced |= !is_system_row;
+                if !is_system_row {
+                    self.oldest_replaced =
+                        Some(self.oldest_replaced.map_or(stamp, |oldest| oldest.min(stamp)));
+                }
             } else {
                 mtr.redo(page).insert_version(index + cells_inserted, meta, suffix, value);
                 cells_inserted += 1;
