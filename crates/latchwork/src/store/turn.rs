@@ -9,7 +9,7 @@
 //!    time, so whole tables count as read, and at last everything.
 //! 5. Nobody queues behind an attempt that has run much longer than its own have. It tries without the turn.
 //! 6. A holder whose budget is long spent may have hung, so another may borrow the turn without its latch.
-//!    The holder takes it back with its next attempt. Writers wait out the whole of a borrower's budget.
+//!    The holder takes it back with its next attempt.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -18,8 +18,8 @@ use super::read_filter::{Breadth, ReadFilter};
 use crate::latch::{Guard, Mode, RawLatch};
 use crate::latch_order::TURN;
 use crate::os::kill_point;
-use crate::os::sync::{self, AtomicU64, MILLISECOND, shared_now};
-use crate::shm::{CacheLine, Client, Slot, Wait, shared_struct};
+use crate::os::sync::{self, AtomicU32, AtomicU64, MILLISECOND, shared_now};
+use crate::shm::{Activity, CacheLine, Client, Slot, SlotId, Wait, shared_struct};
 use crate::tree::Span;
 use crate::{Error, Result};
 
@@ -40,8 +40,8 @@ shared_struct! {
         until: CacheLine<AtomicU64>,
         /// How long that budget was, which bounds a wait if the clock steps back.
         budget: AtomicU64,
-        /// The slot of the client that has borrowed the turn, or zero.
-        borrower: AtomicU64,
+        /// The slot of the client that has borrowed the turn, or zero. Writers sleep on it.
+        borrower: AtomicU32,
         latch: RawLatch,
         reads: ReadFilter,
     }
@@ -81,15 +81,24 @@ impl Turn {
             Err(Error::Timeout { .. }) => None,
             other => other?,
         };
-        let until = self.until.load(Relaxed);
+        // With no budget yet, so that if we stop here it is soon long spent.
+        let (seen, until) = (self.until.load(Relaxed), shared_now());
+        let mut budget = FIRST_BUDGET << attempts.min(8) >> 1;
         if held.is_some() {
-            self.until.store(0, Relaxed);
-        } else if until == 0 || !self.is_long_spent(until) {
+            self.until.store(until, Relaxed);
+        } else if seen != 0 && self.is_long_spent(seen) && self.replace_until(seen, until) {
+            // A borrower that outlasts its budget loses the turn, and with it what the budget had grown to.
+            budget = budget.max(sync::nanos(spent / attempts.saturating_add(2)));
+        } else {
             return Ok(None);
         }
+        self.budget.store(0, Relaxed);
         self.reads.clear();
-        let budget = FIRST_BUDGET << attempts.min(8) >> 1;
         Ok(Some(HeldTurn { turn: self, client, until, budget, losses: 0, held }))
+    }
+
+    fn replace_until(&self, old: u64, new: u64) -> bool {
+        self.until.compare_exchange(old, new, Relaxed, Relaxed).is_ok()
     }
 
     fn is_long_spent(&self, until: u64) -> bool {
@@ -116,20 +125,45 @@ impl Turn {
 
     #[cold]
     fn wait_until(&self, client: Client<'_>, until: u64) -> Result<()> {
-        let time = shared_now();
-        let is_ours = || self.borrower.load(Relaxed) == client.id.0.into() || self.is_held_by_thread(client);
+        let (time, borrower) = (shared_now(), SlotId(self.borrower.load(Relaxed) as _));
+        let is_ours = || borrower == client.id || self.is_held_by_thread(client);
         if !sync::is_within(time, until, self.budget.load(Relaxed)) || is_ours() {
             return Ok(());
         }
         let budget = Duration::from_nanos(until - time);
         let timeout = client.region.timeout().map_or(budget, |timeout| timeout.min(budget));
-        match self.latch.acquire_or_wait(Wait::new(client, TURN).within(Some(timeout))) {
-            // The turn has ended, perhaps by a death.
-            Ok(Some(_held)) => self.until.store(0, Relaxed),
-            Ok(None) | Err(Error::Timeout { .. }) => {}
-            Err(error) => return Err(error),
+        let wait = Wait::new(client, TURN).within(Some(timeout));
+        let waited = if borrower.0 != 0 {
+            self.wait_for_borrower(wait, borrower)
+        } else {
+            // If we get the latch, the turn has ended, perhaps by a death.
+            self.latch.acquire_or_wait(wait).map(|held| _ = held.inspect(|_| self.until.store(0, Relaxed)))
+        };
+        match waited {
+            Err(Error::Timeout { .. }) => Ok(()),
+            other => other,
+        }
+    }
+
+    /// Waits until it gives the turn up. To go on when only an attempt has ended would spoil its next.
+    fn wait_for_borrower(&self, mut wait: Wait<'_>, borrower: SlotId) -> Result<()> {
+        let word = u32::from(borrower.0);
+        while self.borrower.load(Relaxed) == word {
+            let until = self.until.load(Relaxed);
+            let has_checked_liveness = wait.sleep(&self.borrower, word, Some(borrower))?;
+            if has_checked_liveness && Activity(wait.client().region).pid_of(borrower).is_none() {
+                self.end_loan(until);
+            }
         }
         Ok(())
+    }
+
+    /// Does nothing unless the budget is still the one that lasts `until`.
+    fn end_loan(&self, until: u64) {
+        if self.replace_until(until, LONG_AGO) {
+            self.borrower.store(0, Relaxed);
+            sync::futex_wake(&self.borrower, u32::MAX);
+        }
     }
 }
 
@@ -141,12 +175,15 @@ impl HeldTurn<'_> {
         self.budget = self.budget.saturating_mul(2).min(MOST_BUDGET);
         let until = shared_now() + self.budget;
         if self.held.is_some() {
+            // The budget first: an end that is further off than the budget looks like a step of the clock.
+            turn.budget.store(self.budget, Relaxed);
             turn.until.store(until, Relaxed);
-        } else if turn.until.compare_exchange(self.until, until, Relaxed, Relaxed).is_err() {
+        } else if turn.replace_until(self.until, until) {
+            turn.budget.store(self.budget, Relaxed);
+        } else {
             return false;
         }
         self.until = until;
-        turn.budget.store(self.budget, Relaxed);
         turn.borrower.store(if self.held.is_some() { 0 } else { self.client.id.0.into() }, Relaxed);
         let breadth = match self.losses {
             ..LOSSES_BEFORE_TABLES => Breadth::Keys,
@@ -165,7 +202,7 @@ impl Drop for HeldTurn<'_> {
             // User code may have forked, and the child must leave the parent's turn alone.
             held if self.client.region.is_inherited() => std::mem::forget(held),
             Some(_held) => self.turn.until.store(0, Relaxed),
-            None => _ = self.turn.until.compare_exchange(self.until, LONG_AGO, Relaxed, Relaxed),
+            None => self.turn.end_loan(self.until),
         }
     }
 }

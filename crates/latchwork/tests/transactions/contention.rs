@@ -144,6 +144,77 @@ fn a_quick_transaction_does_not_queue_behind_a_long_one_that_has_the_turn() {
     });
 }
 
+/// Runs `work` on another thread, while this one has the turn and has long spent its budget.
+fn beside_a_hung_holder(db: &Db, work: impl Fn() + Sync) {
+    take_turn(db, &db.table("other").unwrap(), || {
+        std::thread::sleep(Duration::from_millis(300));
+        std::thread::scope(|scope| scope.spawn(&work).join().unwrap());
+    });
+}
+
+#[test]
+fn a_writer_waits_for_a_borrower_of_the_turn_only_until_it_ends_or_dies() {
+    for is_killed in [false, true] {
+        let site = Site::new();
+        let (db, table) = open(&site);
+        beside_a_hung_holder(&db, || {
+            let borrower = site.spawn(0, |site, _| {
+                let ((db, table), mut attempts) = (open(site), 0);
+                let impatient = Options::new().timeout(Duration::ZERO).open(site.path("db")).unwrap();
+                let rival = impatient.table(table.name()).unwrap();
+                db.transact(|tx| {
+                    attempts += 1;
+                    tx.get(&table, "hot")?;
+                    // Its budget doubles to hours.
+                    if attempts <= 25 {
+                        std::thread::scope(|scope| scope.spawn(|| rival.put("hot", "")).join().unwrap())?;
+                    } else {
+                        READY.add(site, 1);
+                        STOP.wait_for(site, 1);
+                    }
+                    tx.put(&table, "hot", "borrower")
+                })
+                .unwrap();
+            });
+            READY.wait_for(&site, 1);
+            let (table, (finished, done)) = (table.clone(), channel());
+            std::thread::spawn(move || finished.send(table.put("hot", "writer").is_ok()));
+            assert!(done.recv_timeout(Duration::from_millis(200)).is_err(), "it does not defer");
+            if is_killed {
+                borrower.kill();
+            } else {
+                STOP.add(&site, 1);
+                borrower.finish();
+            }
+            assert_eq!(done.recv_timeout(HANG), Ok(true), "it waits out the budget");
+        });
+        assert_eq!(text(table.get("hot").unwrap()), "writer");
+    }
+}
+
+#[test]
+fn a_borrower_whose_attempts_take_a_second_finishes_amid_other_borrowers() {
+    let site = Site::new();
+    let (db, table) = open(&site);
+    beside_a_hung_holder(&db, || {
+        let mut attempts = 0;
+        std::thread::scope(|scope| {
+            db.transact(|tx| {
+                attempts += 1;
+                assert!(attempts < 10, "it starves");
+                tx.get(&table, "hot")?;
+                std::thread::sleep(Duration::from_millis(800));
+                let (db, own) = (&db, db.table(&format!("rival {attempts}"))?);
+                scope.spawn(move || take_turn(db, &own, || {})).join().unwrap();
+                scope.spawn(|| table.put("hot", "").unwrap());
+                std::thread::sleep(Duration::from_millis(200));
+                tx.put(&table, "hot", "")
+            })
+            .unwrap();
+        });
+    });
+}
+
 fn finish_slowly_amid_quick_writers(site: &Site, db: &Db, table: &Table) {
     let children = start(site, db, 3, |site, child| {
         repeat(site, child, crate::relaxed(), |_, table| _ = table.add("hot", 1).unwrap());
