@@ -129,6 +129,8 @@ fn add_against_blind_large(store: &Store) {
         },
     );
     assert_eq!(store.get("a"), Some(if sum.into_inner() == 1 { 10 } else { 11 }), "an update was lost");
+    // An add that lands after the commit, unaware of it, leaves the same value as one before it.
+    assert!(store.db.check().unwrap().is_ok(), "versions are out of order");
 }
 
 fn add_against_large_transaction(store: &Store) {
