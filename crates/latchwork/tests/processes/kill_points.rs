@@ -3,7 +3,7 @@
 //! Nothing but the armed point kills a victim, so its death proves that the point was reached.
 
 use std::collections::BTreeSet;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -158,7 +158,9 @@ fn do_everything(site: &Site, writer: &Writer<'_>) {
         tx.get(&contested, "key")?;
         attempts += 1;
         if attempts <= 3 {
-            std::thread::scope(|scope| scope.spawn(|| contested.put("key", "theirs")).join().unwrap())?;
+            // That thread may be the one to reach the point. Its panic goes on here, and is not raised anew.
+            std::thread::scope(|scope| scope.spawn(|| contested.put("key", "theirs")).join())
+                .unwrap_or_else(|panic| resume_unwind(panic))?;
         }
         tx.put(&contested, "key", "ours")
     })
