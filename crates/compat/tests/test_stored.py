@@ -218,6 +218,20 @@ def test_a_backup(start, old):
     assert_whole_and_writable(start, "copy", oracle)
 
 
+@pytest.mark.parametrize(("count", "size"), [(30_000, 100), (1500, 3000)])
+def test_a_backup_of_its_database_has_todays_density(start, old, count, size):
+    oracle, numbers = {}, random.Random(0).sample(range(count), count)
+    old.db_open("db", "relaxed")
+    for first in range(0, count, 100):
+        commit(old, oracle, "rows", rows(numbers[first : first + 100], size))
+    old.db_close()
+    run("backup", "db", "copy")
+    raw = sum(len(key) + len(value) for key, value in oracle["rows"].items())
+    before, after = (Path(path, "data").stat().st_blocks * 512 / raw for path in ["db", "copy"])
+    assert before > 1.5 and after < 1.3
+    assert_whole_and_writable(start, "copy", oracle)
+
+
 @pytest.mark.parametrize("flags", [[], ["--printable"]])
 def test_a_dump(start, old, flags):
     old.db_open("db")

@@ -128,6 +128,11 @@ impl Error {
         self.is_io(io::ErrorKind::StorageFull) || self.is_io(io::ErrorKind::QuotaExceeded)
     }
 
+    /// Whether a file could not grow, for want of space or by this process's limit.
+    pub(crate) fn is_past_the_room(&self) -> bool {
+        self.is_out_of_space() || self.is_io(io::ErrorKind::FileTooLarge)
+    }
+
     /// Whether this process has run out of descriptors, locks or memory for now.
     pub(crate) fn is_shortage(&self) -> bool {
         matches!(self, Self::Io { source, .. } if crate::os::machine::is_shortage(source))

@@ -29,22 +29,31 @@ pub const PAGE: WaitGroup = kind(3, "page", Rank::repeatable(5));
 pub const PAGE_COUNT: WaitGroup = PAGE;
 /// Pruning refreshes the list while it holds its leaf.
 pub const SNAPSHOT_LIST: WaitGroup = kind(7, "snapshot list", Rank::single(6));
-/// A page's holder may need a free frame, so the holder of this never waits for a page.
-pub const WRITE_BACK: WaitGroup = kind(5, "write-back", Rank::single(7));
+/// Held to sync the page file. A page's holder may need a free frame, so the holder of this, or of any
+/// of the next four, never waits for a page.
+pub const PAGE_FILE_SYNC: WaitGroup = kind(5, "write-back", Rank::single(7));
+/// Shared for each write of the page file that syncs itself.
+pub const DURABLE_WRITES: WaitGroup = kind(5, "write-back", Rank::single(8));
+/// Held to make copies of pages.
+pub const WRITE_BACK: WaitGroup = kind(5, "write-back", Rank::single(9));
+/// Shared by all who write pages in place.
+pub const IN_PLACE: WaitGroup = kind(5, "write-back", Rank::single(10));
+/// Held to write some pages in place. Nobody holds two.
+pub const STRIPE: WaitGroup = kind(5, "write-back", Rank::single(11));
 /// Taken under a frame's latch, or under write-back to verify a page. Nobody holds two.
-pub const PARTITION: WaitGroup = kind(4, "page table", Rank::single(8));
+pub const PARTITION: WaitGroup = kind(4, "page table", Rank::single(12));
 /// Held while each fragment of a long record is appended.
-pub const LOG_CHAIN: WaitGroup = kind(0, "log lane", Rank::single(9));
+pub const LOG_CHAIN: WaitGroup = kind(0, "log lane", Rank::single(13));
 /// Its holder waits for a group commit to free some of the ring.
-pub const LOG_ROOM: WaitGroup = kind(1, "log sync", Rank::single(10));
+pub const LOG_ROOM: WaitGroup = kind(1, "log sync", Rank::single(14));
 /// Its holder waits only for the disk.
-pub const LOG_SPACE: WaitGroup = kind(2, "log space", Rank::single(11));
+pub const LOG_SPACE: WaitGroup = kind(2, "log space", Rank::single(15));
 /// So does the holder of this.
 pub const RESERVE: WaitGroup = LOG_SPACE;
 /// The leader of a group commit. Waiting for the group counts as waiting for this.
-pub const LOG_WRITE: WaitGroup = kind(1, "log sync", Rank::single(12));
+pub const LOG_WRITE: WaitGroup = kind(1, "log sync", Rank::single(16));
 /// An appender waits for nothing while it holds one. Padding holes takes them all, first to last.
-pub const LOG_LANE: WaitGroup = kind(0, "log lane", Rank::repeatable(13));
+pub const LOG_LANE: WaitGroup = kind(0, "log lane", Rank::repeatable(17));
 
 /// The groups that waits are counted in, each at its own index.
 pub const COUNTED: [WaitGroup; 10] =

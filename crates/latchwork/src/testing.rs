@@ -87,6 +87,21 @@ pub fn checkpoint(db: &Db) -> Result<()> {
     db.engine()?.upkeep.reclaimer.checkpoint_now()
 }
 
+/// Syncs the page file and gives back the copies of pages, as an idle database does.
+pub fn shed_copies(db: &Db) -> Result<()> {
+    db.engine()?.access()?.pages().space().shed_copies()
+}
+
+/// How many pages the pool has written.
+pub fn pages_written(db: &Db) -> Result<u64> {
+    Ok(db.engine()?.tree.pool.pages_written())
+}
+
+/// Vacuums now, and nothing else.
+pub fn vacuum(db: &Db) -> Result<()> {
+    db.engine()?.upkeep.reclaimer.vacuum_now()
+}
+
 /// Does what a later release must before it uses `features`.
 pub fn enable_features(db: &Db, features: Features) -> Result<()> {
     db.engine()?.access()?.pages().enable_features(features)

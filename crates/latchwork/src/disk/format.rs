@@ -33,6 +33,14 @@ pub fn checksum(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
+/// The CRC-32C of two runs of bytes, as if one followed the other.
+pub fn checksum_of_both(first: &[u8], second: &[u8]) -> u32 {
+    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+    digest.update(first);
+    digest.update(second);
+    digest.finalize() as u32
+}
+
 /// Binds the checksum of some contents to the place where they belong.
 #[inline]
 pub fn checksum_at(contents: u32, place: [u64; 3]) -> u32 {

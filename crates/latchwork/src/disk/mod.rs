@@ -16,7 +16,7 @@ mod real;
 mod unchanged;
 
 use std::fmt;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -64,8 +64,28 @@ pub trait RawFile: Send + Sync {
     fn read_unproven_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         self.read_at(buffer, offset)
     }
+    /// [`read_at`](Self::read_at) into several buffers, one after another.
+    fn read_scattered_at(&self, buffers: &mut [IoSliceMut<'_>], offset: u64) -> io::Result<usize> {
+        let mut filled = 0;
+        for buffer in buffers {
+            let count = self.read_at(buffer, offset + filled as u64)?;
+            filled += count;
+            if count < buffer.len() {
+                break;
+            }
+        }
+        Ok(filled)
+    }
+    /// Hints that a range is about to be read.
+    fn read_ahead(&self, _offset: u64, _len: u64) {}
     /// Writes all of `bytes`.
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+    /// Writes all of `bytes` and makes them durable. It need not wait for the rest of the file.
+    #[track_caller]
+    fn write_durably_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.write_at(bytes, offset)?;
+        self.sync(false)
+    }
     /// Makes the contents and the length durable; with `metadata`, the times too.
     #[track_caller]
     fn sync(&self, metadata: bool) -> io::Result<()>;
@@ -75,6 +95,10 @@ pub trait RawFile: Send + Sync {
     fn allocate(&self, offset: u64, len: u64) -> io::Result<()>;
     /// Gives a range's space back.
     fn punch(&self, offset: u64, len: u64) -> io::Result<()>;
+    /// Gives back all from `len` on.
+    fn truncate(&self, len: u64) -> io::Result<()> {
+        self.punch(len, self.size()?.saturating_sub(len))
+    }
     /// The space that the file takes.
     fn disk_use(&self) -> io::Result<u64> {
         self.size()
@@ -219,6 +243,23 @@ impl File {
     /// See [`RawFile::read_unproven_at`].
     pub fn read_unproven_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
         self.raw.read_unproven_at(buffer, offset).during("read", &self.path)
+    }
+
+    pub fn read_scattered_at(&self, buffers: &mut [IoSliceMut<'_>], offset: u64) -> Result<usize> {
+        self.raw.read_scattered_at(buffers, offset).during("read", &self.path)
+    }
+
+    pub fn read_ahead(&self, offset: u64, len: u64) {
+        self.raw.read_ahead(offset, len);
+    }
+
+    #[track_caller]
+    pub fn write_durably_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        self.raw.write_durably_at(bytes, offset).during("write and sync", &self.path)
+    }
+
+    pub fn truncate(&self, len: u64) -> Result<()> {
+        self.raw.truncate(len).during("give back space", &self.path)
     }
 
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {

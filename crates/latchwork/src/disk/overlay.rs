@@ -129,8 +129,11 @@ impl RawFile for OverlayFile {
         for (block, inside, outside) in pieces(offset, bytes.len()) {
             let mut whole = vec![0; BLOCK as usize];
             contents.read(&mut whole, block * BLOCK)?;
-            whole[inside].copy_from_slice(&bytes[outside]);
-            contents.changed.insert(block, whole);
+            // Recovery writes many a page again as it is, and that should take no memory.
+            if whole[inside.clone()] != bytes[outside.clone()] {
+                whole[inside].copy_from_slice(&bytes[outside]);
+                contents.changed.insert(block, whole);
+            }
         }
         contents.size = contents.size.max(offset + bytes.len() as u64);
         Ok(())

@@ -1,7 +1,7 @@
 //! The real disk.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -122,8 +122,27 @@ impl RawFile for RealFile {
         files::read_at(self.descriptor.get_unproven()?, buffer, offset, self.block_size)
     }
 
+    fn read_scattered_at(&self, buffers: &mut [IoSliceMut<'_>], offset: u64) -> io::Result<usize> {
+        files::read_scattered_at(self.file()?, buffers, offset)
+    }
+
+    fn read_ahead(&self, offset: u64, len: u64) {
+        // It is only a hint, and the read itself will report what is wrong.
+        let _ = self.file().and_then(|file| files::read_ahead(file, offset, len));
+    }
+
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         files::write_at(self.file()?, bytes, offset)
+    }
+
+    fn write_durably_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        files::write_durably_at(self.file()?, bytes, offset)?;
+        // As in `sync`.
+        self.file().map(drop)
+    }
+
+    fn truncate(&self, len: u64) -> io::Result<()> {
+        self.file()?.set_len(len)
     }
 
     fn sync(&self, metadata: bool) -> io::Result<()> {

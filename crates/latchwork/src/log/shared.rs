@@ -132,6 +132,20 @@ impl SharedLog {
         self.space().record_closed()
     }
 
+    /// Shows `visit` the payloads of about so many `bytes` of the durable log, from the record at `from` on.
+    /// Returns how far it got. A replay will report what it could not read.
+    pub fn look_ahead(&self, from: Lsn, bytes: usize, mut visit: impl FnMut(&[u8])) -> Lsn {
+        let mut scan = Scan::from(from);
+        while scan.position < from + bytes
+            && let Ok(Some(record)) = scan.next(self, self.durable())
+        {
+            if record.kind == Kind::Whole {
+                visit(record.payload);
+            }
+        }
+        scan.position
+    }
+
     /// Calls `visit` with the end and the payload of each record from `from` up to `to`.
     pub fn replay(
         &self,

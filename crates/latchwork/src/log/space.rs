@@ -54,7 +54,7 @@ impl LogSpace<'_> {
                     let least = (needed - from).next_multiple_of(ALIGN as u64).min(step);
                     let mut reached = self.extend(from, step);
                     while reached.is_err() && step > least {
-                        step = (step / 8).next_multiple_of(ALIGN as u64).max(least);
+                        step = (step / 2).next_multiple_of(ALIGN as u64).max(least);
                         reached = self.extend(from, step);
                     }
                     let reached = reached?;

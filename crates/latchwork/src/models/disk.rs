@@ -1,4 +1,4 @@
-//! A disk in memory, whose reads see only what was synced, and which goes back to a saved state.
+//! A disk in memory, whose reads of the log see only what was synced, and which goes back to a saved state.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -28,6 +28,7 @@ struct Device {
 struct MemoryFile {
     contents: Arc<Mutex<Contents>>,
     device: Arc<Device>,
+    is_log: bool,
 }
 
 #[derive(Default)]
@@ -77,7 +78,8 @@ impl Disk for MemoryDisk {
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn RawFile>> {
-        let file = MemoryFile { contents: Arc::default(), device: Arc::clone(&self.device) };
+        let is_log = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"log."));
+        let file = MemoryFile { contents: Arc::default(), device: Arc::clone(&self.device), is_log };
         self.files.lock().unwrap().insert(path.into(), file.clone());
         Ok(Box::new(file))
     }
@@ -107,6 +109,17 @@ impl Disk for MemoryDisk {
     }
 }
 
+impl MemoryFile {
+    fn apply_unsynced(&self) {
+        let Contents { synced, unsynced, undo } = &mut *self.contents.lock().unwrap();
+        for (offset, bytes) in unsynced.drain(..) {
+            let place = &mut synced[offset..][..bytes.len()];
+            undo.push((offset, place.to_vec()));
+            place.copy_from_slice(&bytes);
+        }
+    }
+}
+
 impl RawFile for MemoryFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         self.device.syncs.fetch_add(0, Relaxed);
@@ -122,17 +135,15 @@ impl RawFile for MemoryFile {
         self.device.observer.get().inspect(|observer| observer(bytes));
         self.allocate(offset, bytes.len() as u64)?;
         self.contents.lock().unwrap().unsynced.push((offset as usize, bytes.to_vec()));
+        if !self.is_log {
+            self.apply_unsynced();
+        }
         Ok(())
     }
 
     fn sync(&self, _metadata: bool) -> io::Result<()> {
         self.device.syncs.fetch_add(1, Relaxed);
-        let Contents { synced, unsynced, undo } = &mut *self.contents.lock().unwrap();
-        for (offset, bytes) in unsynced.drain(..) {
-            let place = &mut synced[offset..][..bytes.len()];
-            undo.push((offset, place.to_vec()));
-            place.copy_from_slice(&bytes);
-        }
+        self.apply_unsynced();
         Ok(())
     }
 

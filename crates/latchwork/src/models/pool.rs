@@ -72,6 +72,14 @@ impl LogHooks for NoLog {
         None
     }
 
+    fn lets_pages_run_ahead(&self) -> bool {
+        true
+    }
+
+    fn can_redo(&self) -> bool {
+        false
+    }
+
     fn rebuild(&self, _client: Client<'_>, _redo: Lsn, _pages: &mut [TornPage]) -> Result<()> {
         panic!("a page was taken for torn, though nobody died")
     }
@@ -97,7 +105,7 @@ fn set_up(frames: usize, heat: Heat, first: &[Action]) -> Fixture {
     let (file, header) = PageFile::open(&files, path).unwrap();
     let pool = SharedPool::attach(&world.region, &place, file, Default::default());
     let mut fixture = Fixture { world, pool, heat, latched: Default::default(), changes: Default::default() };
-    fixture.pages().recover(&header).unwrap();
+    fixture.pages().recover(&header, &|_| false).unwrap();
     first.iter().for_each(|&action| fixture.perform(action));
     fixture.world.save();
     fixture

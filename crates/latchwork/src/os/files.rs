@@ -1,12 +1,13 @@
 //! Giving files their space, within the limits that the process is under.
 
 use std::fs::{File, Metadata};
-use std::io;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::num::NonZeroU64;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use rustix::fs::FallocateFlags;
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::{Errno, ReadWriteFlags, retry_on_intr};
 use rustix::process::{Resource, getrlimit};
 
 /// Tells one file from every other on this machine: its device and inode.
@@ -46,6 +47,25 @@ pub fn read_at(file: &File, buffer: &mut [u8], offset: u64, block: usize) -> io:
     Ok(filled)
 }
 
+/// Fills `buffers` in turn, or as much of them as the file holds, and returns the count.
+pub fn read_scattered_at(file: &File, mut buffers: &mut [IoSliceMut<'_>], offset: u64) -> io::Result<usize> {
+    let mut filled = 0;
+    while !buffers.is_empty() {
+        let count = retry_on_intr(|| rustix::io::preadv(file, buffers, offset + filled as u64))?;
+        if count == 0 {
+            break;
+        }
+        filled += count;
+        IoSliceMut::advance_slices(&mut buffers, count);
+    }
+    Ok(filled)
+}
+
+/// Has the kernel begin to read a range into its cache.
+pub fn read_ahead(file: &File, offset: u64, len: u64) -> io::Result<()> {
+    Ok(rustix::fs::fadvise(file, offset, NonZeroU64::new(len), rustix::fs::Advice::WillNeed)?)
+}
+
 /// Has the next read ask the filesystem, not this kernel's cache.
 pub fn forget_cached(file: &File) -> io::Result<()> {
     Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)
@@ -54,6 +74,24 @@ pub fn forget_cached(file: &File) -> io::Result<()> {
 pub fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
     check_size(offset + bytes.len() as u64)?;
     file.write_all_at(bytes, offset)
+}
+
+/// Writes `bytes` and syncs their range alone.
+pub fn write_durably_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    check_size(offset + bytes.len() as u64)?;
+    let mut written = 0;
+    while written < bytes.len() {
+        let (rest, at) = ([IoSlice::new(&bytes[written..])], offset + written as u64);
+        match retry_on_intr(|| rustix::io::pwritev2(file, &rest, at, ReadWriteFlags::DSYNC)) {
+            // A sandbox lacks the call or its flag.
+            Err(Errno::NOSYS | Errno::OPNOTSUPP) => {
+                return file.write_all_at(&rest[0], at).and_then(|()| file.sync_data());
+            }
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            count => written += count?,
+        }
+    }
+    Ok(())
 }
 
 pub fn set_len(file: &File, size: u64) -> io::Result<()> {

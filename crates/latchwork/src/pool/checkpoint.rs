@@ -9,9 +9,10 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::file::PageFileHeader;
-use super::frame::Latched;
-use super::page_recovery;
+use super::file_sync::FileSync;
+use super::frame::{Latched, Version};
 use super::write_back::WriteBack;
+use super::{PageId, page_recovery, repair};
 use crate::disk::format::Features;
 use crate::latch::Mode;
 use crate::latch_order::PAGE;
@@ -23,26 +24,29 @@ const GENTLE_BATCH: usize = 256;
 
 /// Writes every change that was begun before this call. False if `go_on` stopped it.
 pub fn write_all(write_back: WriteBack<'_>, go_on: &dyn Fn() -> bool) -> Result<bool> {
-    let pool = write_back.pool;
-    let mut dirty: Vec<_> =
-        (0..pool.frames_used()).filter(|&index| pool.descriptors[index].is_dirty()).collect();
+    let descriptors = &write_back.pool.descriptors;
+    // The version first, so that it is no later than the one that was dirty.
+    let owed =
+        |index: usize| Some((index, descriptors[index].version())).filter(|_| descriptors[index].is_dirty());
+    let is_owed = |&(index, version): &(usize, Version)| {
+        descriptors[index].is_dirty() && descriptors[index].is_newer_than_file(version)
+    };
+    let mut dirty: Vec<_> = (0..write_back.pool.frames_used()).filter_map(owed).collect();
     let mut round = 0;
     while !dirty.is_empty() {
-        let mut busy = Vec::new();
-        for frames in write_back.in_page_order(dirty).chunks(write_back.batch_size().min(GENTLE_BATCH)) {
+        dirty.sort_by_cached_key(|&(index, _)| descriptors[index].page());
+        for batch in dirty.chunks(write_back.batch_size().min(GENTLE_BATCH)) {
             if !go_on() {
                 return Ok(false);
             }
-            busy.extend(write_back.write_frames(&write_back.lock()?, frames, None)?.busy);
+            let owed = || batch.iter().copied().filter(is_owed).map(|(index, _)| index).collect::<Vec<_>>();
+            while !write_back.write_batch(write_back.lock()?, &owed(), None)? {}
         }
-        dirty = Vec::new();
-        for index in busy {
-            match wait_out_change(write_back, index)? {
-                // A page that changes without pause could elude every unlatched copy.
-                Some(latched) if round >= 2 => {
-                    write_back.write_frames(&write_back.lock()?, &[index], Some(latched))?;
-                }
-                _ => dirty.push(index),
+        dirty.retain(is_owed);
+        for &(index, _) in &dirty {
+            // A page that changes without pause could elude every unlatched copy.
+            if let Some(latched) = wait_out_change(write_back, index)?.filter(|_| round >= 2) {
+                write_back.write_batch(write_back.lock()?, &[index], Some(latched))?;
             }
         }
         round += 1;
@@ -66,17 +70,20 @@ fn wait_out_change(write_back: WriteBack<'_>, index: usize) -> Result<Option<Lat
 /// Writes the header, as `change` leaves it, after `write_all` has seen to all that it will claim.
 pub fn write_header(write_back: WriteBack<'_>, change: impl FnOnce(&mut PageFileHeader)) -> Result<()> {
     let (WriteBack { pool, client, .. }, state) = (write_back, &write_back.pool.state);
-    let _held = write_back.lock()?;
-    // Relaxed: the write-back latch orders it. The sequence moves first, so that later batches count as
-    // newer than the header on disk, whether or not this one gets there.
-    let sequence = state.sequence.fetch_add(1, Relaxed) + 1;
+    let syncing = FileSync::begin(write_back)?;
+    let sequence = syncing.sync_pages(true)?;
+    let held = write_back.lock()?;
     let mut header = PageFileHeader { sequence, ..pool.file.header()? };
     change(&mut header);
     assert!(header.redo >= pool.redo().0, "the redo point moves back");
     client.region.expect_lease()?;
     pool.file.write_header(&header)?;
+    drop(held);
+    syncing.sync()?;
     client.region.expect_files_in_place()?;
     kill_point!("checkpoint.header_written");
+    // Whoever is rebuilding a page from the old redo point finishes first.
+    let _held = write_back.lock()?;
     // Pairs with the acquire in `SharedPool::redo`.
     state.sizes.redo.store(header.redo, Release);
     state.checkpoints.fetch_add(1, Relaxed);
@@ -95,32 +102,27 @@ pub fn enable_features(write_back: WriteBack<'_>, features: Features) -> Result<
     if features.without(durable) == Features::NONE {
         return Ok(());
     }
-    let _held = write_back.lock()?;
+    let syncing = FileSync::begin(write_back)?;
+    let held = write_back.lock()?;
     let header = pool.file.header()?;
     client.region.expect_files_in_place()?;
     pool.file.write_header(&PageFileHeader { features: header.features.with(features), ..header })?;
+    drop(held);
+    syncing.sync()?;
     state.durable_to_read.fetch_or(features.to_read, Release);
     state.durable_to_write.fetch_or(features.to_write, Release);
     Ok(())
 }
 
-/// Starts the pool in a new region, finishing the batch that a crash cut short.
-pub fn recover(WriteBack { pool, hooks, .. }: WriteBack<'_>, header: &PageFileHeader) -> Result<()> {
-    let (file, mut sequence) = (&pool.file, header.sequence);
-    file.ensure_double()?;
-    // A batch from before the checkpoint could only hide later damage.
-    if let Some((mut batch, follows)) = file.read_copy(sequence)? {
-        if hooks.end().is_some_and(|end| batch.latest_change() > end) {
-            let detail = "its double-write file is newer than the log, as if the files were of two moments";
-            return Err(file.data().damaged(0, detail));
-        }
-        sequence = follows;
-        // The copy itself may be in the page cache alone.
-        file.write_copy(&mut batch, sequence)?;
-        file.write_in_place(&batch, hooks.end().is_some())?;
-    }
+/// Starts the pool in a new region, mending the pages that a crash left half written.
+pub fn recover(
+    write_back: WriteBack<'_>,
+    header: &PageFileHeader,
+    is_revoked: &dyn Fn(PageId) -> bool,
+) -> Result<()> {
+    let (sequence, state) = (repair::restore(write_back, header, is_revoked)?, &write_back.pool.state);
     // Relaxed: nobody else is attached until the open lock ends.
-    pool.state.sequence.store(sequence, Relaxed);
-    pool.state.sizes.redo.store(header.redo, Relaxed);
+    state.sequence.store(sequence, Relaxed);
+    state.sizes.redo.store(header.redo, Relaxed);
     Ok(())
 }

@@ -1,7 +1,12 @@
 //! One client's access to the pool: getting at a page, optimistically or under its latch. All else it
 //! hands to the pool's jobs.
 
-use super::block::PageId;
+use std::cell::Cell;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use super::block::{Block, PageId};
+use super::bypass::{self, Piece};
 use super::evict::{ClockSweep, Heat};
 use super::file::PageFileHeader;
 use super::frame::{Frame, FrameState, Latched, Version};
@@ -10,7 +15,7 @@ use super::space::FileSpace;
 use super::table::PageTable;
 use super::view::PageView;
 use super::write_back::WriteBack;
-use super::{checkpoint, page_recovery};
+use super::{checkpoint, file_sync, page_recovery, repair};
 use crate::disk::format::Features;
 use crate::latch::{self, Guard, Mode};
 use crate::latch_order::PAGE;
@@ -20,6 +25,13 @@ use crate::{Error, Result};
 
 /// How many rounds a client spins for a page that is being changed, before it waits or gives up.
 const SPIN_ROUNDS: u32 = 4;
+
+/// A read that takes longer than this has gone past the kernel's cache, to the disk.
+const SLOW_READ: Duration = Duration::from_micros(25);
+
+thread_local! {
+    static HAS_READ_SLOWLY: Cell<bool> = const { Cell::new(false) };
+}
 
 /// An optimistic read of a page. It holds nothing, and writes nothing that others read.
 #[derive(Clone, Copy)]
@@ -176,7 +188,9 @@ impl<'a> PoolClient<'a> {
     fn read_in(self, id: PageId, latched: &mut Latched<'a>) -> Result<()> {
         self.client.count(MISSES);
         kill_point!("pool.reading");
-        self.pool.file.read(id, latched.block_mut(), self.hooks.end())?;
+        let began = Instant::now();
+        repair::read(self.write_back(), id, latched.block_mut())?;
+        HAS_READ_SLOWLY.set(HAS_READ_SLOWLY.get() || began.elapsed() > SLOW_READ);
         latched.end_read();
         Ok(())
     }
@@ -230,6 +244,41 @@ impl<'a> PoolClient<'a> {
         self.table().prefetch(id);
     }
 
+    /// The same, for some of its bytes.
+    #[inline]
+    pub fn prefetch_bytes(self, id: PageId, bytes: Range<usize>) {
+        self.table().prefetch_bytes(id, bytes);
+    }
+
+    /// Whether this thread has had to wait for the disk since it last asked, so that reading ahead would pay.
+    #[inline]
+    pub fn take_slow_read(self) -> bool {
+        HAS_READ_SLOWLY.take()
+    }
+
+    /// Has the kernel begin to read those of `ids` that are not in the pool.
+    pub fn read_ahead(self, ids: impl IntoIterator<Item = PageId>) {
+        let mut missing: Vec<_> = ids.into_iter().filter(|&id| self.table().look_up(id).is_none()).collect();
+        missing.sort_unstable();
+        missing.dedup();
+        self.pool.file.read_ahead(missing);
+    }
+
+    /// See [`bypass::is_uncached`].
+    pub fn is_uncached(self, id: PageId) -> Result<bool> {
+        bypass::is_uncached(self, id)
+    }
+
+    /// See [`bypass::read_pieces`].
+    pub fn read_past_cache(self, pieces: &mut [Piece<'_>], head: [u8; 8]) -> Result<bool> {
+        bypass::read_pieces(self, pieces, head)
+    }
+
+    /// See [`bypass::write`].
+    pub fn write_past_cache(self, first: PageId, blocks: &mut [Block]) -> Result<()> {
+        bypass::write(self, self.write_back(), first, blocks)
+    }
+
     #[inline(always)]
     fn table(self) -> PageTable<'a> {
         PageTable(self.pool)
@@ -247,12 +296,17 @@ impl<'a> PoolClient<'a> {
     /// Fails for as long as a failed write of the page file cannot be made good.
     #[inline]
     pub fn check_writable(self) -> Result<()> {
-        self.write_back().check_writable()
+        file_sync::check_writable(self.write_back())
     }
 
     /// Keeps a little space ahead of a growing pool.
     pub fn grow_ahead(self) {
         ClockSweep(self.write_back()).grow_ahead();
+    }
+
+    /// See [`ClockSweep::clean_ahead`].
+    pub fn clean_ahead(self, left_off: &mut u64) -> Result<usize> {
+        ClockSweep(self.write_back()).clean_ahead(left_off)
     }
 
     /// See [`checkpoint::write_all`].
@@ -271,7 +325,7 @@ impl<'a> PoolClient<'a> {
     }
 
     /// See [`checkpoint::recover`].
-    pub fn recover(self, header: &PageFileHeader) -> Result<()> {
-        checkpoint::recover(self.write_back(), header)
+    pub fn recover(self, header: &PageFileHeader, is_revoked: &dyn Fn(PageId) -> bool) -> Result<()> {
+        checkpoint::recover(self.write_back(), header, is_revoked)
     }
 }

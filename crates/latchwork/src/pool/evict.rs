@@ -1,7 +1,7 @@
 //! Finding a frame for another page: a fresh one, or one that the clock sweep gives up.
 //!
-//! A dirty frame is never written on its own. The sweep passes it by, and when it has passed many,
-//! writes a whole batch back.
+//! The sweep writes a dirty frame at once if its page has a copy. Any other it passes by, and when it has
+//! passed many, one client writes a batch of them while the rest go on.
 
 use std::io::ErrorKind;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
@@ -28,6 +28,10 @@ const PATIENT_TICKS: u32 = 2;
 
 /// The passes before this one wear a frame's usage count down.
 const LAST_PASS: usize = 4;
+
+/// A cleaner keeps within one part in so many of the clock ahead of the hand, and within so many frames.
+const LEAD_SHARE: usize = 8;
+const LONGEST_LEAD: usize = 2048;
 
 type Victim<'a> = (usize, Latched<'a>);
 
@@ -126,6 +130,42 @@ impl<'a> ClockSweep<'a> {
         Ok(latched.filter(|_| !frame.descriptor().is_dirty()).map(|latched| (index, latched)))
     }
 
+    /// For a dirty frame under the hand.
+    fn write_or_pass(self, index: usize) -> Result<()> {
+        if self.0.can_write_alone(index) {
+            return self.0.write_alone(index);
+        }
+        // Relaxed: it only decides when to write.
+        let passed = self.0.pool.state.clock.passed_dirty.fetch_add(1, Relaxed) as usize;
+        if passed >= self.0.batch_size() { self.0.try_write_ahead_of_clock() } else { Ok(()) }
+    }
+
+    /// Writes the dirty frames that the hand is about to take, from where the last call `left_off`. Returns their count.
+    pub fn clean_ahead(self, left_off: &mut u64) -> Result<usize> {
+        let (pool, frames) = (self.0.pool, self.0.pool.frames_used());
+        // Relaxed: the hand and the counts only choose among frames.
+        let (hand, lead) =
+            (|| pool.state.clock.hand.load(Relaxed), (frames / LEAD_SHARE).min(LONGEST_LEAD) as u64);
+        let (mut written, end) = (0, hand() + lead);
+        // Any closer, and a client would write the same frames, and wait for their stripes.
+        let is_clear_of_hand = |&place: &u64| place >= hand() + lead / 4;
+        for index in
+            ((*left_off).max(hand())..end).filter(is_clear_of_hand).map(|place| place as usize % frames)
+        {
+            let is_due =
+                || pool.descriptors[index].usage.load(Relaxed) == 0 && pool.descriptors[index].is_dirty();
+            if is_due() && !self.0.can_write_alone(index) {
+                self.0.try_write_ahead_of_clock()?;
+            }
+            if is_due() && self.0.can_write_alone(index) {
+                self.0.write_alone(index)?;
+                written += 1;
+            }
+        }
+        *left_off = end;
+        Ok(written)
+    }
+
     fn sweep(self) -> Result<Victim<'a>> {
         let pool = self.0.pool;
         let mut wait = Wait::new(self.0.client, PAGE);
@@ -139,14 +179,19 @@ impl<'a> ClockSweep<'a> {
             let mut dirty = 0;
             // Relaxed: the hand and the counts only choose among frames.
             for pass in (0..(LAST_PASS + 1) * frames).map(|step| step / frames) {
-                let hand = pool.state.hand.fetch_add(1, Relaxed) as usize;
+                let hand = pool.state.clock.hand.fetch_add(1, Relaxed) as usize;
                 let index = hand % frames;
                 let descriptor = &pool.descriptors[index];
                 let usage = descriptor.usage.load(Relaxed);
                 // Others may keep every frame in use, so the last pass takes what it can get.
                 if usage > 0 && pass < LAST_PASS {
                     descriptor.usage.store(usage - 1, Relaxed);
-                } else if descriptor.is_dirty() {
+                    continue;
+                }
+                if failure.is_none() && descriptor.is_dirty() {
+                    failure = self.write_or_pass(index).err();
+                }
+                if descriptor.is_dirty() {
                     // Writing back would not free a frame that is being changed.
                     dirty += usize::from(descriptor.version().state() == FrameState::Ready);
                     // Scattered dirty pages could otherwise keep their frames for good, so one lap in four tolerates none.

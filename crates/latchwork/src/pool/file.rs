@@ -1,6 +1,6 @@
-//! The page file, and the double-write file beside it.
+//! The page file.
 //!
-//! The page file is blocks of 8,192 bytes. The first holds the header; page `n` is in block `n + 1`:
+//! It is blocks of 8,192 bytes. The first holds the header; page `n` is in block `n + 1`:
 //!
 //! ```text
 //! 0   checksum  u32   of the rest of the block, the page's number and the file's identity
@@ -8,27 +8,22 @@
 //! 8   position  u64   in the log, of the page's last change
 //! 16  the page
 //! ```
-//!
-//! The double-write file holds the last batch: a header sector; from offset 512, each page's number
-//! (u64) and checksum (u32); from offset 16,384, the blocks. A batch counts only if it is whole.
 
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{OnceLock, PoisonError, RwLock};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::double::DoubleFile;
 use super::{BLOCK, Block, PageId};
-use crate::disk::format::{Features, Header, SECTOR, checksum, checksum_at, read, write};
-use crate::disk::{Buffer, File, Files};
+use crate::disk::format::{Features, Header, checksum, checksum_at, read, write};
+use crate::disk::{File, Files};
 use crate::os::files::parent;
-use crate::os::kill_point;
 use crate::position::Lsn;
 use crate::{Error, Result};
 
-pub const MOST_IN_BATCH: usize = 1024;
-const INDEX: usize = 2 * BLOCK;
-const ENTRY: usize = 12;
-const _: () = assert!(SECTOR + MOST_IN_BATCH * ENTRY <= INDEX);
+const READ_AHEAD_PAGES: usize = 16;
 
 /// What the file's owner keeps in the header, written with each checkpoint.
 pub type OwnerData = [u8; 384];
@@ -77,52 +72,24 @@ impl Header for PageFileHeader {
     }
 }
 
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct BatchHeader {
-    identity: u64,
-    /// That of the checkpoint which the batch follows.
-    sequence: u64,
-    count: u32,
-    index_checksum: u32,
-}
-
-impl Header for BatchHeader {
-    const MAGIC: &'static [u8; 16] = b"latchwork double";
-    const VERSION: u32 = 1;
-}
-
-/// Blocks on their way to the file, laid out as the double-write file has them.
-pub struct Batch {
-    buffer: Buffer,
-    pub ids: Vec<PageId>,
-}
-
-impl Batch {
-    pub fn with_room(pages: usize) -> Self {
-        Self { buffer: Buffer::zeroed(INDEX + pages * BLOCK), ids: Vec::with_capacity(pages) }
-    }
-
-    /// The block that the next id will belong to.
-    pub fn next_block(&mut self) -> &mut Block {
-        &mut self.buffer[INDEX..].as_chunks_mut().0[self.ids.len()]
-    }
-
-    fn blocks(&self) -> &[Block] {
-        &self.buffer[INDEX..].as_chunks().0[..self.ids.len()]
-    }
-
-    pub fn latest_change(&self) -> Lsn {
-        self.blocks().iter().map(super::lsn_of).max().unwrap_or_default()
-    }
-}
-
 pub struct PageFile {
     files: Files,
     data: File,
     identity: u64,
-    /// Opened on first use: most processes never write a page.
-    double: OnceLock<File>,
+    pub(super) double: DoubleFile,
+    /// Opened on first use.
+    durable_writer: OnceLock<DurableWriter>,
+}
+
+/// A second descriptor of the file, for writes that sync themselves. The kernel reports a failed
+/// write-back once on each descriptor, so through the first they could take a checkpoint's report.
+struct DurableWriter {
+    file: File,
+    /// Shared for each write. Threads can still take each other's report, so each looks at `failures`
+    /// once the writes that overlapped its own have ended.
+    writing: RwLock<()>,
+    /// `SeqCst`, to stay on its side of the system calls.
+    failures: AtomicU64,
 }
 
 /// The path of a file that belongs to the page file at `path`.
@@ -136,8 +103,23 @@ pub fn offset_of(id: PageId) -> u64 {
     (id.0 + 1) * BLOCK as u64
 }
 
-fn sum(identity: u64, id: PageId, block: &Block) -> u32 {
-    checksum_at(checksum(&block[4..]), [identity, id.0, 0])
+/// What a block should begin with, given the CRC of the rest of it.
+pub(super) fn placed(identity: u64, id: PageId, contents: u32) -> u32 {
+    checksum_at(contents, [identity, id.0, 0])
+}
+
+/// The checksum that a block holds.
+pub(super) fn stored_sum(block: &Block) -> u32 {
+    read(block, 0)
+}
+
+pub(super) fn is_sealed(identity: u64, id: PageId, block: &Block) -> bool {
+    stored_sum(block) == placed(identity, id, checksum(&block[4..]))
+}
+
+fn seal(identity: u64, id: PageId, block: &mut Block) {
+    let sum = placed(identity, id, checksum(&block[4..]));
+    write(block, 0, sum);
 }
 
 impl PageFile {
@@ -146,8 +128,7 @@ impl PageFile {
         let mut bytes = header.encode().to_vec();
         bytes.resize(BLOCK, 0);
         for (id, block) in pages.iter_mut().enumerate() {
-            let sum = sum(header.identity, PageId(id as u64), block);
-            write(block, 0, sum);
+            seal(header.identity, PageId(id as u64), block);
             bytes.extend_from_slice(block);
         }
         files.create(&side_path(path, ".new"), &bytes)
@@ -162,7 +143,9 @@ impl PageFile {
     pub fn open(files: &Files, path: &Path) -> Result<(Self, PageFileHeader)> {
         let data = files.open(path, false)?;
         let header = PageFileHeader::load(&data)?;
-        Ok((Self { files: files.clone(), data, identity: header.identity, double: OnceLock::new() }, header))
+        let identity = header.identity;
+        let double = DoubleFile::new(files, side_path(path, ".double"), identity);
+        Ok((Self { files: files.clone(), data, identity, double, durable_writer: OnceLock::new() }, header))
     }
 
     pub fn data(&self) -> &File {
@@ -190,7 +173,7 @@ impl PageFile {
         let Ok(block) = <&Block>::try_from(bytes) else {
             return Err(self.damaged(id, "is past the end of the file"));
         };
-        if read::<u32>(block, 0) != sum(self.identity, id, block) {
+        if !is_sealed(self.identity, id, block) {
             return Err(self.damaged(id, "fails its checksum"));
         }
         if read::<u32>(block, 4) != 0 {
@@ -202,15 +185,62 @@ impl PageFile {
         Ok(())
     }
 
-    fn double_path(&self) -> PathBuf {
-        side_path(self.data.path(), ".double")
+    /// Has the kernel begin to read some pages, each run of neighbours at once.
+    pub fn read_ahead(&self, ids: impl IntoIterator<Item = PageId>) {
+        let ids: Vec<_> = ids.into_iter().collect();
+        for run in ids.chunk_by(|before, after| before.0 + 1 == after.0) {
+            // The kernel reads only so much for one call.
+            for part in run.chunks(READ_AHEAD_PAGES) {
+                self.data.read_ahead(offset_of(part[0]), (part.len() * BLOCK) as u64);
+            }
+        }
     }
 
-    fn double(&self) -> Result<&File> {
-        match self.double.get() {
-            Some(file) => Ok(file),
-            None => self.files.open(&self.double_path(), true).map(|file| self.double.get_or_init(|| file)),
+    pub(super) fn identity(&self) -> u64 {
+        self.identity
+    }
+
+    /// Gives a block its checksum.
+    pub(super) fn seal(&self, id: PageId, block: &mut Block) {
+        seal(self.identity, id, block);
+    }
+
+    /// Writes sealed blocks in place, from the page `first` on.
+    pub(super) fn write(&self, first: PageId, blocks: &[Block]) -> Result<()> {
+        self.data.write_at(blocks.as_flattened(), offset_of(first))
+    }
+
+    /// The same, and makes them durable.
+    pub(super) fn write_durably(&self, first: PageId, blocks: &[Block]) -> Result<()> {
+        let DurableWriter { file, writing, failures } = self.durable_writer()?;
+        let failures_before = failures.load(SeqCst);
+        let ours = writing.read().unwrap_or_else(PoisonError::into_inner);
+        let written = file.write_durably_at(blocks.as_flattened(), offset_of(first));
+        failures.fetch_add(written.is_err().into(), SeqCst);
+        drop(ours);
+        written?;
+        drop(writing.write());
+        if failures.load(SeqCst) == failures_before {
+            return Ok(());
         }
+        Err(Error::io(file.path(), "write and sync", rustix::io::Errno::IO))
+    }
+
+    fn durable_writer(&self) -> Result<&DurableWriter> {
+        if let Some(writer) = self.durable_writer.get() {
+            return Ok(writer);
+        }
+        let file = self.files.open(self.data.path(), false)?;
+        Ok(self.durable_writer.get_or_init(|| DurableWriter {
+            file,
+            writing: RwLock::new(()),
+            failures: AtomicU64::new(0),
+        }))
+    }
+
+    /// Whether this process can write durably. One that has dropped its privileges may not be able to.
+    pub fn can_write_durably(&self) -> bool {
+        self.durable_writer().is_ok()
     }
 
     /// Gives back the space of the pages from `first` on, so that they read as zeros.
@@ -221,17 +251,7 @@ impl PageFile {
 
     /// Opens the double-write file now, for a process that may soon lose the right to.
     pub fn hold_files_open(&self) -> Result<()> {
-        self.double().map(drop)
-    }
-
-    /// Makes the double-write file if it is missing. Nobody else is attached.
-    pub(super) fn ensure_double(&self) -> Result<()> {
-        let path = self.double_path();
-        if self.files.open_if_exists(&path, false)?.is_none() {
-            self.files.create_empty(&path)?;
-        }
-        // Also for names that an opener made, and died before syncing.
-        self.files.sync_dir(parent(&path))
+        self.double.hold_open()
     }
 
     /// Takes from a closed file all space but that of its first `pages`, and records that its log,
@@ -240,116 +260,26 @@ impl PageFile {
         let (file, header) = Self::open(files, path)?;
         file.discard_from(PageId(pages))?;
         file.write_header(&PageFileHeader { redo: log_end.0, log_end: log_end.0, ..header })?;
-        files.create_empty(&file.double_path()).map(drop)
+        file.data.sync()?;
+        files.create_empty(file.double.path()).map(drop)
     }
 
-    /// Gives the double-write file room for batches of `pages`.
-    pub(super) fn claim_double(&self, pages: usize) -> Result<()> {
-        let (double, len) = (self.double()?, (INDEX + pages * BLOCK) as u64);
-        if double.disk_use()? < len { double.allocate(0, len) } else { Ok(()) }
-    }
-
-    /// Gives back its room for more than that. No batch is in flight.
-    pub(super) fn trim_double(&self, pages: usize) -> Result<()> {
-        let (double, len) = (self.double()?, (INDEX + pages * BLOCK) as u64);
-        if double.disk_use()? > len {
-            double.punch(len, double.size()?.saturating_sub(len).max(1))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Seals each block of `batch`, and makes a durable copy of them all.
-    pub(super) fn write_copy(&self, batch: &mut Batch, sequence: u64) -> Result<()> {
-        let (index, blocks) = batch.buffer.split_at_mut(INDEX);
-        for (at, (&id, block)) in batch.ids.iter().zip(blocks.as_chunks_mut().0).enumerate() {
-            let sum = sum(self.identity, id, block);
-            write(block, 0, sum);
-            write(index, SECTOR + at * ENTRY, id.0);
-            write(index, SECTOR + at * ENTRY + 8, sum);
-        }
-        let count = batch.ids.len();
-        assert!((1..=MOST_IN_BATCH).contains(&count), "recovery would not read such a batch");
-        let index_checksum = checksum(&index[SECTOR..][..count * ENTRY]);
-        let header = BatchHeader { identity: self.identity, sequence, count: count as u32, index_checksum };
-        index[..SECTOR].copy_from_slice(&header.encode());
-        let double = self.double()?;
-        double.write_at(&batch.buffer[..INDEX + count * BLOCK], 0)?;
-        double.sync()
-    }
-
-    /// Writes a sealed batch in place, durably, each run of neighbours with one call. If the header
-    /// `tracks_log_end`, that is raised first.
-    pub(super) fn write_in_place(&self, batch: &Batch, tracks_log_end: bool) -> Result<()> {
-        if tracks_log_end {
-            self.raise_log_end(batch.latest_change())?;
-        }
-        let mut blocks = batch.blocks();
-        for run in batch.ids.chunk_by(|before, after| before.0 + 1 == after.0) {
-            let now;
-            (now, blocks) = blocks.split_at(run.len());
-            self.data.write_at(now.as_flattened(), offset_of(run[0]))?;
-            kill_point!("pool.writing");
-        }
-        self.data.sync()
-    }
-
-    /// Keeps the header true to its pages, so that an older log beside them is refused.
-    fn raise_log_end(&self, position: Lsn) -> Result<()> {
+    /// Keeps the header true to the log that its pages rest on, so that an older log beside them is refused.
+    pub(super) fn raise_log_end(&self, position: Lsn) -> Result<()> {
         let header = self.header()?;
         // Even if it reads as raised: after a failed sync, the kernel may hold what the disk does not.
-        self.data.write_at(&PageFileHeader { log_end: position.0.max(header.log_end), ..header }.encode(), 0)
-    }
-
-    /// The batch in the double-write file, if it is whole, with the checkpoint that it follows.
-    pub(super) fn read_copy(&self, since_sequence: u64) -> Result<Option<(Batch, u64)>> {
-        // One bad read does not prove it torn.
-        match self.read_copy_once(since_sequence)? {
-            None => self.read_copy_once(since_sequence),
-            whole => Ok(whole),
-        }
-    }
-
-    fn read_copy_once(&self, since_sequence: u64) -> Result<Option<(Batch, u64)>> {
-        let double = self.double()?;
-        let header = match BatchHeader::load(double) {
-            Err(Error::Damaged { .. }) => return Ok(None),
-            other => other?,
-        };
-        if header.identity != self.identity {
-            return Err(Error::refused(
-                double.path(),
-                "belongs to another file; put the files of one database together",
-            ));
-        }
-        let count = header.count as usize;
-        if header.sequence < since_sequence || !(1..=MOST_IN_BATCH).contains(&count) {
-            return Ok(None);
-        }
-        let mut batch = Batch::with_room(count);
-        let complete = double.read_at(&mut batch.buffer, 0)? == batch.buffer.len();
-        let index = &batch.buffer[SECTOR..][..count * ENTRY];
-        batch.ids = index.chunks(ENTRY).map(|entry| PageId(read(entry, 0))).collect();
-        let is_intact = |((&id, block), entry): ((&PageId, &Block), &[u8])| {
-            id.0 < 1 << 48 && [read::<u32>(block, 0), read(entry, 8)] == [sum(self.identity, id, block); 2]
-        };
-        let whole = complete
-            && checksum(index) == header.index_checksum
-            && batch.ids.iter().zip(batch.blocks()).zip(index.chunks(ENTRY)).all(is_intact);
-        Ok(whole.then_some((batch, header.sequence)))
+        self.write_header(&PageFileHeader { log_end: position.0.max(header.log_end), ..header })
     }
 
     pub fn header(&self) -> Result<PageFileHeader> {
         PageFileHeader::load(&self.data)
     }
 
-    #[track_caller]
     pub(super) fn write_header(&self, header: &PageFileHeader) -> Result<()> {
-        self.data.write_at(&header.encode(), 0)?;
-        self.data.sync()
+        self.data.write_at(&header.encode(), 0)
     }
 
     pub fn disk_use(&self) -> Result<u64> {
-        Ok(self.data.disk_use()? + self.files.disk_use(&self.double_path())?)
+        Ok(self.data.disk_use()? + self.files.disk_use(self.double.path())?)
     }
 }

@@ -100,6 +100,12 @@ impl Descriptor {
         version.state() != FrameState::Unread && version.0 != self.clean_version.load(Acquire)
     }
 
+    /// Whether the frame, as it was at `version`, is newer than all that it has written or read.
+    pub(super) fn is_newer_than_file(&self, version: Version) -> bool {
+        // Pairs with the release in `set_clean`.
+        version.0 > self.clean_version.load(Acquire)
+    }
+
     /// Records that the file holds the page as it was at `version`.
     pub(super) fn set_clean(&self, version: Version) {
         // Pairs with the acquire in `is_dirty`.
@@ -158,6 +164,13 @@ impl<'a> Frame<'a> {
     pub(super) fn copy_block(self, out: &mut Block) {
         // SAFETY: the block is mapped, and `out` is private memory of the same size.
         unsafe { out.as_mut_ptr().copy_from_nonoverlapping(self.block, BLOCK) };
+    }
+
+    /// Copies the block out without the latch. False unless it held the page `id`, ready, throughout.
+    pub(super) fn copy_if_ready(self, id: PageId, out: &mut Block) -> bool {
+        let version = self.descriptor.version();
+        self.copy_block(out);
+        version.state() == FrameState::Ready && self.descriptor.page() == Some(id) && self.is_still(version)
     }
 
     /// # Safety

@@ -139,7 +139,7 @@ impl Attachment {
             let hooks = Hooks { options: options.clone(), count: count.within(region.mapping()) };
             if first {
                 Client::with_spare(region, |client| {
-                    PoolClient { pool: &pool, client, hooks: &hooks }.recover(&header)
+                    PoolClient { pool: &pool, client, hooks: &hooks }.recover(&header, &|_| false)
                 })?;
                 // Pages that no flush counted are gone, and must not return when a new one is recovered.
                 pool.file.discard_from(PageId(header.page_count))?;
@@ -179,16 +179,26 @@ impl Attachment {
     }
 
     fn flush(&self, pages: PoolClient<'_>) -> Result<()> {
-        let count = self.page_count();
-        pages.write_all(&|| true)?;
-        pages.write_header(|header| header.page_count = header.page_count.max(count))?;
-        self.hooks.count.flushed.fetch_max(count, Relaxed);
-        Ok(())
+        loop {
+            // Relaxed: the write-back latch orders it.
+            let from_copies = || self.pool.state.pages_from_copies.load(Relaxed);
+            let (count, from_copies_before) = (self.page_count(), from_copies());
+            pages.write_all(&|| true)?;
+            pages.write_header(|header| header.page_count = header.page_count.max(count))?;
+            self.hooks.count.flushed.fetch_max(count, Relaxed);
+            // Otherwise a page that we wrote may since have been torn, and have gone back to an older copy.
+            if from_copies() == from_copies_before {
+                return Ok(());
+            }
+        }
     }
 
     fn close(&self) -> Result<()> {
         shm::leave::<Options>(&self.region, || {
-            Client::with_spare(&self.region, |client| self.flush(self.pages(client)))
+            Client::with_spare(&self.region, |client| {
+                self.flush(self.pages(client))?;
+                self.pages(client).space().shed_copies()
+            })
         })
     }
 }

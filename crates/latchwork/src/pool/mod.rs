@@ -24,15 +24,20 @@
 //! last [`Pool::flush`] may be lost. No page is ever torn.
 
 mod block;
+mod bypass;
 mod checkpoint;
 mod client;
+mod copy_table;
+mod double;
 mod evict;
 mod file;
+mod file_sync;
 mod frame;
 mod guards;
 mod handle;
 mod options;
 mod page_recovery;
+mod repair;
 mod shared;
 mod space;
 mod table;
@@ -41,6 +46,7 @@ mod write_back;
 
 pub(crate) use block::{BLOCK, Block, Page, lsn_of, page_of, set_lsn};
 pub use block::{PAGE_SIZE, PageId};
+pub(crate) use bypass::Piece;
 pub(crate) use client::{OptimisticRead, PageAsRead, PoolClient};
 pub(crate) use evict::Heat;
 pub(crate) use file::{OwnerData, PageFile, PageFileHeader};

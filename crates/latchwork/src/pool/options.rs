@@ -139,6 +139,14 @@ impl LogHooks for Hooks {
         None
     }
 
+    fn lets_pages_run_ahead(&self) -> bool {
+        self.options.sync_log.is_none()
+    }
+
+    fn can_redo(&self) -> bool {
+        self.options.rebuild.is_some()
+    }
+
     fn rebuild(&self, _client: Client<'_>, _redo: Lsn, pages: &mut [TornPage]) -> Result<()> {
         // A page that was added since the last flush began as zeros.
         for page in pages.iter_mut().filter(|page| page.is_blank) {

@@ -11,8 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::block::{BLOCK, PageId};
 use super::frame::{Frame, FrameState};
+use super::repair;
 use super::shared::TornPage;
-use super::write_back::WriteBack;
+use super::write_back::{AllWriters, WriteBack};
 use crate::latch::Mode;
 use crate::latch_order::PAGE;
 use crate::os::kill_point;
@@ -24,14 +25,14 @@ use crate::{Error, Result};
 pub fn recover(write_back: WriteBack<'_>, wanted: Option<PageId>) -> Result<()> {
     let WriteBack { pool, client, hooks } = write_back;
     // It keeps the file still, and the checkpoint with its log in place.
-    let _held = write_back.lock()?;
+    let all = write_back.lock_all()?;
     let frames = find_torn(write_back)?;
     if frames.is_empty() {
         return Ok(());
     }
     let (mut pages, mut damage) = (Vec::new(), None);
     for &(id, _) in &frames {
-        let (page, fault) = read_base(write_back, id)?;
+        let (page, fault) = read_base(write_back, &all, id)?;
         damage = damage.or(fault.filter(|_| Some(id) == wanted));
         pages.push(page);
     }
@@ -71,9 +72,13 @@ fn find_torn(WriteBack { pool, client, .. }: WriteBack<'_>) -> Result<Vec<(PageI
 }
 
 /// The page as the file has it, and what is wrong with it if that is no state of the page.
-fn read_base(WriteBack { pool, hooks, .. }: WriteBack<'_>, id: PageId) -> Result<(TornPage, Option<Error>)> {
+fn read_base(
+    write_back: WriteBack<'_>,
+    all: &AllWriters<'_>,
+    id: PageId,
+) -> Result<(TornPage, Option<Error>)> {
     let mut block = Box::new([0; BLOCK]);
-    let fault = match pool.file.read(id, &mut block, hooks.end()) {
+    let fault = match repair::read_base(write_back, all, id, &mut block) {
         Err(error @ Error::Damaged { .. }) => Some(error),
         other => other.map(|()| None)?,
     };

@@ -1,22 +1,26 @@
 //! The pool's shared state, and one process's view of it.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::io::ErrorKind;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use super::copy_table::{self, Bucket, CopyTable, FIRST_BUCKETS, Generations};
+use super::double::PAGES_PER_UNIT;
 use super::file::PageFile;
 use super::frame::{Descriptor, Frame, STRIDE};
 use super::{BLOCK, Block, PageId};
-use crate::Result;
 use crate::latch::RawLatch;
 use crate::os::map::HUGE_PAGE;
 use crate::os::sync::{AtomicU32, AtomicU64};
 use crate::position::Lsn;
 use crate::shm::{Bytes, CacheLine, Client, Counter, Layout, Mapped, Offset, Region, shared_struct};
+use crate::{Error, Result};
 
 pub const HITS: Counter = Counter::FIRST;
 pub const MISSES: Counter = HITS.next();
 
 const PARTITIONS: usize = 128;
+pub(super) const STRIPES: usize = 16;
 /// Frames are given space this many at a time.
 pub(super) const CHUNK: usize = HUGE_PAGE / BLOCK;
 pub(super) const COLD_RING: usize = 32;
@@ -39,8 +43,11 @@ pub struct CacheSize {
 impl CacheSize {
     /// The size `chosen`, or else the default, as far as it fits in `budget` bytes of a region.
     pub fn new(chosen: Option<usize>, budget: u64) -> Self {
+        let copy_table = copy_table::buckets_for(budget.min(DEFAULT_CACHE_SIZE as u64) as usize / BLOCK)
+            * size_of::<Bucket>();
         // Descriptors, buckets and the line between frames take under one part in 32.
-        let fitting = (budget / 32 * 31).clamp(LEAST_DEFAULT_CACHE_SIZE as u64, DEFAULT_CACHE_SIZE as u64);
+        let fitting = (budget.saturating_sub(copy_table as u64) / 32 * 31)
+            .clamp(LEAST_DEFAULT_CACHE_SIZE as u64, DEFAULT_CACHE_SIZE as u64);
         Self { bytes: chosen.unwrap_or(fitting as usize / BLOCK * BLOCK), is_default: chosen.is_none() }
     }
 
@@ -61,7 +68,7 @@ shared_struct! {
         pub backed: AtomicU32,
         /// Not zero once the region's filesystem has had no room for more frames.
         pub starved: AtomicU32,
-        /// Not zero while a failed sync of the page file has not been made good.
+        /// Not zero while a failed write or sync of the page file has not been made good.
         pub failed: AtomicU32,
         /// Pages that the file is known to have space for, as `space` packs them.
         pub claimed: AtomicU64,
@@ -71,19 +78,39 @@ shared_struct! {
 }
 
 shared_struct! {
+    /// Relaxed throughout: these only choose among frames.
+    pub struct Clock {
+        pub hand: AtomicU64,
+        /// How many frames the hand has passed, since the last batch, that can be written only in a batch.
+        pub passed_dirty: AtomicU64,
+    }
+}
+
+shared_struct! {
     pub struct PoolState {
         pub sizes: CacheLine<Sizes>,
-        pub hand: CacheLine<AtomicU64>,
+        pub clock: CacheLine<Clock>,
         pub partitions: [CacheLine<RawLatch>; PARTITIONS],
-        /// Held to write the page file or the double-write file, and to recover torn pages.
+        /// Held to sync the page file.
+        pub sync_latch: RawLatch,
+        /// Not zero from before such a sync until it is known to have succeeded.
+        pub is_syncing: AtomicU32,
+        /// Shared for each write that syncs itself, and how many of those have begun and not ended.
+        pub durable_writes_latch: RawLatch,
+        pub durable_writes: AtomicU32,
+        /// Held to write the double-write file, or the page file's header.
         pub write_back_latch: RawLatch,
-        /// Not zero while the batch in the double-write file may be only partly in offsets.
-        pub batch_in_flight: AtomicU32,
+        /// Shared by those who write pages in place, each of whom also holds those pages' stripe.
+        pub in_place_latch: CacheLine<RawLatch>,
+        pub stripes: [CacheLine<RawLatch>; STRIPES],
+        pub generations: Generations,
         /// The number of the last checkpoint begun.
         pub sequence: AtomicU64,
         pub checkpoints: AtomicU64,
         pub pages_written: AtomicU64,
         pub pages_recovered: AtomicU64,
+        /// How often a page's copy has stood in for what was written over it.
+        pub pages_from_copies: AtomicU64,
         /// The features that a header written through this region has made durable.
         pub durable_to_read: AtomicU64,
         pub durable_to_write: AtomicU64,
@@ -97,6 +124,7 @@ shared_struct! {
 pub struct PoolOffsets {
     state: Offset<PoolState>,
     buckets: Offset<[AtomicU32]>,
+    copy_buckets: Offset<[Bucket]>,
     descriptors: Offset<[Descriptor]>,
     blocks: Offset<Bytes>,
     size: CacheSize,
@@ -109,6 +137,7 @@ impl PoolOffsets {
             size,
             state: layout.one(),
             buckets: layout.many((2 * frames).next_power_of_two()),
+            copy_buckets: layout.many_lazy(copy_table::buckets_for(frames), FIRST_BUCKETS),
             descriptors: layout.many_lazy(frames, CHUNK),
             blocks: layout.bytes(
                 frames * STRIDE,
@@ -126,6 +155,12 @@ pub trait LogHooks {
 
     /// No page can rightly have a later position than this. `None` if that is not known.
     fn end(&self) -> Option<Lsn>;
+
+    /// Whether a page that has a copy may be written before its log is durable.
+    fn lets_pages_run_ahead(&self) -> bool;
+
+    /// Whether `rebuild` makes good every change.
+    fn can_redo(&self) -> bool;
 
     /// Brings torn pages, in page order and as the file has them, up to date from `redo` on.
     fn rebuild(&self, client: Client<'_>, redo: Lsn, pages: &mut [TornPage]) -> Result<()>;
@@ -156,6 +191,7 @@ pub struct EvictionPolicy {
 pub struct SharedPool {
     pub(super) state: Mapped<PoolState>,
     pub(super) buckets: Mapped<[AtomicU32]>,
+    copy_buckets: Mapped<[Bucket]>,
     pub(super) descriptors: Mapped<[Descriptor]>,
     pub(super) blocks: Bytes,
     pub(super) file: PageFile,
@@ -169,6 +205,7 @@ impl SharedPool {
         Self {
             state: offsets.state.within(mapping),
             buckets: offsets.buckets.within(mapping),
+            copy_buckets: offsets.copy_buckets.within(mapping),
             descriptors: offsets.descriptors.within(mapping),
             blocks: offsets.blocks.within(mapping),
             file,
@@ -184,6 +221,45 @@ impl SharedPool {
 
     pub(super) fn partition(&self, bucket: usize) -> &RawLatch {
         &self.state.partitions[bucket % PARTITIONS]
+    }
+
+    pub(super) fn copies(&self) -> CopyTable<'_> {
+        CopyTable { generations: &self.state.generations, buckets: &self.copy_buckets }
+    }
+
+    #[inline]
+    pub(super) fn has_failed(&self) -> bool {
+        // Pairs with the release in `note_failure`.
+        self.state.sizes.failed.load(Acquire) != 0
+    }
+
+    /// A write or a sync of the page file has failed, so any page that is not synced may be lost.
+    pub(super) fn note_failure(&self) {
+        // Pairs with the acquire in `has_failed`.
+        self.state.sizes.failed.store(1, Release);
+    }
+
+    /// The same, unless the cause is one process's own, such as its `ulimit -f`.
+    pub(super) fn note_if_of_disk(&self, error: &Error) {
+        let is_of_kernel = matches!(error, Error::Io { source, .. } if source.raw_os_error().is_some());
+        if is_of_kernel && !error.is_io(ErrorKind::FileTooLarge) {
+            self.note_failure();
+        }
+    }
+
+    /// About how many pages a checkpoint may have to copy and write.
+    pub fn pages_per_checkpoint(&self) -> usize {
+        self.frames_used().max(self.copies().most_pages())
+    }
+
+    /// Whether the pool has had to write a page for the sake of its frame. It is a hint.
+    pub fn evicts_dirty_pages(&self) -> bool {
+        self.copies().is_full_sized()
+    }
+
+    /// About how much the copies take that have been made since the page file was last synced. It is a hint.
+    pub fn copy_bytes(&self) -> u64 {
+        (self.copies().live_units().count() * PAGES_PER_UNIT * BLOCK) as u64
     }
 
     /// How many frames have ever held a page.

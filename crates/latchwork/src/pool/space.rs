@@ -1,18 +1,21 @@
 //! Disk space for pages: claiming it before they exist, giving it back, and verifying it.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::double::PAGES_PER_UNIT;
 use super::file::offset_of;
 use super::table::PageTable;
 use super::write_back::WriteBack;
-use super::{BLOCK, PageId};
+use super::{BLOCK, Block, PageId, file_sync, repair};
 use crate::Result;
 use crate::os::kill_point;
 
 /// Space is claimed in whole units of this many pages.
 const UNIT: u64 = 32;
-const MOST_AHEAD: u64 = 32;
+/// A growing file grows by an eighth, up to the first of these many units. From 128 MiB on it grows by a 128th, up to
+/// the second.
+const AHEAD: RangeInclusive<u64> = 4..=32;
 
 /// The last claim, kept to save system calls: from the top, its first unit (32 bits), its length in
 /// units (16), and its punch sequence (16). Every access is `SeqCst`, to stay on its side of a system call.
@@ -69,10 +72,10 @@ impl FileSpace<'_> {
                 .allocate(offset_of(PageId(first * UNIT)), (end - first) * UNIT * BLOCK as u64)
                 .map(|()| end)
         };
-        // A growing file grows by an eighth. Within it, holes that were given back stay holes.
+        // Within the file, holes that were given back stay holes.
         let grows = offset_of(PageId(end * UNIT)) > file.data().size()?;
-        let ahead = if grows { (end / 8).min(MOST_AHEAD) } else { 0 };
-        file.claim_double(self.0.batch_size().min(((end + ahead) * UNIT) as usize))?;
+        let ahead = if grows { (end / 8).min((end / 128).clamp(*AHEAD.start(), *AHEAD.end())) } else { 0 };
+        file.double.claim(self.0.batch_size().min(((end + ahead) * UNIT) as usize))?;
         let end =
             allocate(end + ahead).or_else(|error| if ahead > 0 { allocate(end) } else { Err(error) })?;
         let ours = Claimed::new(first..end, last.punch_sequence()).0;
@@ -103,29 +106,51 @@ impl FileSpace<'_> {
         punched
     }
 
-    /// For a full disk: gives back the room in the double-write file that the first `pages` cannot need.
+    /// For a full disk: gives back the room in the double-write file that so many `pages` cannot need.
     /// The caller keeps others from allocating meanwhile.
     pub fn trim_double(self, pages: u64) -> Result<()> {
         let pool = self.0.pool;
         self.0.client.region.expect_lease()?;
         // So that whoever allocates a page from here on makes room again.
         self.advance_punch_sequence(true);
-        let trimmed = self.0.lock().and_then(|_held| {
+        let trimmed = file_sync::retire_all(self.0).and_then(|()| {
             let dirty =
                 pool.descriptors[..pool.frames_used()].iter().filter(|frame| frame.is_dirty()).count();
-            pool.file.trim_double(pages.next_multiple_of(UNIT) as usize + dirty)
+            self.shed_copies_beyond(self.0.batch_size().min(pages.next_multiple_of(UNIT) as usize + dirty))
         });
         self.advance_punch_sequence(false);
         trimmed
     }
 
+    /// Gives back what the double-write file has beyond the room for one batch.
+    pub fn shed_copies(self) -> Result<()> {
+        let units_of_batch = self.0.batch_size().div_ceil(PAGES_PER_UNIT);
+        if self.0.copies().live_units().any(|unit| unit >= units_of_batch) {
+            file_sync::retire_all(self.0)?;
+        }
+        self.shed_copies_beyond(self.0.batch_size())
+    }
+
+    fn shed_copies_beyond(self, batch_size: usize) -> Result<()> {
+        let (_held, double) = (self.0.lock()?, &self.0.pool.file.double);
+        self.0.client.region.expect_files_in_place()?;
+        let last_live = self.0.copies().live_units().last();
+        double.trim(batch_size, last_live.map_or(0, |unit| unit + 1))?;
+        if last_live.is_none() { double.mark_void() } else { Ok(()) }
+    }
+
     /// Checks the file's copy of a page, unless a newer one is waiting to replace it.
     pub fn verify(self, id: PageId) -> Result<()> {
-        let check = || match PageTable(self.0.pool).look_up_surely(self.0.client, id)? {
+        let unless_dirty = |read: &dyn Fn(&mut Block) -> Result<()>| match PageTable(self.0.pool)
+            .look_up_surely(self.0.client, id)?
+        {
             Some(frame) if frame.descriptor().is_dirty() => Ok(()),
-            _ => self.0.pool.file.read(id, &mut [0; BLOCK], self.0.hooks.end()),
+            _ => read(&mut [0; BLOCK]),
         };
-        // The page may have been in mid-write.
-        check().or_else(|_| self.0.lock().and_then(|_held| check()))
+        unless_dirty(&|block| repair::read(self.0, id, block)).or_else(|_| {
+            // The page may have been in mid-write.
+            let _all = self.0.lock_all()?;
+            unless_dirty(&|block| self.0.pool.file.read(id, block, self.0.hooks.end()))
+        })
     }
 }

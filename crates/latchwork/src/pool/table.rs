@@ -6,6 +6,7 @@
 //! 3. Each change is one store, and a frame names a page only while it is in that page's chain. So
 //!    a death at any point leaves the table whole.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::frame::{Frame, FrameState, Latched};
@@ -20,6 +21,8 @@ use crate::shm::Client;
 /// A look-up that follows frames from chain to chain gives up after this many.
 const LONGEST_PROBE: usize = 32;
 const CACHE_LINE: usize = 64;
+/// After so many lines of a run, the processor sees the pattern.
+const PREFETCHED_LINES: usize = 16;
 /// How many lines at the start of a page a change is likely to touch.
 const HEADER_AND_SLOT_LINES: usize = 9;
 
@@ -51,6 +54,21 @@ impl<'a> PageTable<'a> {
             (0..HEADER_AND_SLOT_LINES)
                 .map(|line| line * CACHE_LINE)
                 .chain([PAGE_SIZE - 1])
+                .for_each(|at| frame.view().prefetch(at));
+        }
+    }
+
+    /// The same, for those that a read of some `bytes` of it will.
+    #[inline]
+    pub fn prefetch_bytes(self, page: PageId, bytes: Range<usize>) {
+        // Relaxed: a hint.
+        if let Some(index) = (self.0.buckets[self.bucket(page)].load(Relaxed) as usize).checked_sub(1) {
+            let frame = self.0.frame(index);
+            view::prefetch(frame.descriptor());
+            bytes
+                .step_by(CACHE_LINE)
+                .take(PREFETCHED_LINES)
+                .chain([0])
                 .for_each(|at| frame.view().prefetch(at));
         }
     }

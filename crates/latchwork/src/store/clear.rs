@@ -164,8 +164,12 @@ impl Clearing<'_> {
                 (count.get(), sync_needed.unwrap_or_default())
             }
             Goal::Drop => {
-                let found =
-                    self.access.get(&catalog::entry_key(self.table.id()), Some(snapshot), &mut Vec::new())?;
+                let found = self.access.get(
+                    &catalog::entry_key(self.table.id()),
+                    Some(snapshot),
+                    &mut Vec::new(),
+                    false,
+                )?;
                 (u64::from(!matches!(found.value, Value::Absent)), found.sync_needed)
             }
         };

@@ -198,13 +198,14 @@ impl<'c> Commit<'c> {
 
     fn write_provisionally(&self, large: &mut LargeCommit<'_>) -> Result<()> {
         let (upkeep, mut pages) = (&self.engine.upkeep, 0u32);
-        while self.with_space(self.request.need(), || large.write_next())? {
+        while let written @ 1.. = self.with_space(self.request.need(), || large.write_next())? {
             upkeep.keep_pace(self.access)?;
             upkeep.reclaimer.help_vacuum(self.access, self.writer.pages_allocated.take());
-            pages = pages.wrapping_add(1);
-            if pages.is_multiple_of(PAGES_BETWEEN_INTERRUPTS) && self.engine.region.is_interrupted() {
+            pages += written;
+            if pages >= PAGES_BETWEEN_INTERRUPTS && self.engine.region.is_interrupted() {
                 return Err(Error::Interrupted);
             }
+            pages %= PAGES_BETWEEN_INTERRUPTS;
         }
         Ok(())
     }

@@ -54,8 +54,8 @@ impl Engine {
     }
 
     /// The supervisor's first, since it gives the others work.
-    pub fn workers(&self) -> [&Worker; 3] {
-        [&self.supervisor.worker, &self.upkeep.worker, &self.flusher.worker]
+    pub fn workers(&self) -> [&Worker; 4] {
+        [&self.supervisor.worker, &self.upkeep.worker, &self.upkeep.cleaner.worker, &self.flusher.worker]
     }
 
     /// Fails if a writer has come since we began to read the files behind its back.

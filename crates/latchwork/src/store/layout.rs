@@ -1,5 +1,6 @@
 //! What a database's region holds, and how large it is made.
 
+use super::cleaner::CleanerState;
 use super::flusher::Unsynced;
 use super::options::Options;
 use super::reserve::ReserveState;
@@ -23,6 +24,7 @@ pub struct Offsets {
     pub upkeep_latch: Offset<RawLatch>,
     pub unsynced: Offset<CacheLine<Unsynced>>,
     pub supervisors: Offset<CacheLine<Election>>,
+    pub cleaner: Offset<CacheLine<CleanerState>>,
     pub reserve: Offset<ReserveState>,
     pub turn: Offset<Turn>,
     pub watches: Offset<Watches>,
@@ -55,12 +57,24 @@ impl Contents for Options {
 
     fn lay_out(&self, layout: &mut Layout, [ring_size, cache_size @ ..]: [u64; 3]) -> (Offsets, SalvageNote) {
         let (upkeep, upkeep_latch) = (layout.one(), layout.one());
-        let (unsynced, supervisors) = (layout.one(), layout.one());
+        let (unsynced, supervisors, cleaner) = (layout.one(), layout.one(), layout.one());
         let (reserve, turn, watches, tree) = (layout.one(), layout.one(), layout.one(), layout.one());
         let (log, note) = LogOffsets::lay_out(layout, ring_size as usize);
         let pool = PoolOffsets::lay_out(layout, CacheSize::from_words(cache_size));
         (
-            Offsets { upkeep, upkeep_latch, unsynced, supervisors, reserve, turn, watches, tree, log, pool },
+            Offsets {
+                upkeep,
+                upkeep_latch,
+                unsynced,
+                supervisors,
+                cleaner,
+                reserve,
+                turn,
+                watches,
+                tree,
+                log,
+                pool,
+            },
             note,
         )
     }

@@ -2,6 +2,7 @@
 
 mod backup;
 mod catalog;
+mod cleaner;
 mod clear;
 mod close;
 mod commit;
@@ -26,6 +27,7 @@ mod space;
 mod storage;
 mod supervisor;
 mod table;
+mod target;
 mod transacting;
 mod transaction;
 mod turn;

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::cleaner::Cleaner;
 use super::directory::{self, DATA, DbDirectory, LOCK, RESERVE};
 use super::engine::Engine;
 use super::flusher::Flusher;
@@ -216,7 +217,9 @@ fn assemble(
         reserve,
         intervals: tuning.checkpoint_interval.clone(),
     };
-    let upkeep = Upkeep::new(&storage, &flusher, offsets.upkeep.within(mapping), reclaimer, tuning.threads);
+    let cleaner = Cleaner::new(&storage, offsets.cleaner.within(mapping), tuning.threads);
+    let upkeep =
+        Upkeep::new(&storage, &flusher, cleaner, offsets.upkeep.within(mapping), reclaimer, tuning.threads);
     Arc::new(Engine {
         supervisor: Supervisor::new(&storage, &flusher, &upkeep, tuning.supervisor),
         storage,

@@ -35,10 +35,10 @@ impl Reclaimer {
         &self.storage.tree
     }
 
-    /// A checkpoint writes up to the whole pool twice, so it should come no oftener than the log
+    /// A checkpoint has each of its pages written twice, so it should come no oftener than the log
     /// has taken as much.
     pub fn interval(&self) -> u64 {
-        ((2 * self.tree().pool.frames_used() * BLOCK) as u64)
+        ((2 * self.tree().pool.pages_per_checkpoint() * BLOCK) as u64)
             .clamp(*self.intervals.start(), *self.intervals.end())
     }
 
@@ -47,9 +47,9 @@ impl Reclaimer {
         self.tree().log.end() - self.tree().pool.redo()
     }
 
-    /// Whether there is more log than an idle database keeps.
-    pub fn has_log_to_drop(&self) -> bool {
-        self.backlog() >= *self.intervals.start()
+    /// Whether there is more log, or there are more copies of pages, than an idle database keeps.
+    pub fn has_excess(&self) -> bool {
+        self.backlog().max(self.tree().pool.copy_bytes()) >= *self.intervals.start()
     }
 
     /// For a commit that has allocated so many `pages`: does its share of vacuum, if that is behind.
@@ -110,9 +110,25 @@ impl Reclaimer {
     pub fn checkpoint(&self, held: &Guard<'_>, spare_log_bytes: u64, go_on: &dyn Fn() -> bool) -> Result<()> {
         let options = CheckpointOptions { spare_log_bytes, return_space: self.tree().has_space_to_return() };
         let access = self.tree().access(held.client());
-        access.checkpoint(options, go_on)?;
-        if self.reserve.is_whole() {
-            // It grows with the data. If there is no room for that, it is as good as it was.
+        self.topping_up_reserve(access, || access.checkpoint(options, go_on))
+    }
+
+    /// Gives back the spare log and the copies of pages, which only a busy database needs.
+    pub fn shed_spares(&self, access: Access<'_>) -> Result<()> {
+        self.topping_up_reserve(access, || {
+            self.tree().log.space().shed_spares(access.client)?;
+            access.pages().space().shed_copies()
+        })
+    }
+
+    /// Runs a job that may free space. A reserve that is short gets that, before a neighbour takes it, and one that
+    /// is whole grows with the data.
+    fn topping_up_reserve(&self, access: Access<'_>, job: impl FnOnce() -> Result<()>) -> Result<()> {
+        // A process that has dropped its privileges may be unable to measure, and then does without.
+        let use_before = (!self.reserve.is_whole()).then(|| self.disk_use().unwrap_or(0));
+        job()?;
+        if use_before.is_none_or(|before| self.disk_use().is_ok_and(|now| now < before)) {
+            // If there is no room, it is as good as it was.
             let _ = self.fill_reserve(access);
         }
         Ok(())
@@ -122,19 +138,20 @@ impl Reclaimer {
         self.reserve.fill(access.client, self.tree().pool.file().data().disk_use()?)
     }
 
-    /// For a full disk: vacuums, and gives back all space that is not needed. True if the files are then
-    /// smaller than they were, and than `least_use`, which is lowered.
+    /// For a full disk: vacuums, and gives back all space that is not needed. True if the files have become
+    /// smaller than `least_use`, which is lowered. Another client may have made them so.
     #[cold]
     pub fn shrink(&self, access: Access<'_>, least_use: &mut u64) -> Result<bool> {
-        *least_use = self.disk_use()?.min(*least_use);
+        let earlier_use = *least_use;
+        *least_use = self.disk_use()?.min(earlier_use);
         let held = self.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
         if self.tree().needs_vacuum() || self.tree().has_parked_garbage() {
             let _ = self.vacuum_all(&held, &|| true);
         }
-        self.give_back_all(&held, least_use)
+        self.give_back_all(&held, least_use).map(|_| *least_use < earlier_use)
     }
 
-    /// The same, without vacuum.
+    /// Gives back all space that is not needed. True if that takes the files below `least_use`, which is lowered.
     fn give_back_all(&self, held: &Guard<'_>, least_use: &mut u64) -> Result<bool> {
         let (access, before) = (self.tree().access(held.client()), self.disk_use()?.min(*least_use));
         // Not only pages that were freed: a claim that failed may have taken some of its space.
@@ -167,7 +184,7 @@ impl Reclaimer {
             tracing::warn!(%error, "vacuum failed");
         }
         let has_work = self.backlog() > 0 || self.tree().has_space_to_return();
-        if has_work { self.checkpoint(&held, 0, &|| true) } else { Ok(()) }
+        if has_work { self.checkpoint(&held, 0, &|| true) } else { access.pages().space().shed_copies() }
     }
 
     /// Vacuums, takes a checkpoint and gives all free space back, now.
@@ -176,8 +193,15 @@ impl Reclaimer {
         let held = self.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
         let go_on = || !region.is_interrupted();
         self.vacuum_all(&held, &go_on)?;
-        access.checkpoint(CheckpointOptions { spare_log_bytes: 0, return_space: true }, &go_on)?;
+        let options = CheckpointOptions { spare_log_bytes: 0, return_space: true };
+        self.topping_up_reserve(access, || access.checkpoint(options, &go_on))?;
         if go_on() { Ok(()) } else { Err(Error::Interrupted) }
+    }
+
+    #[cfg(feature = "internal-testing")]
+    pub fn vacuum_now(&self) -> Result<()> {
+        let held = self.latch.acquire(self.storage.access()?.client, Mode::Exclusive, UPKEEP)?;
+        self.vacuum_all(&held, &|| true)
     }
 
     #[cfg(feature = "internal-testing")]

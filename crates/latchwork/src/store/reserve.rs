@@ -19,6 +19,7 @@ use crate::shm::{CacheLine, Client, Mapped, shared_struct};
 
 /// Enough for one claim of pages, or for many records.
 const PIECE: u64 = 256 << 10;
+const PART: u64 = PIECE / 8;
 const FEWEST_PIECES: u64 = 2;
 const MOST_PIECES: u64 = 32;
 /// Between those, it is one part in so many of the data file.
@@ -74,8 +75,12 @@ impl Reserve {
         if file.size()? >= wanted && file.disk_use()? >= wanted {
             return Ok(());
         }
-        // By pieces, so that a disk with room for only some gives those.
-        (0..wanted).step_by(PIECE as usize).try_for_each(|offset| allocate_piece(&file, offset))
+        // By pieces, and at last by smaller parts, so that a disk with room for only some gives those.
+        let by_parts = |offset| {
+            (offset..offset + PIECE).step_by(PART as usize).try_for_each(|offset| claim(&file, offset, PART))
+        };
+        let mut pieces = (0..wanted).step_by(PIECE as usize);
+        pieces.try_for_each(|offset| claim(&file, offset, PIECE).or_else(|_| by_parts(offset)))
     }
 
     /// Gives a piece back to the filesystem. False if none was left.
@@ -96,12 +101,8 @@ impl Reserve {
     }
 }
 
-fn allocate_piece(file: &File, offset: u64) -> Result<()> {
-    file.allocate(offset, PIECE)?;
+fn claim(file: &File, offset: u64, len: u64) -> Result<()> {
+    file.allocate(offset, len)?;
     // Some filesystems cannot allocate ahead.
-    if file.size()? < offset + PIECE {
-        file.write_at(&Buffer::zeroed(PIECE as usize), offset)
-    } else {
-        Ok(())
-    }
+    if file.size()? < offset + len { file.write_at(&Buffer::zeroed(len as usize), offset) } else { Ok(()) }
 }

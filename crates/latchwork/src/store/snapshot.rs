@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use super::engine::Engine;
 use super::keys::{self, Bounds, FullKey, KeyRange};
+use super::target::{Length, Part, Short, Target};
 use super::{Db, Entry, Iter, Table, catalog};
 use crate::log::Lsn;
 use crate::shm::{ReaderSlot, ReaderSlots};
-use crate::tree::{Lookup, OpenSnapshot, Purpose, Value};
+use crate::tree::{Lookup, OpenSnapshot, Purpose};
 use crate::{Error, Result};
 
 /// Every table as it was at one moment, whatever is committed afterwards.
@@ -76,20 +77,22 @@ impl Snapshot {
     }
 
     /// Reads a key that has its prefix. Also returns what must be durable before that is acted on.
-    pub(super) fn read(&self, key: &[u8], out: &mut Vec<u8>, whole: bool) -> Result<(bool, Lsn)> {
+    pub(super) fn read(&self, key: &[u8], target: &mut impl Target) -> Result<(Option<usize>, Lsn)> {
         let access = self.engine()?.access()?;
-        let Lookup { value, sync_needed } = access.get(key, Some(self.position()), out)?;
-        if let (Value::Overflow(value), true) = (value, whole) {
-            access.read_overflow(value, out)?;
-        }
-        Ok((!matches!(value, Value::Absent), sync_needed))
+        let Lookup { value, sync_needed } = access.get(key, Some(self.position()), target.buffer(), false)?;
+        Ok((target.take(access, value)?, sync_needed))
     }
 
-    fn read_durably(&self, table: &Table, key: &[u8], out: &mut Vec<u8>, whole: bool) -> Result<bool> {
+    pub(super) fn read_durably(
+        &self,
+        table: &Table,
+        key: &[u8],
+        target: &mut impl Target,
+    ) -> Result<Option<usize>> {
         let (engine, mut full) = (self.engine_for(table)?, FullKey::new());
         table.full_key(key, &mut full)?;
-        let (found, sync_needed) = self.read(&full, out, whole)?;
-        engine.wait_for_sync(sync_needed).map(|()| found)
+        let (len, sync_needed) = self.read(&full, target)?;
+        engine.wait_for_sync(sync_needed).map(|()| len)
     }
 
     pub(super) fn iter_over(&self, table: &Table, bounds: Bounds) -> Iter {
@@ -109,12 +112,35 @@ impl Snapshot {
 
     /// Puts the value of `key` in `buffer`, and says whether there is one. If not, `buffer` is empty.
     pub fn get_into(&self, table: &Table, key: impl AsRef<[u8]>, buffer: &mut Vec<u8>) -> Result<bool> {
-        self.read_durably(table, key.as_ref(), buffer, true)
+        Ok(self.read_durably(table, key.as_ref(), buffer)?.is_some())
+    }
+
+    /// See [`Table::get_part`].
+    pub fn get_part(
+        &self,
+        table: &Table,
+        key: impl AsRef<[u8]>,
+        offset: usize,
+        buffer: &mut [u8],
+    ) -> Result<Option<usize>> {
+        self.read_durably(table, key.as_ref(), &mut Part::new(offset, buffer))
+    }
+
+    /// For bindings: returns the value's length, and puts a short value in `buffer`. Otherwise that is empty.
+    #[doc(hidden)]
+    pub fn get_if_short(&self, table: &Table, key: &[u8], buffer: &mut Vec<u8>) -> Result<Option<usize>> {
+        let mut short = Short(buffer);
+        self.read_durably(table, key, &mut short).map(|len| short.finish(len))
+    }
+
+    /// The length of the value of `key`. A large value is not read.
+    pub fn value_len(&self, table: &Table, key: impl AsRef<[u8]>) -> Result<Option<usize>> {
+        self.read_durably(table, key.as_ref(), &mut Length::default())
     }
 
     /// Whether `key` has a value. A large value is not read.
     pub fn contains_key(&self, table: &Table, key: impl AsRef<[u8]>) -> Result<bool> {
-        self.read_durably(table, key.as_ref(), &mut Vec::new(), false)
+        Ok(self.value_len(table, key)?.is_some())
     }
 
     /// Every entry, in key order.

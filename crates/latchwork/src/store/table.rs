@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::clear::{Goal, clear};
 use super::commit::{self, Request};
 use super::keys::{self, FullKey, KeyRange, MAX_KEY_SIZE, MAX_VALUE_SIZE};
+use super::target::{Length, Part, Short, Target};
 use super::{Db, Durability, Entry, Iter, Watcher, catalog, counter};
 use crate::log::Lsn;
 use crate::tree::{Change, Epoch, Lookup, OldValue, Value, Write};
@@ -106,32 +107,52 @@ impl Table {
     /// The value of `key`.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>> {
         let mut value = Vec::new();
-        Ok(self.read(key.as_ref(), &mut value, true)?.then_some(value))
+        Ok(self.get_into(key, &mut value)?.then_some(value))
     }
 
     /// Puts the value of `key` in `buffer`, and says whether there is one. If not, `buffer` is empty.
     pub fn get_into(&self, key: impl AsRef<[u8]>, buffer: &mut Vec<u8>) -> Result<bool> {
-        self.read(key.as_ref(), buffer, true)
+        Ok(self.read(key.as_ref(), buffer)?.is_some())
+    }
+
+    /// Copies the value of `key`, from `offset` on, to `buffer`, as far as both go. The rest of `buffer` is left as
+    /// it is. Returns the length of the whole value, of which only that part is read.
+    ///
+    /// To read several parts of one value while others may write it, use a [`Snapshot`](super::Snapshot).
+    pub fn get_part(&self, key: impl AsRef<[u8]>, offset: usize, buffer: &mut [u8]) -> Result<Option<usize>> {
+        self.read(key.as_ref(), &mut Part::new(offset, buffer))
+    }
+
+    /// For bindings: returns the value's length, and puts a short value in `buffer`. Otherwise that is empty.
+    #[doc(hidden)]
+    pub fn get_if_short(&self, key: &[u8], buffer: &mut Vec<u8>) -> Result<Option<usize>> {
+        let mut short = Short(buffer);
+        self.read(key, &mut short).map(|len| short.finish(len))
+    }
+
+    /// The length of the value of `key`. A large value is not read.
+    pub fn value_len(&self, key: impl AsRef<[u8]>) -> Result<Option<usize>> {
+        self.read(key.as_ref(), &mut Length::default())
     }
 
     /// Whether `key` has a value. A large value is not read.
     pub fn contains_key(&self, key: impl AsRef<[u8]>) -> Result<bool> {
-        self.read(key.as_ref(), &mut Vec::new(), false)
+        Ok(self.value_len(key)?.is_some())
     }
 
-    fn read(&self, key: &[u8], out: &mut Vec<u8>, whole: bool) -> Result<bool> {
+    fn read<T: Target>(&self, key: &[u8], target: &mut T) -> Result<Option<usize>> {
         let mut full = FullKey::new();
         self.full_key(key, &mut full)?;
         let engine = self.db().engine()?;
         engine.expect_current()?;
         let access = engine.access()?;
-        let Lookup { value, sync_needed } = access.get(&full, None, out)?;
-        if whole && matches!(value, Value::Overflow(..)) {
+        let Lookup { value, sync_needed } = access.get(&full, None, target.buffer(), T::WANTS_SHARED)?;
+        if matches!(value, Value::Overflow(value) if target.wants_overflow(value.len)) {
             // Only a snapshot keeps its pages from being reused as we read them.
-            return self.db().snapshot()?.get_into(self, key, out);
+            return self.db().snapshot()?.read_durably(self, key, target);
         }
         engine.tree.log.flush(access.client, sync_needed)?;
-        Ok(!matches!(value, Value::Absent))
+        target.take(access, value)
     }
 
     /// Sets the value of `key`.

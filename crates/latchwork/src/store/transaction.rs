@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::commit::{self, Request};
 use super::engine::Engine;
 use super::keys::{self, Bounds, FullKey, KeyRange, MAX_TRANSACTION_SIZE, PREFIX};
+use super::target::{Length, Part, Short, Target};
 use super::write_set::WriteSet;
 use super::{Db, Durability, Entry, Iter, Snapshot, Table};
 use crate::log::Lsn;
@@ -109,25 +110,47 @@ impl Transaction {
 
     /// Puts the value of `key` in `buffer`, and says whether there is one. If not, `buffer` is empty.
     pub fn get_into(&self, table: &Table, key: impl AsRef<[u8]>, buffer: &mut Vec<u8>) -> Result<bool> {
-        self.read(table, key.as_ref(), buffer, true)
+        Ok(self.read(table, key.as_ref(), buffer)?.is_some())
+    }
+
+    /// See [`Table::get_part`].
+    pub fn get_part(
+        &self,
+        table: &Table,
+        key: impl AsRef<[u8]>,
+        offset: usize,
+        buffer: &mut [u8],
+    ) -> Result<Option<usize>> {
+        self.read(table, key.as_ref(), &mut Part::new(offset, buffer))
+    }
+
+    /// For bindings: returns the value's length, and puts a short value in `buffer`. Otherwise that is empty.
+    #[doc(hidden)]
+    pub fn get_if_short(&self, table: &Table, key: &[u8], buffer: &mut Vec<u8>) -> Result<Option<usize>> {
+        let mut short = Short(buffer);
+        self.read(table, key, &mut short).map(|len| short.finish(len))
+    }
+
+    /// The length of the value of `key`. A large value is not read.
+    pub fn value_len(&self, table: &Table, key: impl AsRef<[u8]>) -> Result<Option<usize>> {
+        self.read(table, key.as_ref(), &mut Length::default())
     }
 
     /// Whether `key` has a value. A large value is not read.
     pub fn contains_key(&self, table: &Table, key: impl AsRef<[u8]>) -> Result<bool> {
-        self.read(table, key.as_ref(), &mut Vec::new(), false)
+        Ok(self.value_len(table, key)?.is_some())
     }
 
-    fn read(&self, table: &Table, key: &[u8], out: &mut Vec<u8>, whole: bool) -> Result<bool> {
+    fn read(&self, table: &Table, key: &[u8], target: &mut impl Target) -> Result<Option<usize>> {
         let (engine, mut full) = (self.snapshot.engine_for(table)?, FullKey::new());
         table.full_key(key, &mut full)?;
         if let Some(own) = self.writes.get(full.as_slice()) {
-            out.clear();
-            out.extend_from_slice(own.value().filter(|_| whole).unwrap_or_default());
-            return Ok(own.value().is_some());
+            target.take_bytes(own.value().unwrap_or_default());
+            return Ok(own.value().map(<[u8]>::len));
         }
-        let (found, sync_needed) = self.snapshot.read(&full, out, whole)?;
+        let (len, sync_needed) = self.snapshot.read(&full, target)?;
         self.reads.seen().spans.push(Span { start: full.to_vec(), end: None });
-        self.reads.need_sync(engine, sync_needed).map(|()| found)
+        self.reads.need_sync(engine, sync_needed).map(|()| len)
     }
 
     /// Every entry, in key order. Only the part that is consumed counts as read.

@@ -6,12 +6,13 @@
 //! 2. Progress never depends on a thread: when the log has run far ahead, or the file grows faster than
 //!    vacuum goes, commits do the work. Large ones are held back first, so that small ones need not be.
 //!
-//! It touches its own words, calls the reclaimer, and asks the flusher for log space.
+//! It touches its own words, calls the reclaimer, starts the page cleaner, and asks the flusher for log space.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use super::cleaner::Cleaner;
 use super::flusher::Flusher;
 use super::reclaimer::Reclaimer;
 use super::storage::Storage;
@@ -70,6 +71,7 @@ pub struct Circumstances {
 pub struct Upkeep {
     storage: Arc<Storage>,
     flusher: Arc<Flusher>,
+    pub cleaner: Arc<Cleaner>,
     state: Mapped<UpkeepState>,
     pub reclaimer: Reclaimer,
     has_threads: bool,
@@ -82,6 +84,7 @@ impl Upkeep {
     pub fn new(
         storage: &Arc<Storage>,
         flusher: &Arc<Flusher>,
+        cleaner: Arc<Cleaner>,
         state: Mapped<UpkeepState>,
         reclaimer: Reclaimer,
         has_threads: bool,
@@ -89,6 +92,7 @@ impl Upkeep {
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             storage: Arc::clone(storage),
             flusher: Arc::clone(flusher),
+            cleaner,
             state,
             reclaimer,
             has_threads,
@@ -164,12 +168,13 @@ impl Upkeep {
         if end - log.durable() >= log.ring_size() as u64 / 4 || log.space().is_short() {
             self.flusher.worker.request(Duration::ZERO);
         }
+        self.cleaner.start_if_needed();
         if self.is_longer_than(MOST_INTERVALS) {
             schedule.overdue.store(1, Relaxed);
         } else if self.reclaimer.backlog() >= self.reclaimer.interval() && self.reclaimer.latch.is_available()
         {
             self.take_over(Duration::ZERO);
-        } else if self.reclaimer.has_log_to_drop() && !self.is_promised() {
+        } else if self.reclaimer.has_excess() && !self.is_promised() {
             self.take_over(FIRST_ROUND);
         }
     }
@@ -229,10 +234,10 @@ impl Upkeep {
         state.seen_end.store(tree.log.end().0, Relaxed);
 
         let has_space = tree.has_space_to_return();
-        if is_quiet && (has_space || self.reclaimer.has_log_to_drop()) || is_closing && has_space {
+        if is_quiet && (has_space || self.reclaimer.has_excess()) || is_closing && has_space {
             self.reclaimer.checkpoint(&held, 0, &go_on)?;
         } else if is_quiet {
-            tree.log.space().shed_spares(access.client)?;
+            self.reclaimer.shed_spares(access)?;
         } else if self.reclaimer.backlog() >= self.reclaimer.interval() && !is_closing {
             self.reclaimer.checkpoint(&held, 2 * self.reclaimer.interval(), &go_on)?;
         }
@@ -247,7 +252,7 @@ impl Upkeep {
             || tree.needs_vacuum()
             || tree.has_parked_garbage()
             || tree.has_space_to_return()
-            || self.reclaimer.has_log_to_drop();
+            || self.reclaimer.has_excess();
         if has_work && !self.is_promised() {
             // Nothing announces the end of a snapshot, nor the death of its holder or of a commit's owner.
             let now = Some(Circumstances {

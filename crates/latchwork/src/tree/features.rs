@@ -13,5 +13,16 @@ pub const PROVISIONAL_VERSIONS: Features = Features { to_read: 1 << 0, to_write:
 pub const RANGE_TOMBSTONES: Features = Features { to_read: 1 << 1, to_write: 0 };
 /// The marks on nodes, and on the links to them.
 pub const ALL_DEAD_MARKS: Features = Features { to_read: 1 << 2, to_write: 0 };
+/// Values that share pages, and the maps of their granules.
+pub const SHARED_PAGES: Features = Features { to_read: 1 << 3, to_write: 0 };
+/// Values that are not in the log, and the redo that reserves their pages.
+pub const WRITE_ONCE_VALUES: Features = Features { to_read: 1 << 4, to_write: 0 };
+/// The redo that moves cells to a neighbouring leaf.
+pub const SHIFTS: Features = Features { to_read: 1 << 5, to_write: 0 };
 
-pub const KNOWN: Features = PROVISIONAL_VERSIONS.with(RANGE_TOMBSTONES).with(ALL_DEAD_MARKS);
+pub const KNOWN: Features = PROVISIONAL_VERSIONS
+    .with(RANGE_TOMBSTONES)
+    .with(ALL_DEAD_MARKS)
+    .with(SHARED_PAGES)
+    .with(WRITE_ONCE_VALUES)
+    .with(SHIFTS);

@@ -4,8 +4,10 @@
 //! 1. Only these two hold the log, the pool and all the shared state. They hand each job
 //!    the parts that it needs, and put the steps of both recoveries in order.
 
+use super::features::WRITE_ONCE_VALUES;
 use super::maintenance::check::{self, Findings};
 use super::maintenance::checkpoint::{self, CheckpointOptions, Checkpointer};
+use super::maintenance::revoked::Revoked;
 use super::maintenance::vacuum::Vacuum;
 use super::maintenance::{gated, recovery, saved_hints, vacuum_leaf};
 use super::page::bitmap;
@@ -137,6 +139,14 @@ impl LogHooks for Tree {
         Some(self.log.end())
     }
 
+    fn lets_pages_run_ahead(&self) -> bool {
+        true
+    }
+
+    fn can_redo(&self) -> bool {
+        true
+    }
+
     fn rebuild(&self, client: Client<'_>, redo: Lsn, pages: &mut [TornPage]) -> Result<()> {
         // This turns the dead writer's record into padding, unless it was whole.
         let end = self.log.end();
@@ -185,9 +195,12 @@ impl<'a> Access<'a> {
     /// Nobody else is attached.
     pub fn recover(self, header: &PageFileHeader) -> Result<()> {
         let (TreeState { drop_epoch, hints, dead_versions, .. }, log) = (&*self.tree.state, &self.tree.log);
-        self.pages().recover(header)?;
+        let has_write_once_values = WRITE_ONCE_VALUES.without(header.features) == Features::NONE;
+        let revoked = has_write_once_values.then(|| Revoked::gather(log, Lsn(header.redo))).transpose()?;
+        let revoked = revoked.unwrap_or_default();
+        self.pages().recover(header, &|page| revoked.up_to(page) > Lsn(0))?;
         saved_hints::restore(&header.owner_data, hints, dead_versions);
-        let unfinished = recovery::redo_all(self.pages(), log, dead_versions, Lsn(header.redo))?;
+        let unfinished = recovery::redo_all(self.pages(), log, dead_versions, Lsn(header.redo), &revoked)?;
         let may_have_system_rows = header.features != Features::NONE
             && (saved_hints::may_have_system_rows(&header.owner_data) || Lsn(header.redo) < log.end());
         drop_epoch.start(may_have_system_rows);
@@ -197,14 +210,20 @@ impl<'a> Access<'a> {
         unfinished.map_or(Ok(()), |stamp| gated::undo(&self.writer(), stamp))
     }
 
-    /// Reads `key` as of an open snapshot, or as it is now, into `out`.
+    /// Reads `key` as of an open snapshot, or as it is now. See [`lookup::get`].
     #[inline]
-    pub fn get(self, key: &[u8], snapshot: Option<Lsn>, out: &mut Vec<u8>) -> Result<Lookup> {
+    pub fn get(
+        self,
+        key: &[u8],
+        snapshot: Option<Lsn>,
+        out: &mut Vec<u8>,
+        wants_shared: bool,
+    ) -> Result<Lookup> {
         debug_assert!(
             snapshot.is_none_or(|position| position < self.tree.snapshots().ceiling()),
             "a snapshot is not counted"
         );
-        lookup::get(&self.reader(), key, snapshot.unwrap_or(NOW), out)
+        lookup::get(&self.reader(), key, snapshot.unwrap_or(NOW), out, wants_shared)
     }
 
     /// See [`lookup::get_stamped`].
@@ -215,6 +234,11 @@ impl<'a> Access<'a> {
     /// Puts the bytes of `value` in `out`. The caller holds a snapshot that sees it.
     pub fn read_overflow(self, value: OverflowRef, out: &mut Vec<u8>) -> Result<()> {
         overflow::read(self.pages(), value, out)
+    }
+
+    /// Fills `out` with those from `offset` on, likewise.
+    pub fn read_overflow_part(self, value: OverflowRef, offset: usize, out: &mut [u8]) -> Result<()> {
+        overflow::read_part(self.pages(), value, offset, out)
     }
 
     /// Gives `cursor` its next leaf.

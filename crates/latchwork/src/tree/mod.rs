@@ -44,6 +44,7 @@ pub use maintenance::check::Findings;
 pub use maintenance::checkpoint::CheckpointOptions;
 pub use maintenance::vacuum::LEAVES_PER_STEP;
 pub use page::cell::MAX_KEY;
+pub use page::overflow::OverflowRef;
 pub use page::system_row::{range_tombstone_keys, stored_bound};
 pub use read::cursor::{Cursor, Move};
 pub use read::lookup::{Lookup, Value};

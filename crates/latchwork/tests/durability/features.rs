@@ -125,16 +125,29 @@ fn each_feature_is_named_in_the_header_from_its_first_use_and_no_sooner() {
     let load = |count: u32| (0..count).for_each(|key| table.put(key.to_be_bytes(), [1; 1000]).unwrap());
     load(20);
     assert!(db.drop_table("t").unwrap() && db.check().unwrap().is_ok());
+    db.reclaim().unwrap();
     load(200);
     assert_eq!(header(), (1, Features::NONE));
 
-    table.put("large", vec![1; 2 << 20]).unwrap();
+    let mut large = db.begin().unwrap();
+    (200..2200u32).for_each(|key| large.put(&table, key.to_be_bytes(), [1; 1000]).unwrap());
+    large.commit().unwrap();
     assert_eq!(header(), (2, Features { to_read: 0b001, to_write: 0 }));
     let _pinning = db.snapshot().unwrap();
     table.clear().unwrap();
     assert_eq!(header().1.to_read & 0b011, 0b011);
     assert_eq!(table.first().unwrap(), None);
     assert_eq!(header(), (2, Features { to_read: 0b111, to_write: 0 }));
+
+    let other = db.table("other").unwrap();
+    other.put("logged", vec![1; 100_000]).unwrap();
+    assert_eq!(header().1.to_read & 0b011_000, 0);
+    other.put("shared", vec![1; 3000]).unwrap();
+    assert_eq!(header().1.to_read & 0b011_000, 0b001_000);
+    other.put("written once", vec![1; 1 << 20]).unwrap();
+    assert_eq!(header().1.to_read & 0b011_000, 0b011_000);
+    (0..200u32).for_each(|key| other.put(key.reverse_bits().to_be_bytes(), [1; 500]).unwrap());
+    assert_eq!(header(), (2, Features { to_read: 0b111_111, to_write: 0 }));
 }
 
 #[test]

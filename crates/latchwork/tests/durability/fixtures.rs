@@ -38,7 +38,7 @@ const CRASHED_IN_A_LARGE_COMMIT: Fixture = Fixture {
     versioned: &["data"],
 };
 
-const FIXTURES: [Fixture; 8] = [
+const FIXTURES: [Fixture; 9] = [
     CRASHED_IN_A_LARGE_COMMIT,
     Fixture {
         name: "v1/closed-store",
@@ -82,6 +82,12 @@ const FIXTURES: [Fixture; 8] = [
         verify: verify_features,
         versioned: &[],
     },
+    Fixture {
+        name: "features/crashed-with-values",
+        sha256: "87e6821652bd0b3d29ea6cd9641f1774fc2634ae21fbcbbc7c9b08187e7f86b6",
+        verify: verify_values,
+        versioned: &["data.double"],
+    },
 ];
 
 fn entry(number: u32) -> (Vec<u8>, Vec<u8>) {
@@ -112,6 +118,25 @@ fn verify_features(path: &Path) -> Result<()> {
         db.reclaim()?;
     }
     assert!(db.stats().map(|stats| stats.pages - stats.free_pages)? < 20);
+    db.close()
+}
+
+/// Keys out of order, with values of each form.
+fn sized_entry(number: u32) -> (Vec<u8>, Vec<u8>) {
+    let len = [(1..=8, 3000), (9..=9, 30_000), (10..=10, 100_000), (11..=11, 600_000)]
+        .into_iter()
+        .find(|(numbers, _)| numbers.contains(&(number % 400)));
+    (number.reverse_bits().to_be_bytes().into(), vec![number as u8; len.map_or(700, |(_, len)| len)])
+}
+
+/// Its file and its log both hold shifts, shared pages and write-once values, one of which lies over pages that the
+/// log has earlier images of. A leaf is torn, and has its copy in a unit of the double-write file.
+fn verify_values(path: &Path) -> Result<()> {
+    let db = Options::new().create(false).open(path)?;
+    let mut expected = Vec::from_iter((0..800).map(sized_entry));
+    expected.sort();
+    assert!(db.table("t")?.iter().map(Result::unwrap).eq(expected));
+    assert_eq!(db.check()?.problems, [""; 0]);
     db.close()
 }
 
@@ -203,13 +228,15 @@ fn later_version_is_refused_with_both_versions_named() {
             let directory = fixture.unpack();
             let path = directory.path().canonicalize().unwrap().join(name);
             let mut bytes = fs::read(&path).unwrap();
-            layout::set_number(&mut bytes, 16, 4, 2);
+            let known = if name.ends_with(".double") { 2 } else { 1 };
+            layout::set_number(&mut bytes, 16, 4, known + 1);
             layout::seal_header(&mut bytes);
             fs::write(&path, &bytes).unwrap();
             let error = (fixture.verify)(path.parent().unwrap()).unwrap_err();
             let message = error.to_string();
             assert!(matches!(&error, Error::Refused { path: named, .. } if *named == path), "{message}");
-            assert!(message.contains("format version 2") && message.contains("reads version 1"), "{message}");
+            let named = [format!("format version {}", known + 1), format!("reads version {known}")];
+            assert!(named.iter().all(|version| message.contains(version)), "{message}");
             assert!(fs::read(&path).unwrap() == bytes, "{name} was changed");
         }
     }

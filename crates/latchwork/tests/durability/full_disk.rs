@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::Ordering::SeqCst;
@@ -194,6 +195,18 @@ fn full_ext4_fails_commits_until_there_is_room() {
 #[test]
 fn deleting_works_on_a_full_disk() {
     [TMPFS, EXT4].into_iter().for_each(|kind| in_private_namespace(kind, delete_when_full));
+}
+
+#[test]
+fn space_that_a_checkpoint_frees_goes_to_a_short_reserve() {
+    let site = Site::new();
+    let (open, reserve) = (|| Db::open(site.path("db")).unwrap(), site.path("db/data.reserve"));
+    open().table("t").unwrap().put("key", vec![1; 4 << 20]).unwrap();
+    fs::remove_file(&reserve).unwrap();
+    let db = open();
+    db.table("t").unwrap().delete("key").unwrap();
+    db.reclaim().unwrap();
+    assert!(fs::metadata(reserve).unwrap().blocks() > 0);
 }
 
 #[test]

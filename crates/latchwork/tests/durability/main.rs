@@ -14,6 +14,7 @@ mod layout;
 mod sample;
 mod workload;
 mod world;
+mod write_back;
 
 mod damage;
 mod faults;

@@ -189,7 +189,7 @@ fn concurrent_writers_and_background_upkeep_leave_a_prefix() {
 
 /// Large commits to the same keys overlap with small ones, drops, range deletes and snapshots.
 fn heavy_crowd(seed: u64) -> Verdict {
-    const LARGE: usize = 30_000;
+    const LARGE: usize = 28_000;
     let disk = SimulatedDisk::new(seed).recording();
     let options =
         Options::new().cache_size(512 << 10).log_sizes(64 << 10, 128 << 10).checkpoint_every(256 << 10);

@@ -16,7 +16,7 @@ const COUNT: usize = 2;
 const SLOTS: usize = 40;
 const BITS: usize = 16;
 
-/// A data file with a root over leaves, and two values on overflow pages at the start of the first.
+/// A data file with a root over leaves, which begin with two values in extents, and then two that share a page.
 pub struct Data(Vec<u8>);
 
 impl Data {
@@ -52,6 +52,21 @@ impl Data {
         self.link(ROOT, index)
     }
 
+    /// Moves the second value that shares a page to another granule there.
+    fn set_granule(&mut self, granule: u64) {
+        let leaf = self.leaf(0);
+        let at = self.value_at(leaf, 4);
+        set_number(self.page(leaf), at + 6, 2, granule);
+    }
+
+    /// Flips the bit of a granule of that page.
+    fn flip_granule(&mut self, granule: usize) {
+        let leaf = self.leaf(0);
+        let (shared, index) = (self.link(leaf, 4), number(self.page(MAP), 4, 4) as usize + 1);
+        let map = number(self.page(index), BITS, 4) as usize + 1;
+        self.page(map)[BITS + (shared - 1) * 8 + granule / 8] ^= 1 << (granule % 8);
+    }
+
     pub fn flip_allocation(&mut self, page: usize) {
         self.page(MAP)[BITS + (page - 1) / 8] ^= 1 << ((page - 1) % 8);
     }
@@ -61,8 +76,14 @@ pub fn spoiled(spoil: impl FnOnce(&mut Data)) -> Db {
     let disk = SimulatedDisk::new(0);
     let db = workload::open(&disk).unwrap();
     let table = db.table("t").unwrap();
-    (0..100u32)
-        .for_each(|key| table.put(key.to_be_bytes(), vec![7; if key < 2 { 5000 } else { 300 }]).unwrap());
+    (0..100u32).for_each(|key| {
+        table
+            .put(
+                key.to_be_bytes(),
+                vec![7; [14_000, 14_000, 3000, 3000].get(key as usize).copied().unwrap_or(300)],
+            )
+            .unwrap()
+    });
     drop((table, db));
 
     let mut data = Data(disk.image().read(path_of("data")));
@@ -166,6 +187,21 @@ fn check_notices_a_page_that_is_not_used_exactly_once() {
         data.flip_allocation(leaf);
     });
     expect("nothing links to it", |data| data.flip_allocation(25));
+}
+
+#[test]
+fn check_notices_a_granule_that_is_not_used_exactly_once() {
+    expect("is linked to twice", |data| data.set_granule(10));
+    expect("is not the tree page", |data| data.set_granule(64));
+    expect("has granules that are linked to, but are free", |data| data.flip_granule(30));
+    expect("has granules in use that nothing links to", |data| data.flip_granule(60));
+}
+
+#[test]
+fn a_granule_that_is_free_already_is_not_freed_again() {
+    let db = spoiled(|data| data.flip_granule(30));
+    db.table("t").unwrap().delete(3u32.to_be_bytes()).unwrap();
+    assert!(matches!(db.reclaim(), Err(Error::Damaged { .. })));
 }
 
 #[test]

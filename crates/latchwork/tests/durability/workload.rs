@@ -119,11 +119,15 @@ impl Commit {
     pub fn random(rng: &mut Rng) -> Self {
         let mut durability = if rng.bool() { Durability::Durable } else { Durability::Relaxed };
         let change = match rng.u8(..100) {
-            0..35 => writes(rng, 1..2, 0..600),
-            35..65 => writes(rng, 2..9, 0..500),
-            // Values on overflow pages: in a small commit, and in a large one.
-            65..75 => writes(rng, 1..2, 2100..8000),
-            75..80 => writes(rng, 1..3, 9000..50_000),
+            0..25 => writes(rng, 1..2, 0..600),
+            25..48 => writes(rng, 2..9, 0..500),
+            // Values that share pages: of any size, and over a few keys with one size, which take each other's place.
+            48..58 => writes(rng, 1..5, 900..12_000),
+            58..66 => Change::Writes(vec![(0, rng.u16(..3), Some(bytes(rng, 2930..3040)))]),
+            // Extents that are logged, and that are written once; the latter also over each other's pages.
+            66..71 => writes(rng, 1..3, 12_000..34_000),
+            71..76 => writes(rng, 1..4, 30_000..60_000),
+            76..80 => Change::Writes(vec![(0, rng.u16(3..5), Some(bytes(rng, 20_000..60_000)))]),
             // Large commits, of many leaves.
             80..91 => writes(rng, 40..150, 100..500),
             91..99 => {

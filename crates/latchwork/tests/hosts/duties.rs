@@ -455,7 +455,26 @@ fn an_idle_database_wakes_no_thread_whatever_came_before() {
     });
 }
 
-/// A database all of whose threads have been started.
+#[test]
+fn a_page_cleaner_comes_with_evictions_and_sleeps_once_they_end() {
+    in_own_process(|site, _| {
+        let has_cleaner = || library_threads("self").iter().any(|(name, _)| name == "latchwork-clean");
+        let writer = Peer::start(|turns| {
+            let (_roomy, table) = open(&site.path("roomy"), &relaxed());
+            put_megabytes(&table, 4);
+            assert!(!has_cleaner());
+            let (db, table) = open(&site.path("tight"), &relaxed().cache_size(1 << 20));
+            (0..8000u32).for_each(|row| table.put(row.reverse_bits().to_be_bytes(), [1; 500]).unwrap());
+            wait_until("the cleaner starts", has_cleaner);
+            turns.pause();
+            assert_eq!(db.check().unwrap().problems, [""; 0]);
+        });
+        wait_until_asleep(&[&writer]);
+        writer.finish();
+    });
+}
+
+/// A database with its supervisor, sync and upkeep threads.
 fn open_and_work(path: &Path) -> (Db, Table) {
     let (db, table) = open(path, &relaxed());
     put_megabytes(&table, 1);

@@ -132,18 +132,23 @@ fn a_page_that_cannot_go_back_is_reported_as_damaged() {
 
 #[test]
 fn a_kill_while_reading_in_or_writing_back_loses_nothing() {
-    const POINTS: [&str; 7] = [
+    const POINTS: [&str; 10] = [
         "pool.unbinding",
         "pool.binding",
         "pool.reading",
         "pool.copied",
+        "pool.listing",
         "pool.writing",
         "pool.written",
+        "pool.generation_closed",
+        "pool.synced",
         "checkpoint.header_written",
     ];
     let site = Site::new();
     let pool = grow(open(&site), 2 * FRAMES);
     for point in 0..POINTS.len() as u64 {
+        // So that the pages which are dirty at the end have no copies.
+        pool.flush().unwrap();
         ids(0..2 * FRAMES).for_each(|id| add_one(&pool, id));
         site.spawn(point, |site, point| {
             let pool = open(site);
@@ -158,6 +163,25 @@ fn a_kill_while_reading_in_or_writing_back_loses_nothing() {
     drop(pool);
     let pool = open(&site);
     assert!(ids(0..2 * FRAMES).all(|id| count(&pool, id) == POINTS.len() as u64));
+}
+
+#[test]
+fn kills_in_a_sync_and_then_in_its_repair_lose_nothing() {
+    let site = Site::new();
+    let pool = grow(open(&site), 2 * FRAMES);
+    pool.flush().unwrap();
+    // Most pages are then newer in the file than in their copies, and have no frame.
+    (0..3).flat_map(|_| ids(0..2 * FRAMES)).for_each(|id| add_one(&pool, id));
+    for point in [0, 1, 1] {
+        site.spawn(point, |site, point| {
+            let pool = open(site);
+            die_at(["pool.synced", "pool.repairing"][point as usize]);
+            pool.flush().unwrap();
+        })
+        .expect_killed();
+    }
+    pool.flush().unwrap();
+    assert!(ids(0..2 * FRAMES).all(|id| count(&pool, id) == 3));
 }
 
 #[test]

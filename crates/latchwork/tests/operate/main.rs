@@ -7,6 +7,7 @@ mod backup;
 mod events;
 mod garbage;
 mod space;
+mod values;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;

@@ -68,7 +68,7 @@ pub fn options(site: &Site, writer: u64) -> Options {
 }
 
 pub fn history_in(site: &Site, db: Db) -> History {
-    History::new(db, if is_tiny(site) { 60_000 } else { 900_000 })
+    History::new(db, if is_tiny(site) { 60_000 } else { 500_000 })
 }
 
 pub fn open(site: &Site, writer: u64) -> History {

@@ -29,7 +29,7 @@ pub struct History {
     pub accounts: Table,
     pub items: Table,
     shared: Table,
-    /// The size of a value that makes its commit a large one.
+    /// The size of a value that makes its commit a large one, and is logged. One half as long again is written once.
     large: usize,
 }
 
@@ -87,8 +87,10 @@ impl History {
     /// What a commit writes to the shared keys.
     fn shared_of(&self, writer: u64, commit: u64) -> Vec<Entry> {
         let row = |row: u64| {
-            let (pattern, size) =
-                (format!("{writer}.{commit} "), if row == 7 { self.large } else { row as usize * 60 });
+            let (pattern, size) = (
+                format!("{writer}.{commit} "),
+                if row == 7 { self.large * 3 / 2 } else { row as usize * 60 },
+            );
             (name(row).into(), pattern.repeat(1 + size / pattern.len()).into())
         };
         (0..SHARED_KEYS)

@@ -13,8 +13,6 @@
 //!
 //! It touches its entry in the commit table, its status row, and the leaves of its keys.
 
-use std::collections::VecDeque;
-
 use super::retry::count_failed_try;
 use super::small::{self, Attempt, EpochUse, SmallCommit};
 use super::system_rows::write_system_rows;
@@ -36,13 +34,14 @@ use crate::tree::redo::record::RedoKind;
 use crate::tree::state::commit_table::{Committed, OwnEntry, Phase};
 use crate::tree::state::drop_epoch::Epoch;
 use crate::tree::state::snapshots::FutureSnapshot;
-use crate::tree::write::allocate::find_free;
 use crate::tree::write::change::{Change, LeafBatch, Write, are_in_key_order};
 use crate::tree::write::latch_plan::LatchPlan;
 use crate::tree::write::leaf::{self, VersionWriter};
 use crate::tree::write::mtr::MiniTransaction;
 use crate::tree::write::resolve::{resolve_keys, wait_for_rival};
 use crate::tree::write::split::make_room;
+use crate::tree::write::values::{Form, ValuePlan};
+use crate::tree::write::write_once::WriteOnce;
 use crate::tree::write::writer::Writer;
 use crate::tree::write::{all_dead, prune};
 
@@ -54,16 +53,20 @@ pub struct LargeCommit<'a> {
     row: StatusRow,
     is_durable: bool,
     writes: &'a [Write<'a>],
-    /// How many of those have their version in the tree, and how many of these have been resolved.
+    /// How many of those have their provisional version in the tree; and how many have since been resolved,
+    /// of those that went to the last of `leaves`.
     written: usize,
     resolved: usize,
     /// On the way to the leaf of the first write that is not written.
     next_leaf: Option<Prefetched<'a>>,
     /// Where versions went, by the index of the first. It saves most of the descents for stamping them.
-    leaves: VecDeque<(usize, OptimisticRead<'a>)>,
-    /// The next page of the last overflow value, and what remains to be written of that.
+    leaves: Vec<(usize, OptimisticRead<'a>)>,
+    /// The next page of the last value in a logged extent, and what remains to be written of that.
     unwritten: (PageNo, &'a [u8]),
+    write_once: WriteOnce<'a>,
     committed: Option<Committed>,
+    /// Whether its row has been read, after it gave up.
+    is_outcome_known: bool,
 }
 
 /// A position that has been taken, with a snapshot there.
@@ -96,14 +99,16 @@ impl<'a> LargeCommit<'a> {
             written: 0,
             resolved: 0,
             next_leaf: None,
-            leaves: VecDeque::new(),
+            leaves: Vec::new(),
             unwritten,
+            write_once: WriteOnce::default(),
             committed: None,
+            is_outcome_known: false,
         })
     }
 
-    /// Writes one more page. False if none was left.
-    pub fn write_next(&mut self) -> Result<bool> {
+    /// Writes some more pages, and returns how many: none, if none was left.
+    pub fn write_next(&mut self) -> Result<u32> {
         let (page, unwritten) = self.unwritten;
         if !unwritten.is_empty() {
             let (piece, rest) = unwritten.split_at(unwritten.len().min(BYTES_PER_PAGE));
@@ -115,21 +120,29 @@ impl<'a> LargeCommit<'a> {
                 count_failed_try(self.writer, &mut tries)?;
             }
             kill_point!("large.leaf_written");
+        } else if self.write_once.is_done() {
+            return Ok(0);
         } else {
-            return Ok(false);
+            return self.write_once.write_next(self.writer);
         }
-        Ok(true)
+        Ok(1)
     }
 
     /// Writes the next few versions. An overflow value goes alone. False if it must be tried again.
     fn try_write_leaf(&mut self) -> Result<bool> {
         let (writer, writes) = (self.writer, &self.writes[self.written..]);
-        let (first, mut free) = (&writes[0], None);
-        if let Some(value) = first.overflow_value() {
-            free = find_free(writer, overflow::pages_for(value.len()))?;
-            if free.is_none() {
-                return Ok(false);
+        let (first, mut plan, mut values) = (&writes[0], LatchPlan::default(), ValuePlan::default());
+        let overflow = first.overflow_value().map(|value| (value, Form::of(writer, value.len())));
+        match overflow {
+            None => {}
+            Some((value, Form::Shared)) if values.add_shared(writer, &mut plan, value)? => {}
+            Some((value, form))
+                if form != Form::Shared
+                    && values.find_extent(writer, &mut plan, overflow::pages_for(value.len()), form)? =>
+            {
+                values.add_unwritten(value.len());
             }
+            Some(_) => return Ok(false),
         }
         let read = match self.next_leaf.take().and_then(|prefetched| prefetched.finish(writer.pages)) {
             Some(read) => read,
@@ -145,11 +158,7 @@ impl<'a> LargeCommit<'a> {
             None => None,
         };
 
-        let mut plan = LatchPlan::default();
         let page = plan.add(&read);
-        if let Some(free) = free {
-            plan.add_maps(writer.pages, free.extent)?;
-        }
         let mut mtr = MiniTransaction::of_kind(writer, RedoKind::Provisional(self.id));
         if !mtr.latch(&plan)? {
             return Ok(false);
@@ -169,25 +178,23 @@ impl<'a> LargeCommit<'a> {
             drop(mtr);
             return wait_for_rival(writer, first).map(|()| false);
         }
-        if let Some(free) = free
-            && !mtr.allocate(free)?
-        {
+        if overflow.is_some() && !values.claim(&mut mtr)? {
             return Ok(false);
         }
-        let mut versions = VersionWriter::provisional(self.id, self.is_durable, free.map(|free| free.extent));
+        let mut versions = VersionWriter::provisional(self.id, self.is_durable, &values.placements);
         if versions.write_leaf(&mut mtr, page, batch)? < batch.len() {
             // Splitting first, with all that is to come in view, fills the pages best.
             drop(mtr);
-            return make_room(writer, writes).map(|()| false);
+            return make_room(writer, writes, writes).map(|()| false);
         }
-        if mtr.commit()?.is_none() {
-            return Ok(false);
-        }
-        self.leaves.push_back((self.written, read));
+        let Some(end) = mtr.commit()? else { return Ok(false) };
+        self.leaves.push((self.written, read));
         self.written += batch.len();
         self.next_leaf = next_leaf;
-        if let Some((free, value)) = free.zip(first.overflow_value()) {
-            self.unwritten = (free.extent.first, value);
+        match overflow {
+            Some((value, Form::Logged)) => self.unwritten = (values.placements[0].at.first, value),
+            Some((value, Form::WriteOnce)) => self.write_once.add(values.placements[0].at.first, value, end),
+            Some((_, Form::Shared)) | None => {}
         }
         Ok(true)
     }
@@ -226,7 +233,8 @@ impl<'a> LargeCommit<'a> {
 
     /// Rewrites the status row, whose stamp is then the commit's position.
     fn try_order(&mut self, epoch: Epoch, state: RowState, announce: &dyn Fn()) -> Result<Option<Lsn>> {
-        assert!(self.written == self.writes.len() && self.unwritten.1.is_empty(), "a commit ends unwritten");
+        let has_values = self.unwritten.1.is_empty() && self.write_once.is_done();
+        assert!(self.written == self.writes.len() && has_values, "a commit ends unwritten");
         self.row.state = state;
         let on_marked = || {
             self.publish(Phase::Ordering);
@@ -304,34 +312,36 @@ impl<'a> LargeCommit<'a> {
     }
 
     /// Stamps the versions in one more leaf or, if the commit has not been made, gives it up and removes
-    /// them. False once that is all done, and the status row has gone.
+    /// them. False once that is all done, and the status row has gone. The last leaves come first: those are
+    /// still in the pool, and the first then are for the next such commit.
     pub fn clean_up_next(&mut self) -> Result<bool> {
-        if self.committed.is_none() && self.resolved == 0 {
+        if self.committed.is_none() && !self.is_outcome_known {
             self.entry = None;
             // By rule 2: an error may have come after the record was logged.
             self.committed =
                 system_rows::status_of(self.writer.pages, self.id)?.and_then(|status| status.committed);
+            self.is_outcome_known = true;
         }
-        let unresolved = &self.writes[self.resolved..self.written];
-        if unresolved.is_empty() {
+        let Some(&(first, likely_leaf)) = self.leaves.last() else {
             kill_point!("large.resolved");
             let key = system_row::status_key(self.id);
             write_system_rows(self.writer, &[Write { key: &key, change: Change::Delete }])?;
             return Ok(false);
+        };
+        if let [.., (_, next), _] = &self.leaves[..] {
+            self.writer.pages.prefetch(next.id);
         }
+        let unresolved = &self.writes[first + self.resolved..self.written];
         self.resolved += match self.committed {
             Some(Committed { position, .. }) => {
-                while self.leaves.get(1).is_some_and(|&(first, _)| first <= self.resolved) {
-                    self.leaves.pop_front();
-                }
-                if let Some((_, next)) = self.leaves.get(1) {
-                    self.writer.pages.prefetch(next.id);
-                }
-                let likely_leaf = self.leaves.front().map(|&(_, read)| read);
-                resolve_keys(self.writer, unresolved, likely_leaf, &mut self.writer.outcomes(position))?
+                resolve_keys(self.writer, unresolved, Some(likely_leaf), &mut self.writer.outcomes(position))?
             }
             None => self.undo_leaf(unresolved)?,
         };
+        if first + self.resolved == self.written {
+            self.leaves.pop();
+            (self.written, self.resolved) = (first, 0);
+        }
         kill_point!("large.leaf_resolved");
         Ok(true)
     }

@@ -19,22 +19,22 @@ use smallvec::SmallVec;
 use super::validate::{Finding, Span, SteppedOver, Validator};
 use crate::Result;
 use crate::log::Lsn;
-use crate::pool::{BLOCK, Heat, OptimisticRead};
+use crate::pool::OptimisticRead;
 use crate::shm::HOLDS;
 use crate::tree::page::cell::VersionKey;
 use crate::tree::page::node::{CAPACITY, LEAF, Node, StableNode};
-use crate::tree::page::overflow::{self, BYTES_PER_PAGE};
+use crate::tree::page::overflow;
 use crate::tree::read::range_tombstones::RangeTombstones;
 use crate::tree::read::search::find_leaf;
 use crate::tree::state::drop_epoch::Epoch;
 use crate::tree::write::all_dead;
-use crate::tree::write::allocate::find_free;
 use crate::tree::write::change::{Change, LeafBatch, Write, are_in_key_order};
 use crate::tree::write::latch_plan::{LatchPlan, PageHandle};
 use crate::tree::write::leaf::{self, VersionWriter};
 use crate::tree::write::mtr::MiniTransaction;
 use crate::tree::write::resolve::{resolve_key, wait_for_rival};
 use crate::tree::write::split::make_room;
+use crate::tree::write::values::{Form, ValuePlan};
 use crate::tree::write::writer::Writer;
 
 /// The most pages in one mini-transaction. The rest of a client's latches are for the log and upkeep.
@@ -45,6 +45,8 @@ const POOL_SHARE: usize = 4;
 const OVERFLOW_MAPS: usize = 2;
 /// What a record may take beyond its writes.
 const RECORD_OVERHEAD: usize = 64;
+/// What it may take for each page of a value beyond the bytes, with that page's bits in the maps.
+const PIECE_OVERHEAD: usize = 48;
 /// How often it may prune or split, for each page that it may hold.
 const TRIES_FOR_ROOM_PER_PAGE: usize = 4;
 
@@ -107,13 +109,19 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
     debug_assert!(are_in_key_order(commit.writes));
     let pool_share = writer.pages.pool.capacity() / POOL_SHARE;
     let most_pages = MOST_PAGES.min(pool_share);
-    let (mut logged, mut overflow_pages) = (0, 0);
+    let (mut logged, mut extent_pages, mut has_overflow_values) = (0, 0, false);
     for write in commit.writes {
-        let pages = write.overflow_value().map_or(0, |value| overflow::pages_for(value.len()) as usize);
-        logged += write.key.len() + write.size_without_key() + pages * BLOCK;
-        overflow_pages += pages;
+        logged += write.key.len() + write.size_without_key();
+        let Some(value) = write.overflow_value() else { continue };
+        has_overflow_values = true;
+        logged += value.len() + overflow::most_shared_pages_for(value.len()) * PIECE_OVERHEAD;
+        match Form::of(writer, value.len()) {
+            Form::Shared => {}
+            Form::Logged => extent_pages += overflow::pages_for(value.len()) as usize,
+            Form::WriteOnce => return Ok(Attempt::TooLarge),
+        }
     }
-    let can_hold = |leaves: usize| leaves + overflow_pages + OVERFLOW_MAPS <= most_pages;
+    let can_hold = |leaves: usize| leaves + extent_pages + OVERFLOW_MAPS <= most_pages;
     if logged + RECORD_OVERHEAD > writer.log.max_payload() || logged > most_pages * CAPACITY || !can_hold(1) {
         return Ok(Attempt::TooLarge);
     }
@@ -135,7 +143,7 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
             continue;
         }
         if cannot_fit {
-            make_room(writer, rest)?;
+            make_room(writer, rest, commit.writes)?;
             tries_for_room += 1;
             if tries_for_room > TRIES_FOR_ROOM_PER_PAGE * most_pages {
                 return Ok(Attempt::TooLarge);
@@ -171,21 +179,21 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
         }
     }
 
-    let (mut free, mut blank_pages) = (None, SmallVec::<[PageHandle; 16]>::new());
-    if overflow_pages > 0 {
-        let Some(found) = find_free(writer, overflow_pages as u32)? else { return Ok(Attempt::Again) };
-        for page in found.extent.pages() {
-            blank_pages.push(plan.add_blank(writer.pages, page.id(), Heat::Warm)?);
+    let mut values = None;
+    if has_overflow_values {
+        let room = Room { extent_pages: extent_pages as u32, most_pages };
+        if let Some(failure) =
+            plan_values(writer, values.insert(ValuePlan::default()), &mut plan, &written, room)?
+        {
+            return Ok(failure);
         }
-        plan.add_maps(writer.pages, found.extent)?;
-        free = Some(found);
     }
     let mut mtr = MiniTransaction::new(writer);
     if !mtr.latch(&plan)? {
         return Ok(Attempt::Again);
     }
-    if let Some(free) = free
-        && !mtr.allocate(free)?
+    if let Some(values) = &mut values
+        && !values.claim(&mut mtr)?
     {
         return Ok(Attempt::Again);
     }
@@ -201,7 +209,8 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
         range_tombstones: commit.range_tombstones,
         ceiling: snapshots.ceiling(),
         oldest_replaced: None,
-        overflow_pages: free.map(|free| free.extent),
+        placements: values.as_ref().map_or(&[], |values| &values.placements),
+        has_stale_placement: false,
     };
     for &WrittenLeaf { ref read, page, writes } in &written {
         let covers = |write: &Write<'_>| mtr.node(page).covers(LEAF, write.target());
@@ -227,14 +236,10 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
         };
         if written < writes.len() {
             drop(mtr);
-            make_room(writer, writes)?;
+            if !versions.has_stale_placement {
+                make_room(writer, writes, commit.writes)?;
+            }
             return Ok(Attempt::Again);
-        }
-    }
-    if overflow_pages > 0 {
-        let values = commit.writes.iter().filter_map(Write::overflow_value);
-        for (piece, &page) in values.flat_map(|value| value.chunks(BYTES_PER_PAGE)).zip(&blank_pages) {
-            mtr.redo(page).overflow_image(piece);
         }
     }
     let expected_epoch = Cell::new(None);
@@ -259,6 +264,48 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
             && stepped_over.iter().all(|&id| writer.commits.is_writing(id))
     };
     Ok(mtr.commit_if(on_marked, still_holds, commit.announce)?.map_or(Attempt::Again, Attempt::Done))
+}
+
+#[derive(Clone, Copy)]
+struct Room {
+    /// What the values that do not share pages need.
+    extent_pages: u32,
+    /// Of the mini-transaction.
+    most_pages: usize,
+}
+
+/// Finds room for the overflow values of the `written` leaves. `None` if it has.
+#[inline(never)]
+fn plan_values<'a, 'c>(
+    writer: &Writer<'a>,
+    values: &mut ValuePlan<'c>,
+    plan: &mut LatchPlan<'a>,
+    written: &[WrittenLeaf<'a, 'c>],
+    room: Room,
+) -> Result<Option<Attempt>> {
+    if room.extent_pages > 0 && !values.find_extent(writer, plan, room.extent_pages, Form::Logged)? {
+        return Ok(Some(Attempt::Again));
+    }
+    for (leaf, write) in written.iter().flat_map(|leaf| leaf.writes.iter().map(move |write| (leaf, write))) {
+        let Some(value) = write.overflow_value() else { continue };
+        let is_shared = Form::of(writer, value.len()) == Form::Shared;
+        // One that fails to take its old place may have added those pages too.
+        let most_added = match is_shared {
+            true => 2 * overflow::most_shared_pages_for(value.len()) + OVERFLOW_MAPS - 1,
+            false => overflow::pages_for(value.len()) as usize,
+        };
+        if plan.page_count() + most_added > room.most_pages {
+            return Ok(Some(Attempt::TooLarge));
+        }
+        if !is_shared {
+            values.add_logged(writer, plan, value)?;
+        } else if !values.add_in_place(writer, plan, (&leaf.read, write.key), value)?
+            && !values.add_shared(writer, plan, value)?
+        {
+            return Ok(Some(Attempt::Again));
+        }
+    }
+    Ok(None)
 }
 
 /// Validates the reads of those leaves that `mtr` holds. `None` if they all stand.

@@ -10,22 +10,27 @@
 //!
 //! It reads the pool, its file and the log's end, holds a snapshot, and changes nothing.
 
+mod granules;
 mod node_fault;
 mod page_set;
 
 use std::collections::BTreeSet;
 
+use self::granules::GranuleSet;
 use self::node_fault::{Expected, fault_in};
 use self::page_set::PageSet;
 use crate::latch::Mode;
 use crate::log::Lsn;
 use crate::pool::{Heat, OptimisticRead, PAGE_SIZE, Page, PageId, PageView, PoolClient};
-use crate::tree::page::address::{Extent, PageNo, map_id};
+use crate::tree::page::address::{PageNo, map_id};
 use crate::tree::page::bitmap::{self, PAGES_PER_MAP};
 use crate::tree::page::cell::{NOW, Place, VersionKey};
+use crate::tree::page::granule::{Granules, PAGES_PER_GRANULE_MAP};
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::StableNode;
+use crate::tree::page::overflow::OverflowRef;
 use crate::tree::page::system_row;
+use crate::tree::read::ahead;
 use crate::tree::read::fetch::{copy_page, unexpected_page};
 use crate::tree::read::maps::{copy_map, map_count, read_map};
 use crate::tree::read::outcomes::Outcomes;
@@ -98,9 +103,13 @@ struct Checker<'a> {
     /// The pages whose checksums have failed once.
     suspects: BTreeSet<PageId>,
     seen_as_overflow: PageSet,
+    seen_as_shared: PageSet,
     /// The pages that the walk has found a link to; and apart, those of provisional values.
     reached: PageSet,
     reached_provisionally: PageSet,
+    /// Likewise.
+    granules: GranuleSet,
+    provisional_granules: GranuleSet,
     /// All before this has been walked. `None` at the end.
     next: Option<Place>,
     count: Option<Count<'a>>,
@@ -119,6 +128,9 @@ impl<'a> Checker<'a> {
             maps: Vec::new(),
             suspects: BTreeSet::new(),
             seen_as_overflow: PageSet::default(),
+            seen_as_shared: PageSet::default(),
+            granules: GranuleSet::default(),
+            provisional_granules: GranuleSet::default(),
             reached: PageSet::default(),
             reached_provisionally: PageSet::default(),
             next: None,
@@ -146,6 +158,8 @@ impl<'a> Checker<'a> {
         self.walk()?;
         self.count = None;
         drop(held);
+        let leaks = self.find_leaked_granules();
+        self.record_damage(leaks)?;
 
         let mut unreached: Vec<_> = self.allocated().filter(|&page| !self.was_reached(page)).collect();
         for _ in 0..CONFIRMING_WALKS {
@@ -162,6 +176,21 @@ impl<'a> Checker<'a> {
             }
             if !self.is_incomplete {
                 self.report(page, "is allocated, but nothing links to it");
+            }
+        }
+        Ok(())
+    }
+
+    fn find_leaked_granules(&mut self) -> Result<()> {
+        let numbers = if self.is_incomplete { Vec::new() } else { granules::all_maps(self.pages)?.1 };
+        let covered = |number: u32| number * PAGES_PER_GRANULE_MAP..(number + 1) * PAGES_PER_GRANULE_MAP;
+        for page in numbers.into_iter().flat_map(covered).map(PageNo) {
+            let reached = self.granules.word(page) | self.provisional_granules.word(page);
+            let leaked = || granules::in_use_on(self.pages, page).map(|in_use| in_use & !reached);
+            // The page may be freed in between, and then cannot be read.
+            let suspected = leaked()?;
+            if suspected != 0 && !self.is_written_since_start(page)? && leaked()? & suspected != 0 {
+                self.report(page, "has granules in use that nothing links to");
             }
         }
         Ok(())
@@ -219,18 +248,24 @@ impl<'a> Checker<'a> {
         (0..(self.maps.len() * PAGES_PER_MAP) as u32).map(PageNo).filter(|&page| self.is_allocated(page))
     }
 
-    /// Verifies the checksum of each page in use, in the file's order, and fills `suspects` and `seen_as_overflow`.
+    /// Verifies the checksum of each page in use, in the file's order, and notes the suspects and the kinds.
     fn read_every_page(&mut self) -> Result<()> {
-        let (mut suspects, mut seen_as_overflow) = (BTreeSet::new(), PageSet::default());
+        let (mut suspects, [mut seen_as_overflow, mut seen_as_shared]) =
+            (BTreeSet::new(), <[PageSet; 2]>::default());
         for page in self.allocated() {
             self.check_interrupt()?;
             if self.pages.space().verify(page.id()).is_err() {
                 suspects.insert(page.id());
-            } else if let Ok(Some(PageKind::Overflow)) = self.kind_of(page) {
-                seen_as_overflow.insert(page);
+                continue;
+            }
+            match self.kind_of(page) {
+                Ok(Some(PageKind::Overflow)) => seen_as_overflow.insert(page),
+                Ok(Some(PageKind::Shared)) => seen_as_shared.insert(page),
+                _ => {}
             }
         }
-        (self.suspects, self.seen_as_overflow) = (suspects, seen_as_overflow);
+        (self.suspects, self.seen_as_overflow, self.seen_as_shared) =
+            (suspects, seen_as_overflow, seen_as_shared);
         // A map is always in use.
         for id in (0..self.maps.len() as u32).map(map_id) {
             self.record_damage(self.pages.space().verify(id))?;
@@ -250,10 +285,22 @@ impl<'a> Checker<'a> {
 
     fn walk(&mut self) -> Result<()> {
         self.read_maps()?;
-        (self.reached, self.reached_provisionally) = Default::default();
+        (self.reached, self.reached_provisionally, self.granules, self.provisional_granules) =
+            Default::default();
+        let visited = self.visit_granule_maps();
+        self.is_incomplete |= !self.record_damage(visited)?;
         self.next = Some(Place::newest(&[]));
         let root = Expected { level: None, lower: VersionKey::LOWEST, upper: None };
         while self.visit(PageNo::ROOT, root, None)? == Visit::Stale {}
+        Ok(())
+    }
+
+    fn visit_granule_maps(&mut self) -> Result<()> {
+        for page in granules::all_maps(self.pages)?.0 {
+            self.expect_allocated(page)?;
+            let _ = self.verify_suspect(page, || true)?;
+            self.reached.insert(page);
+        }
         Ok(())
     }
 
@@ -319,7 +366,12 @@ impl<'a> Checker<'a> {
         fences: &[VersionKey<'_>],
     ) -> Result<Visit> {
         let level = inner.level().map(|level| level - 1);
+        let mut has_read_ahead = false;
         for (index, &lower) in fences.iter().enumerate() {
+            if !has_read_ahead && self.pages.take_slow_read() {
+                ahead::children(self.pages, *inner, index..fences.len());
+                has_read_ahead = true;
+            }
             let child = inner.child(index).expect("a well-formed inner page holds only links");
             let upper = fences.get(index + 1).copied().or(inner.upper());
             let is_walked = self
@@ -358,16 +410,22 @@ impl<'a> Checker<'a> {
         }
         let mut values = Vec::new();
         for (cell, &version) in leaf.cells().zip(versions).filter(|(cell, _)| cell.meta.is_overflow()) {
-            let extent = leaf.overflow(&cell).extent();
-            if cell.stamp > NOW {
-                let allocated: Vec<_> = extent.pages().filter(|&page| self.is_allocated(page)).collect();
-                allocated.into_iter().for_each(|page| self.reached_provisionally.insert(page));
+            let value = leaf.overflow(&cell);
+            if value.granules().is_some_and(|granules| !granules.is_well_formed()) {
+                self.record(unexpected_page(self.pages, read.id));
+            } else if cell.stamp > NOW {
+                let allocated: Vec<_> =
+                    value.extent().pages().filter(|&page| self.is_allocated(page)).collect();
+                for page in allocated {
+                    self.reached_provisionally.insert(page);
+                    value.granules().map(|granules| self.provisional_granules.insert(granules, page));
+                }
             } else if !self.is_walked(version) {
-                values.push(extent);
+                values.push(value);
             }
         }
-        for extent in values {
-            self.visit_overflow(read, extent)?;
+        for value in values {
+            self.visit_overflow(read, value)?;
         }
         self.findings.entries += entries;
         self.move_on_to(leaf.upper());
@@ -397,18 +455,25 @@ impl<'a> Checker<'a> {
     }
 
     /// A fault in a value whose leaf has changed is passed over, since the value may have been freed.
-    fn visit_overflow(&mut self, leaf: &OptimisticRead<'a>, extent: Extent) -> Result<()> {
-        for page in extent.pages() {
+    fn visit_overflow(&mut self, leaf: &OptimisticRead<'a>, value: OverflowRef) -> Result<()> {
+        for page in value.extent().pages() {
             let linked = self.expect_allocated(page).and_then(|()| {
-                let is_shared = self.reached.contains(page) && !self.is_written_since_start(page)?;
-                if is_shared { Err(self.damaged(page, "is linked to twice")) } else { Ok(()) }
+                let is_first_link = match value.granules() {
+                    Some(granules) => self.granules.insert(granules, page),
+                    None => !self.reached.contains(page),
+                };
+                let is_sound = is_first_link || self.is_written_since_start(page)?;
+                if is_sound { Ok(()) } else { Err(self.damaged(page, "is linked to twice")) }
             });
             let is_followed = linked.is_ok();
             let checked = linked.and_then(|()| {
                 self.reached.insert(page);
                 let _ = self.verify_suspect(page, || leaf.is_valid())?;
+                value.granules().map_or(Ok(()), |granules| self.expect_in_use(granules, page))?;
+                let seen =
+                    if value.granules().is_some() { &self.seen_as_shared } else { &self.seen_as_overflow };
                 // Only a page that is new since the first pass, or is damaged, has to be read.
-                if self.seen_as_overflow.contains(page) || self.kind_of(page)? == Some(PageKind::Overflow) {
+                if seen.contains(page) || self.kind_of(page)? == Some(value.page_kind()) {
                     return Ok(());
                 }
                 Err(self.damaged(page, "is linked to by a value, but is of another kind"))
@@ -423,6 +488,15 @@ impl<'a> Checker<'a> {
             }
         }
         Ok(())
+    }
+
+    fn expect_in_use(&self, granules: Granules, page: PageNo) -> Result<()> {
+        let free = granules.mask_in(page) & !granules::in_use_on(self.pages, page)?;
+        if free == 0 {
+            Ok(())
+        } else {
+            Err(self.damaged(page, "has granules that are linked to, but are free"))
+        }
     }
 
     fn expect_allocated(&self, page: PageNo) -> Result<()> {

@@ -33,7 +33,7 @@ const HOLES_AT_ONCE: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct CheckpointOptions {
-    /// So much of the log that is dropped keeps its files, for reuse.
+    /// So much of the log that is dropped keeps its files, for reuse. With none, the double-write file shrinks too.
     pub spare_log_bytes: u64,
     /// Whether the space of free pages is returned to the filesystem.
     pub return_space: bool,
@@ -87,6 +87,9 @@ impl<'a> Checkpointer<'a> {
             header.owner_data = saved_hints;
         })?;
         log.space().drop_before(client, redo, redo, options.spare_log_bytes)?;
+        if options.spare_log_bytes == 0 {
+            pages.space().shed_copies()?;
+        }
         hints.restart_searches();
         tracing::debug!(path = %client.region.path().display(), redo = redo.0, "checkpoint");
         maps.iter().try_for_each(|map| self.return_space(map, redo))?;
@@ -145,13 +148,14 @@ impl<'a> Checkpointer<'a> {
     }
 }
 
-/// For a full disk: gives back the room in the double-write file that a small tree cannot need.
+/// For a full disk: gives back the room in the double-write file that one batch of this tree cannot need.
 pub fn trim_double(pages: PoolClient<'_>) -> Result<()> {
     // While this is held, nobody allocates from it or adds a second.
     let first_map = pages.latch(map_id(0), Mode::Shared, Heat::Warm)?;
     let view = PageView::of(first_map.page());
     if PageKind::Map.is_kind_of(view) && bitmap::map_count(view) == 1 {
-        pages.space().trim_double(1 + bitmap::usage(view).spanned)?;
+        return pages.space().trim_double(1 + bitmap::usage(view).in_use);
     }
-    Ok(())
+    drop(first_map);
+    pages.space().trim_double(PAGES_PER_MAP as u64)
 }

@@ -5,6 +5,7 @@ pub mod check;
 pub mod checkpoint;
 pub mod gated;
 pub mod recovery;
+pub mod revoked;
 pub mod saved_hints;
 mod sweep;
 pub mod vacuum;

@@ -80,6 +80,10 @@ impl Extent {
         self.first.0..self.first.0.saturating_add(self.count)
     }
 
+    pub fn contains(self, page: PageNo) -> bool {
+        self.numbers().contains(&page.0)
+    }
+
     pub fn pages(self) -> impl Iterator<Item = PageNo> {
         self.numbers().map(PageNo)
     }

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! 0   kind u8
+//! 4   a link to its granule index u32
 //! 8   the count of maps u32, in the first map only
 //! 16  the bits, lowest first; a set bit is a page in use
 //! ```
@@ -82,7 +83,8 @@ pub fn set_bits(map: &mut Page, bits: Range<usize>, allocation: Allocation) -> O
     Some(())
 }
 
-fn word(map: PageView<'_>, index: usize) -> u64 {
+#[inline]
+pub fn word(map: PageView<'_>, index: usize) -> u64 {
     map.u64_at(BITS_AT + index * size_of::<u64>())
 }
 

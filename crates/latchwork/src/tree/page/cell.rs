@@ -3,7 +3,7 @@
 //! ```text
 //! slot:  head u32 (the key's first bytes past the prefix), the cell's offset u16, key length u16
 //! cell:  stamp u64, meta u16, the key past the prefix, the value
-//! meta:  bits 0 to 11 the value's length, 12 tombstone, 13 overflow, 14 durable; 15 is unused
+//! meta:  bits 0 to 11 the value's length, 12 tombstone, 13 overflow, both shared, 14 durable; 15 is unused
 //! ```
 //!
 //! Rules:
@@ -31,8 +31,10 @@ pub const LINK_SIZE: usize = 4;
 
 /// The longest key.
 pub const MAX_KEY: usize = 2008;
-/// When a key and a value are longer together, the value goes to overflow pages.
+/// The most that a key and a value take of a cell together.
 pub const MAX_INLINE: usize = 2032;
+/// A leaf holds too few values that are longer than this to stay dense, so a new one goes to other pages.
+pub const MAX_INLINE_VALUE: usize = 1100;
 const _: () = assert!(MAX_INLINE <= Meta::LEN_MASK as usize && MAX_KEY + OverflowRef::SIZE <= MAX_INLINE);
 
 /// The stamp that sorts before every version of a key.
@@ -140,6 +142,8 @@ impl Meta {
     pub const TOMBSTONE: Self = Self(Self::TOMBSTONE_BIT);
     /// The cell holds an [`OverflowRef`] to the real value.
     pub const OVERFLOW: Self = Self(Self::OVERFLOW_BIT | OverflowRef::SIZE as u16);
+    /// The same, of a value that shares its pages.
+    pub const SHARED: Self = Self(Self::TOMBSTONE_BIT | Self::OVERFLOW.0);
     /// That of a cell in an inner page.
     pub const LINK: Self = Self(LINK_SIZE as u16);
     /// The same, if its child is marked all dead.
@@ -167,7 +171,7 @@ impl Meta {
     #[inline]
     pub fn is_known(self) -> bool {
         let form = self.0 & !Self::DURABLE_BIT;
-        form <= Self::LEN_MASK || form == Self::TOMBSTONE.0 || form == Self::OVERFLOW.0
+        form <= Self::LEN_MASK || form == Self::TOMBSTONE.0 || form | Self::TOMBSTONE_BIT == Self::SHARED.0
     }
 
     #[inline]
@@ -177,7 +181,12 @@ impl Meta {
 
     #[inline]
     pub fn is_tombstone(self) -> bool {
-        self.0 & Self::TOMBSTONE_BIT != 0
+        self.0 & (Self::TOMBSTONE_BIT | Self::OVERFLOW_BIT) == Self::TOMBSTONE_BIT
+    }
+
+    #[inline]
+    pub fn is_shared(self) -> bool {
+        self.0 & !Self::DURABLE_BIT == Self::SHARED.0
     }
 
     #[inline]

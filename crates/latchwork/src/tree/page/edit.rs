@@ -15,7 +15,7 @@ use super::cell::{
     common_prefix, head_of,
 };
 use super::kind::{KIND_AT, PageKind};
-use super::node::{Marks, NO_UPPER, StableNode, at};
+use super::node::{LEAF, Marks, NO_UPPER, StableNode, at};
 use crate::disk::format::write;
 use crate::log::Lsn;
 use crate::pool::{PAGE_SIZE, Page};
@@ -253,6 +253,30 @@ pub fn truncate(page: &mut Page, keep: usize, upper: VersionKey<'_>) -> Option<(
     let mut builder = NodeBuilder::new(page, old.level()?, old.lower(), Some(upper));
     builder.continue_streak(old, 0);
     builder.copy(old, 0..keep)
+}
+
+/// Keeps all but the first `dropped` cells of a leaf, above a new lower fence.
+pub fn truncate_front(page: &mut Page, dropped: usize, lower: VersionKey<'_>) -> Option<()> {
+    let old = *page;
+    let old = StableNode::new(&old);
+    if dropped > old.count() || !old.has_possible_fences() || lower.key.len() > MAX_KEY {
+        return None;
+    }
+    NodeBuilder::new(page, LEAF, lower, old.upper()).copy(old, dropped..old.count())
+}
+
+/// Has a leaf take in the keys and the cells of one that borders on it.
+pub fn absorb(page: &mut Page, other: StableNode<'_>) -> Option<()> {
+    let old = *page;
+    let old = StableNode::new(&old);
+    let (left, right) = if old.upper() == Some(other.lower()) { (old, other) } else { (other, old) };
+    let are_sound = [left, right].iter().all(|leaf| leaf.is_leaf() && leaf.has_possible_fences());
+    if !are_sound || left.upper() != Some(right.lower()) {
+        return None;
+    }
+    let mut builder = NodeBuilder::new(page, LEAF, left.lower(), right.upper());
+    builder.copy(left, 0..left.count())?;
+    builder.copy(right, 0..right.count())
 }
 
 /// Fills a new node in order.

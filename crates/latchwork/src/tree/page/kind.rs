@@ -20,6 +20,12 @@ pub enum PageKind {
     Overflow = 2,
     /// An allocation bitmap.
     Map = 3,
+    /// Granules of several values.
+    Shared = 4,
+    /// A bitmap of the granules in use.
+    GranuleMap = 5,
+    /// The links to the granule maps of one allocation map's pages.
+    GranuleIndex = 6,
 }
 
 impl PageKind {
@@ -30,6 +36,9 @@ impl PageKind {
             1 => Some(Self::Node),
             2 => Some(Self::Overflow),
             3 => Some(Self::Map),
+            4 => Some(Self::Shared),
+            5 => Some(Self::GranuleMap),
+            6 => Some(Self::GranuleIndex),
             _ => None,
         }
     }

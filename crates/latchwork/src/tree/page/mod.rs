@@ -5,6 +5,7 @@ pub mod address;
 pub mod bitmap;
 pub mod cell;
 pub mod edit;
+pub mod granule;
 pub mod kind;
 pub mod node;
 pub mod overflow;

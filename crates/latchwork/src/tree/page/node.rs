@@ -204,6 +204,11 @@ impl<'a> Node<'a> {
         (len != NO_UPPER).then(|| end.saturating_sub(len)..end)
     }
 
+    /// Whether it is the last node of its level.
+    pub fn is_last(self) -> bool {
+        self.upper_key().is_none()
+    }
+
     /// Where the slots end and the free space begins.
     #[inline]
     pub fn slots_end(self) -> usize {
@@ -271,7 +276,7 @@ impl<'a> Node<'a> {
 
     /// Where the value of an overflow cell lies.
     pub fn overflow(self, cell: &Cell) -> OverflowRef {
-        OverflowRef::read(self.view, cell.value().start)
+        OverflowRef::read(self.view, cell.value().start, cell.meta)
     }
 
     /// The part of a key, which this page covers, that its cells store.

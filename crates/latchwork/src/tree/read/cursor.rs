@@ -10,6 +10,7 @@
 
 use std::ops::Range;
 
+use super::ahead;
 use super::fetch::{copy_page, try_copy, unexpected_page};
 use super::gaps::{Gap, LeadingGap};
 use super::lookup::Value;
@@ -62,6 +63,8 @@ pub struct Cursor {
     /// Whether a leaf has been loaded, and has given no entry so far.
     is_leaf_barren: bool,
     leaves_loaded: usize,
+    /// What that count will be once the leaves that have been read ahead are loaded.
+    leaves_read_ahead: usize,
     /// The current leaf, unless it has provisional versions.
     leaf_as_read: Option<PageAsRead>,
     leading_gap: LeadingGap,
@@ -102,6 +105,7 @@ impl Cursor {
             remaining: 0..0,
             is_leaf_barren: false,
             leaves_loaded: 0,
+            leaves_read_ahead: 0,
             leaf_as_read: None,
             leading_gap: LeadingGap::Unknown,
             unmarked: None,
@@ -316,7 +320,20 @@ impl Cursor {
         self.durable = reader.log.durable();
         self.is_leaf_barren = true;
         self.leaves_loaded += 1;
+        if self.leaves_loaded > 1 && pages.take_slow_read() {
+            self.read_ahead(pages);
+        }
         Ok(())
+    }
+
+    /// The longer a walk has gone on, the further it is likely to go.
+    #[cold]
+    fn read_ahead(&mut self, pages: PoolClient<'_>) {
+        ahead::values(pages, StableNode::new(&self.leaf), self.remaining.clone());
+        if let (Next::Leaf(from), true) = (&self.next, self.leaves_loaded >= self.leaves_read_ahead) {
+            let count = ahead::leaves(pages, from.as_ref(), self.direction, 2 * self.leaves_loaded);
+            self.leaves_read_ahead = self.leaves_loaded + count;
+        }
     }
 }
 

@@ -11,6 +11,7 @@
 
 use super::fetch::unexpected_page;
 use super::outcomes::{Outcomes, Standing};
+use super::overflow;
 use super::reader::Reader;
 use super::search::find_leaf;
 use crate::Result;
@@ -21,6 +22,8 @@ use crate::tree::page::cell::{Cell, CommitId, NOW, VersionKey};
 use crate::tree::page::node::Node;
 use crate::tree::page::overflow::OverflowRef;
 use crate::tree::state::commit_table::Committed;
+
+const SHARED_TRIES: u32 = 3;
 
 #[derive(Clone, Copy)]
 pub enum Value {
@@ -37,12 +40,19 @@ pub struct Lookup {
     pub sync_needed: Lsn,
 }
 
-/// Reads `key` as of `snapshot`, which is open or is `NOW`, into `out`.
+/// Reads `key` as of `snapshot`, which is open or is `NOW`. A value in the leaf goes to `out`. With `wants_shared`,
+/// so does one in shared pages, unless its leaf keeps changing. For an overflow value, `out` may hold anything.
 #[inline]
-pub fn get(reader: &Reader<'_>, key: &[u8], snapshot: Lsn, out: &mut Vec<u8>) -> Result<Lookup> {
+pub fn get(
+    reader: &Reader<'_>,
+    key: &[u8],
+    snapshot: Lsn,
+    out: &mut Vec<u8>,
+    wants_shared: bool,
+) -> Result<Lookup> {
     let (pages, target) = (reader.pages, VersionKey { key, stamp: snapshot });
     let mut range_tombstones = reader.range_tombstones()?;
-    let mut outcomes = None;
+    let (mut outcomes, mut shared_tries) = (None, if wants_shared { SHARED_TRIES } else { 0 });
     loop {
         kill_point!("lookup.descending");
         let read = find_leaf(pages, target)?;
@@ -67,7 +77,6 @@ pub fn get(reader: &Reader<'_>, key: &[u8], snapshot: Lsn, out: &mut Vec<u8>) ->
         }
         let verdict =
             range_tombstones.verdict_on(key, version.as_ref().map_or(Lsn(0), |cell| cell.stamp), snapshot);
-        out.clear();
         let value = match &version {
             None => Value::Absent,
             Some(cell) if !cell.meta.is_known() => {
@@ -77,8 +86,17 @@ pub fn get(reader: &Reader<'_>, key: &[u8], snapshot: Lsn, out: &mut Vec<u8>) ->
                 continue;
             }
             Some(cell) if cell.meta.is_tombstone() || verdict.is_deleted => Value::Absent,
+            Some(cell) if cell.meta.is_shared() && shared_tries > 0 => {
+                let value = leaf.overflow(cell);
+                shared_tries -= 1;
+                match read.is_valid().then(|| overflow::read(pages, value, out)) {
+                    Some(Err(error)) if read.is_valid() => return Err(error),
+                    _ => Value::Inline,
+                }
+            }
             Some(cell) if cell.meta.is_overflow() => Value::Overflow(leaf.overflow(cell)),
             Some(cell) => {
+                out.clear();
                 leaf.view.append_to(cell.value(), out);
                 Value::Inline
             }

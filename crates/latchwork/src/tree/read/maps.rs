@@ -1,4 +1,4 @@
-//! Reading the allocation maps: how many there are, and how much of the file they show in use.
+//! Reading the allocation maps and the granule maps: how many there are, and how much of the file they show in use.
 //!
 //! Rules:
 //! 1. A page that stands where a map should, and is of another kind, is damage. Its bytes are never
@@ -8,20 +8,62 @@
 
 use super::fetch::{copy_page, unexpected_page};
 use crate::Result;
-use crate::pool::{Heat, OptimisticRead, PAGE_SIZE, Page, PageView, PoolClient};
+use crate::pool::{Heat, OptimisticRead, PAGE_SIZE, Page, PageId, PageView, PoolClient};
 use crate::tree::page::address::{MOST_MAPS, map_id};
 use crate::tree::page::bitmap;
+use crate::tree::page::granule::{self, LINKS_PER_INDEX};
 use crate::tree::page::kind::PageKind;
 
 /// Begins an optimistic read of the map of this number.
 pub fn read_map(pages: PoolClient<'_>, number: u32) -> Result<OptimisticRead<'_>> {
+    read_such(pages, map_id(number), |page| PageKind::Map.is_kind_of(page))
+}
+
+fn read_such(
+    pages: PoolClient<'_>,
+    id: PageId,
+    is_such: impl Fn(PageView<'_>) -> bool,
+) -> Result<OptimisticRead<'_>> {
     loop {
-        let read = pages.read_optimistic(map_id(number), Heat::Warm)?;
-        if PageKind::Map.is_kind_of(read.view()) {
+        let read = pages.read_optimistic(id, Heat::Warm)?;
+        if is_such(read.view()) {
             return Ok(read);
         }
         if read.is_valid() {
             return Err(unexpected_page(pages, read.id));
+        }
+    }
+}
+
+/// Where the granule map of some number is, or would be linked from.
+pub enum GranuleMap<'a> {
+    Exists(OptimisticRead<'a>),
+    /// Not even its index does.
+    LacksIndex {
+        map: OptimisticRead<'a>,
+    },
+    Missing {
+        index: OptimisticRead<'a>,
+    },
+}
+
+/// Begins an optimistic read of the granule map of this number, whose allocation map exists.
+pub fn find_granule_map(pages: PoolClient<'_>, number: u32) -> Result<GranuleMap<'_>> {
+    loop {
+        let map = read_map(pages, number / LINKS_PER_INDEX)?;
+        let index = granule::link(map.view(), 0);
+        if !map.is_valid() {
+            continue;
+        }
+        let Some(index) = index else { return Ok(GranuleMap::LacksIndex { map }) };
+        let index = read_such(pages, index.id(), |page| PageKind::GranuleIndex.is_kind_of(page))?;
+        match granule::link(index.view(), number % LINKS_PER_INDEX) {
+            _ if !index.is_valid() => {}
+            None => return Ok(GranuleMap::Missing { index }),
+            Some(link) => {
+                return read_such(pages, link.id(), |page| granule::is_map_of_number(page, number))
+                    .map(GranuleMap::Exists);
+            }
         }
     }
 }

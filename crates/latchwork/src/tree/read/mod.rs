@@ -1,5 +1,6 @@
 //! Reading the tree. Everything here is handed one client's `Reader` or `PoolClient`, and changes no page.
 
+pub mod ahead;
 pub mod cursor;
 pub mod fetch;
 pub mod gaps;

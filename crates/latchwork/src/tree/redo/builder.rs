@@ -21,7 +21,7 @@ use crate::tree::page::bitmap::{Allocation, PAGES_PER_MAP};
 use crate::tree::page::cell::{MAX_KEY, Meta, NOW, VersionKey};
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::StableNode;
-use crate::tree::page::overflow;
+use crate::tree::page::{granule, overflow};
 
 pub struct RedoBuilder {
     bytes: Vec<u8>,
@@ -58,26 +58,52 @@ impl RedoBuilder {
 
     /// The page becomes this node.
     pub fn node_image(&mut self, page: &Page) {
-        let node = StableNode::new(page);
-        assert!(node.level().is_some() && node.has_only_known_cells(), "an image is of no node");
-        let (front, back) = (node.bytes(0..node.slots_end()), node.bytes(node.heap_start()..PAGE_SIZE));
-        self.image_header(front.len(), back.len()).append(front).append(back).end_op();
+        self.put(code::IMAGE).node(page).end_op();
+    }
+
+    /// The page takes in this leaf, which borders on it.
+    pub fn absorb(&mut self, leaf: &Page) {
+        self.put(code::ABSORB).node(leaf).end_op();
     }
 
     /// The page becomes this piece of an overflow value.
     pub fn overflow_image(&mut self, piece: &[u8]) {
-        let front_len = overflow::HEADER.len() + piece.len();
-        self.image_header(front_len, 0).append(&overflow::HEADER).append(piece).end_op();
+        self.put(code::IMAGE).image_lengths(overflow::HEADER_LEN + piece.len(), 0);
+        self.put(overflow::header(PageKind::Overflow)).append(piece).end_op();
     }
 
     /// The page becomes one of `kind` with nothing but zeros in it.
     pub fn empty_image(&mut self, kind: PageKind) {
-        self.image_header(size_of::<PageKind>(), 0).put(kind as u8).end_op();
+        self.put(code::IMAGE).image_lengths(size_of::<PageKind>(), 0).put(kind as u8).end_op();
     }
 
-    fn image_header(&mut self, front_len: usize, back_len: usize) -> &mut Self {
+    pub fn granule_map_image(&mut self, number: u32) {
+        let header = granule::map_header(number);
+        self.put(code::IMAGE).image_lengths(header.len(), 0).put(header).end_op();
+    }
+
+    fn node(&mut self, page: &Page) -> &mut Self {
+        let node = StableNode::new(page);
+        assert!(node.level().is_some() && node.has_only_known_cells(), "an image is of no node");
+        let (front, back) = (node.bytes(0..node.slots_end()), node.bytes(node.heap_start()..PAGE_SIZE));
+        self.image_lengths(front.len(), back.len()).append(front).append(back)
+    }
+
+    fn image_lengths(&mut self, front_len: usize, back_len: usize) -> &mut Self {
         assert!(front_len + back_len <= PAGE_SIZE, "an image is larger than a page");
-        self.put(code::IMAGE).number(front_len).number(back_len)
+        self.number(front_len).number(back_len)
+    }
+
+    pub fn write_granules(&mut self, at: usize, bytes: &[u8]) {
+        assert!(
+            at >= overflow::HEADER_LEN && at + bytes.len() <= PAGE_SIZE,
+            "bytes lie outside the granules"
+        );
+        self.put(code::WRITE_GRANULES).number(at).number(bytes.len()).append(bytes).end_op();
+    }
+
+    pub fn set_link(&mut self, index: u32, to: PageNo) {
+        self.put(code::SET_LINK).number(index as usize).put(to.0).end_op();
     }
 
     #[inline(always)]
@@ -130,6 +156,17 @@ impl RedoBuilder {
         assert!(upper.key.len() <= MAX_KEY, "a fence is longer than any key");
         self.put(code::TRUNCATE).number(keep).put(upper.stamp.0);
         self.number(upper.key.len()).append(upper.key).end_op();
+    }
+
+    pub fn truncate_front(&mut self, dropped: usize, lower: VersionKey<'_>) {
+        assert!(lower.key.len() <= MAX_KEY, "a fence is longer than any key");
+        self.put(code::TRUNCATE_FRONT).number(dropped).put(lower.stamp.0);
+        self.number(lower.key.len()).append(lower.key).end_op();
+    }
+
+    pub fn reserve(&mut self, bits: Range<usize>) {
+        assert!(bits.end <= PAGES_PER_MAP, "bits pass the end of their map");
+        self.put(code::RESERVE).number(bits.start).number(bits.len()).end_op();
     }
 
     pub fn set_bits(&mut self, bits: Range<usize>, allocation: Allocation) {

@@ -12,6 +12,11 @@
 //! STAMP            stamp u64, count u16, that many indexes u16 of provisional versions
 //! SET_ALL_DEAD     marked u8
 //! MARK_LINK        index u16, marked u8, since u64
+//! WRITE_GRANULES   offset in the page u16, length u16, the bytes
+//! SET_LINK         index u16, page u32; of an allocation map or a granule index
+//! RESERVE          first u16, count u16; sets bits, and revokes all earlier redo of their pages
+//! ABSORB           as IMAGE, of a leaf that borders on this one
+//! TRUNCATE_FRONT   cells dropped u16, the new lower fence: stamp u64, key length u16, key
 //! ```
 //!
 //! Rules:
@@ -25,11 +30,14 @@ use std::ops::Range;
 use super::input::Input;
 use crate::log::Lsn;
 use crate::pool::{PAGE_SIZE, Page, PageView};
-use crate::tree::page::bitmap::{self, Allocation};
-use crate::tree::page::cell::{LINK_SIZE, Meta, NOW, VersionKey};
+use crate::tree::page::address::PageNo;
+use crate::tree::page::bitmap::{self, Allocation, PAGES_PER_MAP};
+use crate::tree::page::cell::{LINK_SIZE, Meta, NEWEST, NOW, VersionKey};
 use crate::tree::page::edit::{self, CellBody};
+use crate::tree::page::granule;
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::StableNode;
+use crate::tree::page::overflow::HEADER_LEN;
 
 pub(super) mod code {
     pub const IMAGE: u8 = 1;
@@ -43,6 +51,11 @@ pub(super) mod code {
     pub const STAMP: u8 = 9;
     pub const SET_ALL_DEAD: u8 = 10;
     pub const MARK_LINK: u8 = 11;
+    pub const WRITE_GRANULES: u8 = 12;
+    pub const SET_LINK: u8 = 13;
+    pub const RESERVE: u8 = 14;
+    pub const ABSORB: u8 = 15;
+    pub const TRUNCATE_FRONT: u8 = 16;
 }
 
 #[derive(PartialEq, Eq, Debug)]
@@ -58,6 +71,11 @@ pub(super) enum Op<'a> {
     Stamp { stamp: Lsn, indexes: &'a [[u8; 2]] },
     SetAllDead { is_all_dead: bool },
     MarkLink { index: usize, since: Option<Lsn> },
+    WriteGranules { at: usize, bytes: &'a [u8] },
+    SetLink { index: u32, to: PageNo },
+    Reserve { bits: Range<usize> },
+    Absorb { front: &'a [u8], back: &'a [u8] },
+    TruncateFront { dropped: usize, lower: VersionKey<'a> },
 }
 
 /// What applying operations did to their page.
@@ -92,10 +110,8 @@ impl<'a> Op<'a> {
     fn decode_rare(code: u8, input: &mut Input<'a>) -> Option<Self> {
         match code {
             code::IMAGE => {
-                let (front_len, back_len) = (input.number()?, input.number()?);
-                let (front, back) = (input.bytes(front_len)?, input.bytes(back_len)?);
-                let kind = PageKind::from_code(*front.first()?)?;
-                (front_len + back_len <= PAGE_SIZE).then_some(Self::Image { kind, front, back })
+                let (front, back) = image(input)?;
+                Some(Self::Image { kind: PageKind::from_code(*front.first()?)?, front, back })
             }
             code::INSERT_LINK => Some(Self::InsertLink {
                 index: input.number()?,
@@ -122,6 +138,26 @@ impl<'a> Op<'a> {
             code::MARK_LINK => {
                 let (index, is_marked, since) = (input.number()?, flag(input)?, Lsn(input.take()?));
                 Some(Self::MarkLink { index, since: is_marked.then_some(since) })
+            }
+            code::WRITE_GRANULES => {
+                let (at, bytes) = (input.number()?, input.counted_bytes()?);
+                (at >= HEADER_LEN && at + bytes.len() <= PAGE_SIZE)
+                    .then_some(Self::WriteGranules { at, bytes })
+            }
+            code::SET_LINK => {
+                Some(Self::SetLink { index: input.number()? as u32, to: PageNo(input.take()?) })
+            }
+            code::RESERVE => {
+                let (first, count) = (input.number()?, input.number()?);
+                (first + count <= PAGES_PER_MAP).then_some(Self::Reserve { bits: first..first + count })
+            }
+            code::ABSORB => image(input).map(|(front, back)| Self::Absorb { front, back }),
+            code::TRUNCATE_FRONT => {
+                let (dropped, stamp) = (input.number()?, Lsn(input.take()?));
+                Some(Self::TruncateFront {
+                    dropped,
+                    lower: VersionKey { key: input.counted_bytes()?, stamp },
+                })
             }
             _ => None,
         }
@@ -174,8 +210,28 @@ impl<'a> Op<'a> {
                 edit::mark_link(page, index, since)?;
             }
             (Self::Truncate { keep, upper }, Some(PageKind::Node)) => edit::truncate(page, keep, upper)?,
-            (Self::SetBits { allocation, bits }, Some(PageKind::Map)) => {
+            (Self::TruncateFront { dropped, lower }, _) if is_leaf => {
+                edit::truncate_front(page, dropped, lower)?;
+                // Vacuum may have come for this leaf by its old fence, and now finds the one before.
+                return Some(Applied { needs_vacuum: StableNode::new(page).needs_vacuum() });
+            }
+            (Self::Absorb { front, back }, _) => {
+                let mut other = [0; PAGE_SIZE];
+                let applied = apply_image(&mut other, PageKind::Node, front, back)?;
+                // Where a key went on past the fence, its versions have come together.
+                let joins_versions = |fence: VersionKey<'_>| fence.stamp != NEWEST;
+                let other = StableNode::new(&other);
+                edit::absorb(page, other)?;
+                let has_joined = joins_versions(other.lower()) || other.upper().is_some_and(joins_versions);
+                return Some(Applied { needs_vacuum: applied.needs_vacuum || has_joined });
+            }
+            (Self::SetBits { allocation, bits }, Some(PageKind::Map | PageKind::GranuleMap)) => {
                 bitmap::set_bits(page, bits, allocation)?;
+            }
+            (Self::Reserve { bits }, Some(PageKind::Map)) => bitmap::set_bits(page, bits, Allocation::InUse)?,
+            (Self::SetLink { index, to }, _) => granule::set_link(page, index, to)?,
+            (Self::WriteGranules { at, bytes }, Some(PageKind::Shared)) => {
+                page[at..at + bytes.len()].copy_from_slice(bytes);
             }
             (Self::SetMapCount { count }, Some(PageKind::Map)) => bitmap::set_map_count(page, count),
             _ => return None,
@@ -195,6 +251,12 @@ fn leaves_work_for_vacuum(page: &Page, index: usize, meta: Meta) -> bool {
 fn indexes<'a>(input: &mut Input<'a>) -> Option<&'a [[u8; 2]]> {
     let count = input.number()?;
     Some(input.bytes(count * size_of::<u16>())?.as_chunks().0)
+}
+
+/// A page's first and last bytes.
+fn image<'a>(input: &mut Input<'a>) -> Option<(&'a [u8], &'a [u8])> {
+    let (front_len, back_len) = (input.number()?, input.number()?);
+    Some((input.bytes(front_len)?, input.bytes(back_len)?)).filter(|_| front_len + back_len <= PAGE_SIZE)
 }
 
 fn flag(input: &mut Input<'_>) -> Option<bool> {

@@ -12,10 +12,13 @@
 //!
 //! It touches only the bytes and the page that it is given.
 
+use std::ops::Range;
+
 use super::input::Input;
 use super::op::{Applied, Op};
 use crate::log::Lsn;
 use crate::pool::{Page, PageId};
+use crate::tree::page::address::PageNo;
 use crate::tree::page::cell::CommitId;
 use crate::tree::page::kind::PageKind;
 
@@ -136,6 +139,16 @@ impl Section<'_> {
             Op::Image { kind, .. } => Some(kind),
             _ => None,
         }
+    }
+
+    /// The pages that it reserves for values which are written once. No earlier record of them counts.
+    pub fn revoked(&self) -> impl Iterator<Item = Range<PageId>> {
+        let (mut ops, first) = (self.ops, self.page.0 + 1);
+        let is_map = PageNo::of(self.page).is_none();
+        std::iter::from_fn(move || is_map.then(|| Op::decode(&mut ops))?).filter_map(move |op| match op {
+            Op::Reserve { bits } => Some(PageId(first + bits.start as u64)..PageId(first + bits.end as u64)),
+            _ => None,
+        })
     }
 
     /// Whether all its operations are known and whole. It is for a section that is not applied.

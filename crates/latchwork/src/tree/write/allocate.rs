@@ -35,16 +35,22 @@ pub fn find_free(writer: &Writer<'_>, count: u32) -> Result<Option<FreeExtent>> 
         let extent = Extent { first: PageNo(first), count };
         writer.hints.skip_to(start, extent);
         let claimed_in = pages.space().punch_sequence();
-        pages.space().claim(extent.ids())?;
-        kill_point!("tree.claimed");
+        claim_space(writer, extent)?;
         return Ok(Some(FreeExtent { extent, claimed_in }));
     }
     add_map(writer, maps)?;
     Ok(None)
 }
 
+/// Applies rule 2.
+pub(super) fn claim_space(writer: &Writer<'_>, extent: Extent) -> Result<()> {
+    writer.pages.space().claim(extent.ids())?;
+    kill_point!("tree.claimed");
+    Ok(())
+}
+
 /// Adds a map after the first `maps`, unless another client does so first.
-fn add_map(writer: &Writer<'_>, maps: u32) -> Result<()> {
+pub(super) fn add_map(writer: &Writer<'_>, maps: u32) -> Result<()> {
     let pages = writer.pages;
     if maps >= MOST_MAPS {
         let detail = "the database is full; the limit is 32 TiB";

@@ -10,9 +10,10 @@ use arrayvec::ArrayVec;
 
 use crate::Result;
 use crate::log::Lsn;
-use crate::tree::page::cell::{CELL_OVERHEAD, MAX_INLINE, MAX_KEY, VersionKey};
+use crate::tree::page::cell::{CELL_OVERHEAD, MAX_INLINE, MAX_INLINE_VALUE, MAX_KEY, VersionKey};
 use crate::tree::page::node::Node;
 use crate::tree::page::overflow::OverflowRef;
+use crate::tree::page::system_row::is_system_key;
 
 /// A value that fits in a leaf beside the longest key.
 pub type ShortValue = ArrayVec<u8, { MAX_INLINE - MAX_KEY }>;
@@ -62,6 +63,8 @@ impl<'w> Write<'w> {
     pub(in crate::tree) fn overflow_value(&self) -> Option<&'w [u8]> {
         match self.change {
             Change::Put(value) if self.key.len() + value.len() > MAX_INLINE => Some(value),
+            // A system row is read, and replaced, under its leaf's latch.
+            Change::Put(value) if value.len() > MAX_INLINE_VALUE && !is_system_key(self.key) => Some(value),
             _ => None,
         }
     }

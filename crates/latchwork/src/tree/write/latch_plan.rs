@@ -70,10 +70,25 @@ impl<'a> LatchPlan<'a> {
         Ok(self.push(PlannedPage { id, frame, is_blank: true }))
     }
 
+    /// `None` if it lacks the page. Otherwise also whether that is blank.
+    pub fn find(&self, id: PageId) -> Option<(PageHandle, bool)> {
+        let index = self.pages.iter().position(|page| page.id == id)?;
+        Some((PageHandle::new(index), self.pages[index].is_blank))
+    }
+
+    /// [`add`](Self::add), unless it has the page.
+    pub fn add_once(&mut self, read: &OptimisticRead<'a>) -> PageHandle {
+        self.find(read.id).map_or_else(|| self.add(read), |(page, _)| page)
+    }
+
+    pub fn page_count(&self) -> usize {
+        self.pages.len()
+    }
+
     /// Adds those of the allocation maps that cover `extent` which it lacks.
     pub fn add_maps(&mut self, pages: PoolClient<'a>, extent: Extent) -> Result<()> {
         for MapBits { map, .. } in extent.in_maps() {
-            if !self.pages.iter().any(|page| page.id == map) {
+            if self.find(map).is_none() {
                 self.add(&pages.read_optimistic(map, Heat::Warm)?);
             }
         }

@@ -3,7 +3,7 @@
 //! Rules:
 //! 1. A version takes the place of the one before it only if no snapshot could see that one. No
 //!    snapshot sees a system row.
-//! 2. An overflow value is freed by pruning, so its cell is never overwritten.
+//! 2. An overflow value is freed by pruning, so its cell is overwritten only by one that takes its granules.
 //! 3. Only what fits is logged, since a record cannot be taken back.
 //! 4. A key's provisional versions and its newest stamped one never outgrow `MOST_KEPT_TOGETHER`.
 //!
@@ -12,12 +12,11 @@
 use super::change::{Change, OldValue, Write};
 use super::latch_plan::PageHandle;
 use super::mtr::MiniTransaction;
+use super::values::Placement;
 use crate::Result;
 use crate::log::Lsn;
-use crate::tree::page::address::Extent;
 use crate::tree::page::cell::{CELL_OVERHEAD, Cell, CommitId, Meta, NOW, VersionKey};
 use crate::tree::page::node::{CAPACITY, LEAF, MOST_KEPT_TOGETHER, StableNode};
-use crate::tree::page::overflow::{self, OverflowRef};
 use crate::tree::page::system_row::is_system_key;
 use crate::tree::read::range_tombstones::RangeTombstones;
 
@@ -31,19 +30,22 @@ pub struct VersionWriter<'t> {
     pub ceiling: Lsn,
     /// The lowest stamp that has been replaced, other than in a system row.
     pub oldest_replaced: Option<Lsn>,
-    /// The pages allocated for overflow values, less those that have been given to one.
-    pub overflow_pages: Option<Extent>,
+    /// Of the overflow values that are yet to get their cells.
+    pub placements: &'t [Placement],
+    /// Whether it stopped at a value that can no longer take the granules of the version before it.
+    pub has_stale_placement: bool,
     pub range_tombstones: &'t RangeTombstones,
 }
 
-impl VersionWriter<'_> {
-    pub fn provisional(id: CommitId, is_durable: bool, overflow_pages: Option<Extent>) -> Self {
+impl<'t> VersionWriter<'t> {
+    pub fn provisional(id: CommitId, is_durable: bool, placements: &'t [Placement]) -> Self {
         Self {
             provisional_for: Some(id),
             is_durable,
             ceiling: Lsn(u64::MAX),
             oldest_replaced: None,
-            overflow_pages,
+            placements,
+            has_stale_placement: false,
             range_tombstones: const { &RangeTombstones::NONE },
         }
     }
@@ -69,10 +71,22 @@ impl VersionWriter<'_> {
                 return Err(mtr.unexpected(page));
             }
             let (reference, modified);
+            let mut is_in_place = false;
             let (meta, value): (Meta, &[u8]) = match write.change {
-                Change::Put(value) if write.overflow_value().is_some() => {
-                    reference = self.place_overflow(value.len()).to_bytes();
-                    (Meta::OVERFLOW, &reference)
+                Change::Put(_) if write.overflow_value().is_some() => {
+                    let placement = *self.placements.split_off_first().expect("a value has its room");
+                    is_in_place = placement.is_in_place;
+                    let is_replaceable = |last: &Cell| {
+                        last.stamp >= self.ceiling
+                            && last.meta.is_shared()
+                            && leaf.overflow(last).granules() == placement.at.granules()
+                    };
+                    if is_in_place && !last.as_ref().is_some_and(is_replaceable) {
+                        self.has_stale_placement = true;
+                        return Ok(done);
+                    }
+                    reference = placement.at.to_bytes();
+                    (placement.at.meta(), &reference)
                 }
                 Change::Put(value) => (Meta::inline(value.len()), value),
                 Change::Delete
@@ -93,8 +107,9 @@ impl VersionWriter<'_> {
             let suffix = leaf.suffix_of(write.key);
 
             let is_system_row = is_system_key(write.key);
-            let replaced =
-                last.filter(|last| (last.stamp >= self.ceiling || is_system_row) && !last.meta.is_overflow());
+            let replaced = last.filter(|last| {
+                (last.stamp >= self.ceiling || is_system_row) && (is_in_place || !last.meta.is_overflow())
+            });
             let (gained, needed) = match &replaced {
                 Some(last) => (last.meta.value_len(), value.len()),
                 None => (0, CELL_OVERHEAD + suffix.len() + value.len()),
@@ -140,16 +155,6 @@ impl VersionWriter<'_> {
             Some(cell) => OldValue::Inline(leaf.bytes(cell.value())),
         };
         (old, last.as_ref().map_or(Lsn(0), Cell::sync_needed).max(verdict.sync_needed))
-    }
-
-    /// Gives a value of `len` bytes the next of the overflow pages.
-    fn place_overflow(&mut self, len: usize) -> OverflowRef {
-        let (unused, needed) = (self.overflow_pages.as_mut(), overflow::pages_for(len));
-        let unused = unused.filter(|unused| unused.count >= needed).expect("a value's pages are allocated");
-        let value = OverflowRef { first: unused.first, len };
-        unused.first.0 += needed;
-        unused.count -= needed;
-        value
     }
 }
 

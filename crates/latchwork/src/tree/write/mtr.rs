@@ -73,6 +73,8 @@ impl<'a> HeldPage<'a> {
 struct AllocationChange {
     extent: Extent,
     to: Allocation,
+    /// Whether the pages are for a write-once value.
+    is_reserved: bool,
 }
 
 pub struct MiniTransaction<'a> {
@@ -178,6 +180,12 @@ impl<'a> MiniTransaction<'a> {
         self.held.iter().position(|held| held.id == id).map(PageHandle::new)
     }
 
+    /// The first held page that `is_such`.
+    pub fn handle_where(&self, is_such: impl Fn(PageView<'_>) -> bool) -> Option<PageHandle> {
+        let is_such = |held: &HeldPage<'_>| !held.is_blank && is_such(PageView::of(held.latched.page()));
+        self.held.iter().position(is_such).map(PageHandle::new)
+    }
+
     /// The record, open at the section of `page`. All of one page's operations must follow each other.
     #[inline(always)]
     pub fn redo(&mut self, page: PageHandle) -> &mut RedoBuilder {
@@ -196,6 +204,15 @@ impl<'a> MiniTransaction<'a> {
     /// Allocates `free`, whose maps are held. False if some of it, or of its space in the file, has
     /// been taken meanwhile.
     pub fn allocate(&mut self, free: FreeExtent) -> Result<bool> {
+        self.take(free, false)
+    }
+
+    /// The same, for pages that will be written past the log and the pool.
+    pub fn reserve(&mut self, free: FreeExtent) -> Result<bool> {
+        self.take(free, true)
+    }
+
+    fn take(&mut self, free: FreeExtent, is_reserved: bool) -> Result<bool> {
         let FreeExtent { extent, claimed_in } = free;
         if self.first_map_not_all(extent, Allocation::Free)?.is_some() {
             return Ok(false);
@@ -205,7 +222,7 @@ impl<'a> MiniTransaction<'a> {
         let has_space = claimed_in.lasts_until(pages.space().punch_sequence())
             || pages.space().claim(extent.ids()).is_ok();
         if has_space {
-            self.allocation_changes.push(AllocationChange { extent, to: Allocation::InUse });
+            self.allocation_changes.push(AllocationChange { extent, to: Allocation::InUse, is_reserved });
         }
         Ok(has_space)
     }
@@ -215,7 +232,7 @@ impl<'a> MiniTransaction<'a> {
         if let Some(map) = self.first_map_not_all(extent, Allocation::InUse)? {
             return Err(self.unexpected(map));
         }
-        self.allocation_changes.push(AllocationChange { extent, to: Allocation::Free });
+        self.allocation_changes.push(AllocationChange { extent, to: Allocation::Free, is_reserved: false });
         Ok(())
     }
 
@@ -299,14 +316,20 @@ impl<'a> MiniTransaction<'a> {
         }
     }
 
-    /// They are logged last, and map by map, so that each map has one section.
+    /// They are logged last, and map by map, so that each map has one section. It may be open already.
     fn log_allocation_changes(&mut self) {
         let changes = std::mem::take(&mut self.allocation_changes);
-        for page in (0..self.held.len()).map(PageHandle::new) {
+        let open = self.changed.last().copied();
+        let others = (0..self.held.len()).map(PageHandle::new).filter(|&page| Some(page) != open);
+        for page in open.into_iter().chain(others) {
             let id = self.held[page.index()].id;
             for change in &changes {
                 if let Some(in_map) = change.extent.in_maps().find(|in_map| in_map.map == id) {
-                    self.redo(page).set_bits(in_map.bits, change.to);
+                    if change.is_reserved {
+                        self.redo(page).reserve(in_map.bits);
+                    } else {
+                        self.redo(page).set_bits(in_map.bits, change.to);
+                    }
                 }
             }
         }

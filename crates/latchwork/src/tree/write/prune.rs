@@ -8,27 +8,32 @@
 //! 3. An overflow value's pages are freed along with its cell.
 //! 4. If not all can go at once, the oldest go first, so that no version is bared under a tombstone.
 //!
-//! It touches one leaf and a few allocation maps, and reads and refreshes the snapshots' horizon.
+//! It touches one leaf and a few allocation maps and granule maps, and reads and refreshes the snapshots' horizon.
 
 use arrayvec::ArrayVec;
 
+use super::granules::GranuleChanges;
 use super::latch_plan::{LatchPlan, PageHandle};
 use super::mtr::MiniTransaction;
 use super::writer::Writer;
 use crate::Result;
 use crate::log::Lsn;
 use crate::os::kill_point;
-use crate::pool::OptimisticRead;
-use crate::tree::page::address::Extent;
+use crate::pool::{OptimisticRead, PageView};
+use crate::tree::page::bitmap::Allocation;
 use crate::tree::page::cell::{Cell, NEWEST, NOW};
+use crate::tree::page::granule;
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::{MAX_CELLS, StableNode};
+use crate::tree::page::overflow::OverflowRef;
 use crate::tree::page::system_row;
+use crate::tree::read::fetch::unexpected_page;
+use crate::tree::read::maps::{GranuleMap, find_granule_map};
 use crate::tree::read::range_tombstones::RangeTombstones;
 use crate::tree::state::snapshots::Horizon;
 
-/// The most allocation maps that one pruning latches; any one value has at most four.
-const MOST_MAPS_HELD: usize = 4;
+/// The most maps that one pruning latches; any one value has at most four.
+const MOST_MAPS_HELD: usize = 6;
 /// When no more than one cell in so many can go, a fresher horizon is worth asking for.
 const POOR_YIELD: usize = 8;
 
@@ -76,18 +81,24 @@ fn remove_versions<'a>(
         if indexes.is_empty() {
             return Ok(false);
         }
-        let removed = match free_overflow_values(&mut mtr, page, &indexes)? {
+        let mut granules = GranuleChanges::default();
+        let removed = match free_overflow_values(&mut mtr, page, &indexes, &mut granules)? {
             None => &indexes[..],
-            Some(Unmapped { extent, position }) => {
-                let maps_held = plan.pages().len() - 1;
-                if maps_held == 0 || maps_held + extent.in_maps().count() <= MOST_MAPS_HELD {
+            Some(Unmapped { value, position }) => {
+                let maps_held = plan.page_count() - 1;
+                if maps_held == 0 || maps_held + value.extent().in_maps().count() < MOST_MAPS_HELD {
                     drop(mtr);
-                    plan.add_maps(writer.pages, extent)?;
+                    add_maps_of(writer, &mut plan, value, read)?;
                     continue;
                 }
                 &indexes[position + 1..]
             }
         };
+        if removed.is_empty() {
+            // The leaf has changed, and the maps that we hold are of no use.
+            return Ok(true);
+        }
+        granules.free(writer, &mut mtr)?;
         mtr.redo(page).remove(removed);
         kill_point!("tree.pruning");
         mtr.commit()?;
@@ -97,7 +108,7 @@ fn remove_versions<'a>(
 
 /// An overflow value whose maps are not held.
 struct Unmapped {
-    extent: Extent,
+    value: OverflowRef,
     /// Of its cell, among those that are to go.
     position: usize,
 }
@@ -107,6 +118,7 @@ fn free_overflow_values(
     mtr: &mut MiniTransaction<'_>,
     page: PageHandle,
     indexes: &[u16],
+    changes: &mut GranuleChanges,
 ) -> Result<Option<Unmapped>> {
     for (position, &index) in indexes.iter().enumerate().rev() {
         let leaf = mtr.node(page);
@@ -114,13 +126,41 @@ fn free_overflow_values(
         if !cell.meta.is_overflow() {
             continue;
         }
-        let extent = leaf.overflow(&cell).extent();
-        if !mtr.holds_maps_of(extent) {
-            return Ok(Some(Unmapped { extent, position }));
+        let value = leaf.overflow(&cell);
+        let unmapped = Ok(Some(Unmapped { value, position }));
+        match value.granules() {
+            Some(granules) if !granules.is_well_formed() => return Err(mtr.unexpected(page)),
+            _ if !mtr.holds_maps_of(value.extent()) => return unmapped,
+            None => mtr.free(value.extent())?,
+            Some(granules) => {
+                let is_its_map = |held: PageView<'_>| granule::is_map_of_number(held, granules.map_number());
+                let Some(map) = mtr.handle_where(is_its_map) else { return unmapped };
+                if !changes.flip(mtr, map, granules, Allocation::InUse) {
+                    return Err(mtr.unexpected(map));
+                }
+            }
         }
-        mtr.free(extent)?;
     }
     Ok(None)
+}
+
+fn add_maps_of<'a>(
+    writer: &Writer<'a>,
+    plan: &mut LatchPlan<'a>,
+    value: OverflowRef,
+    leaf: &OptimisticRead<'a>,
+) -> Result<()> {
+    plan.add_maps(writer.pages, value.extent())?;
+    match value
+        .granules()
+        .map(|granules| find_granule_map(writer.pages, granules.map_number()))
+        .transpose()?
+    {
+        Some(GranuleMap::Exists(map)) => _ = plan.add_once(&map),
+        Some(_) => return Err(unexpected_page(writer.pages, leaf.id)),
+        None => {}
+    }
+    Ok(())
 }
 
 fn dead_versions(

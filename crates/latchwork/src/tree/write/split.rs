@@ -1,4 +1,4 @@
-//! Making room in a leaf: by pruning it if that helps, and otherwise by splitting it.
+//! Making room in a leaf: by pruning it or shifting its cells if that helps, and otherwise by splitting it.
 //!
 //! Rules:
 //! 1. Each split is a mini-transaction of its own, committed before the write that needs it. It links
@@ -6,7 +6,7 @@
 //! 2. A parent that lacks room for the link is split first, and the caller tries again.
 //! 3. The root never moves: it grows by handing its contents to a new child.
 //!
-//! It touches a node, its parent, a new page and that page's map; and whatever `prune` and `resolve` do.
+//! It touches a node, its parent, a new page and that page's map; and whatever `prune`, `shift` and `resolve` do.
 
 use super::all_dead;
 use super::allocate::find_free;
@@ -15,6 +15,7 @@ use super::latch_plan::{LatchPlan, PageHandle};
 use super::mtr::MiniTransaction;
 use super::prune::prune;
 use super::resolve::wait_for_rival;
+use super::shift::shift;
 use super::split_point::{self, Incoming, SplitPoint};
 use super::writer::Writer;
 use crate::Result;
@@ -29,11 +30,15 @@ use crate::tree::read::fetch::unexpected_page;
 use crate::tree::read::search::{Side, descend, find_leaf};
 use crate::tree::state::snapshots::Snapshots;
 
-/// Brings the leaf of the first of `writes` closer to holding them. The caller then looks again.
+/// Brings the leaf of the first of `writes` closer to holding them. The caller then looks again. `pending` are all
+/// that their commit has yet to write.
 #[cold]
-pub fn make_room(writer: &Writer<'_>, writes: &[Write<'_>]) -> Result<()> {
+pub fn make_room(writer: &Writer<'_>, writes: &[Write<'_>], pending: &[Write<'_>]) -> Result<()> {
     let leaf = find_leaf(writer.pages, writes[0].target())?;
-    if prune(writer, &leaf)? || finds_snapshots_gone(writer.snapshots, writer.pages.client)? {
+    if prune(writer, &leaf)?
+        || finds_snapshots_gone(writer.snapshots, writer.pages.client)?
+        || shift(writer, &leaf, writes, pending)?
+    {
         return Ok(());
     }
     split(writer, LEAF, Incoming::Writes(writes))

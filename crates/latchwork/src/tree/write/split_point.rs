@@ -14,8 +14,8 @@ use std::ops::Range;
 
 use super::change::{LeafBatch, Write};
 use crate::log::Lsn;
-use crate::tree::page::cell::{CELL_OVERHEAD, LINK_SIZE, NOW, VersionKey, common_prefix};
-use crate::tree::page::node::{CAPACITY, StableNode};
+use crate::tree::page::cell::{CELL_OVERHEAD, LINK_SIZE, NOW, SLOT_SIZE, VersionKey, common_prefix};
+use crate::tree::page::node::{CAPACITY, Node, StableNode};
 
 /// How full keys that arrive in order leave a leaf. The rest is for new versions: without it, the
 /// first update splits each leaf, and under an old snapshot both halves split again.
@@ -120,6 +120,42 @@ pub fn choose<'i>(node: StableNode<'i>, incoming: Incoming<'i>) -> Option<SplitP
     best.map(|(_, point)| point)
 }
 
+/// A leaf's neighbour, as far as handing it some cells is concerned.
+#[derive(Clone, Copy)]
+pub struct Neighbour {
+    pub is_next: bool,
+    /// The room that it has, less what is about to be written to it.
+    pub spare: usize,
+}
+
+/// Chooses the place between two keys that leaves a leaf, with `writes` in it, and its neighbour with most nearly
+/// the same room. It does not reckon with new fences. `None` if that leaves no room.
+pub fn choose_shift<'i>(
+    leaf: StableNode<'i>,
+    writes: &'i [Write<'i>],
+    neighbour: Neighbour,
+) -> Option<SplitPoint<'i>> {
+    let Lineup { items, .. } = Lineup::of(leaf, Incoming::Writes(writes));
+    let all = Half::of(&items).all.bytes;
+    let shortfall = all.checked_sub(leaf.free() + leaf.used() + leaf.count() * SLOT_SIZE)?;
+    let (mut left, mut best) = (Half::default(), None::<(usize, usize, &[Item<'i>])>);
+    for pair in items.windows(2) {
+        left.add(&pair[0]);
+        let moved = if neighbour.is_next { all - left.all.bytes } else { left.all.bytes };
+        if (shortfall..=neighbour.spare).contains(&moved) && pair[0].key != pair[1].key {
+            let imbalance = (moved - shortfall).abs_diff(neighbour.spare - moved);
+            if best.is_none_or(|(least, ..)| imbalance < least) {
+                best = Some((imbalance, left.stored.cells, pair));
+            }
+        }
+    }
+    let (_, keep, pair) = best?;
+    Some(SplitPoint {
+        keep,
+        fence: VersionKey::newest(pair[1].key.get(..=common_prefix(pair[0].key, pair[1].key))?),
+    })
+}
+
 /// How good a place is. An earlier variant beats a later one, and then the smaller number wins.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Cost {
@@ -140,11 +176,16 @@ enum Cost {
 /// Whether the items at `incoming` continue keys that arrive in order.
 fn is_ascending(node: StableNode<'_>, items: &[Item<'_>], incoming: Range<usize>) -> bool {
     let are_adjacent = items[incoming.clone()].iter().all(|item| !item.is_stored);
-    let continues_at_end = incoming.end == items.len()
-        && (node.streak() >= STREAK_AT_END || node.count() == 0 || node.upper().is_none());
-    let continues_within = node.streak() >= STREAK_WITHIN && incoming.start == node.last_insert() + 1;
+    let continues = continues_streak(*node, incoming.start);
     let is_a_load = items[incoming].iter().map(|item| item.size).sum::<usize>() > CAPACITY;
-    node.is_leaf() && are_adjacent && (continues_at_end || continues_within || is_a_load)
+    node.is_leaf() && are_adjacent && (continues || is_a_load)
+}
+
+/// Whether an insertion at `index` looks like the next of keys that arrive in order. The leaf may be changing.
+pub fn continues_streak(leaf: Node<'_>, index: usize) -> bool {
+    let at_end =
+        index == leaf.count() && (leaf.streak() >= STREAK_AT_END || leaf.count() == 0 || leaf.is_last());
+    at_end || leaf.streak() >= STREAK_WITHIN && index == leaf.last_insert() + 1
 }
 
 /// A cell that is in the node, or is about to be.

@@ -119,6 +119,15 @@ impl Contents {
         self.durable.len = self.cached.len;
     }
 
+    /// Syncs whole blocks, and the length as far as they need, and nothing else.
+    pub fn sync_range(&mut self, bytes: Range<u64>) {
+        let numbers = bytes.start / BLOCK as u64..bytes.end.div_ceil(BLOCK as u64);
+        for write in self.unsynced.extract_if(.., |write| numbers.contains(&write.number)) {
+            self.durable.apply(&write, write.sectors);
+        }
+        self.durable.len = self.durable.len.max(bytes.end);
+    }
+
     /// Some sectors get there. The rest never will, though they may go on reading back.
     pub fn fail_sync(&mut self, rng: &mut Rng) {
         self.write_some(rng);

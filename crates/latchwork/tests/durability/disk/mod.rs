@@ -303,6 +303,20 @@ impl RawFile for SimulatedFile {
         outcome
     }
 
+    fn write_durably_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.write_at(bytes, offset)?;
+        let (mut state, outcome) = self.disk.begin(Call::Sync)?;
+        let (State { image, rng, in_open, .. }, range) = (&mut *state, offset..offset + bytes.len() as u64);
+        match outcome {
+            Ok(()) if self.disk.heeds(Location::caller(), *in_open) => {
+                image.file_mut(self.inode).sync_range(range)
+            }
+            Ok(()) => {}
+            Err(_) => image.file_mut(self.inode).fail_sync(rng),
+        }
+        outcome
+    }
+
     fn sync(&self, _metadata: bool) -> io::Result<()> {
         let (mut state, outcome) = self.disk.begin(Call::Sync)?;
         let State { image, rng, in_open, .. } = &mut *state;

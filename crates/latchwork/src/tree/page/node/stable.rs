@@ -43,6 +43,10 @@ impl<'a> StableNode<'a> {
         Some(VersionKey { key, stamp: Lsn(self.view.u64_at(at::UPPER_STAMP)) })
     }
 
+    pub fn has_possible_fences(self) -> bool {
+        self.lower().key.len() <= MAX_KEY && self.upper().is_none_or(|upper| upper.key.len() <= MAX_KEY)
+    }
+
     pub fn prefix(self) -> &'a [u8] {
         self.lower().key.get(..self.prefix_len()).unwrap_or_default()
     }

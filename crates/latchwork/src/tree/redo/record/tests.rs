@@ -182,8 +182,8 @@ fn unknown_codes_are_refused() {
     assert_eq!(kinds_with(large_commit().stamp()), [0, 3]);
 
     // Of the operations with four bytes of operands, these have no more to follow.
-    assert_eq!(accepted(record_of(|ops| ops.set_map_count(0)), OPS_AT), [3, 8]);
-    assert_eq!(accepted(record_of(|ops| ops.empty_image(PageKind::Free)), OPS_AT + 5), [0, 1, 2, 3]);
+    assert_eq!(accepted(record_of(|ops| ops.set_map_count(0)), OPS_AT), [3, 8, 14, 15]);
+    assert_eq!(accepted(record_of(|ops| ops.empty_image(PageKind::Free)), OPS_AT + 5), [0, 1, 2, 3, 4, 5, 6]);
     assert_eq!(accepted(record_of(|ops| ops.set_bits(0..1, Allocation::Free)), OPS_AT + 1), [0, 1]);
     // The meta word's high byte: a value or a tombstone, each durable or not.
     let flags = [0x00, 0x10, 0x40, 0x50];
