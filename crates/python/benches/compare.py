@@ -14,6 +14,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+import large
 from runs import AuditError, Contents, audit, make_contents, time_gets, time_puts
 from stores import STORES, Latchwork, Store
 
@@ -65,7 +66,9 @@ def parse_arguments() -> argparse.Namespace:
         "--page", type=Path, default=ROOT / "docs/performance.md", help="where the table goes"
     )
     parser.add_argument("--no-save", action="store_true", help="only print the table")
+    parser.add_argument("--only-large", action="store_true", help="only 10 MB gets; implies --no-save")
     arguments = parser.parse_args()
+    arguments.no_save |= arguments.only_large
     if not 0 < arguments.seconds < 3600:
         parser.error("--seconds must be above 0 and below 3600")
     if arguments.keys < max(arguments.processes):
@@ -155,10 +158,11 @@ def main() -> None:
     arguments = parse_arguments()
     with tempfile.TemporaryDirectory(prefix="python-bench-", dir=arguments.dir) as directory:
         try:
-            rates = measure(Path(directory), arguments)
+            tables = [] if arguments.only_large else [table(measure(Path(directory), arguments))]
+            tables.append(large.compare(Path(directory), arguments.seconds, arguments.repeats))
         except AuditError as error:
             sys.exit(f"no figures: {error}")
-    report = f"{table(rates)}\n\n{conditions(arguments)}"
+    report = "\n\n".join([*tables, conditions(arguments)])
     print(report)
     if not arguments.no_save and (around := split(arguments.page)):
         arguments.page.write_text(f"{around[0]}{BEGIN}\n{report}\n{END}{around[1]}")

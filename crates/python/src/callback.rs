@@ -64,7 +64,7 @@ pub fn convert_each<'py, T>(
 }
 
 /// Runs `invoke(function)`. If that unwinds, the thread sleeps for good.
-fn stop_unwinding<F>(function: F, invoke: impl FnOnce(F) -> Raw) -> Raw {
+pub fn stop_unwinding<F, T>(function: F, invoke: impl FnOnce(F) -> T) -> T {
     struct Sleep;
     impl Drop for Sleep {
         fn drop(&mut self) {

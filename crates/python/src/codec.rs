@@ -1,12 +1,16 @@
 //! How Python's objects become the bytes that are stored, and come back.
 
 use std::borrow::Cow;
+use std::ops::{Deref, Range};
 
+use latchwork::MAX_VALUE_SIZE;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
 
-use crate::failure::invalid;
+use crate::buffer::Buffer;
+use crate::failure::{Failure, invalid};
 use crate::imports::imports;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,8 +45,67 @@ impl Format {
     }
 
     #[inline]
-    pub fn value<'a>(self, value: &'a Bound<'_, PyAny>) -> PyResult<Cow<'a, [u8]>> {
-        self.values.encode(value, "value")
+    pub fn value<'a>(self, value: &'a Bound<'_, PyAny>) -> PyResult<Value<'a>> {
+        if self.values == Codec::Bytes
+            && !value.is_instance_of::<PyBytes>()
+            && !value.is_instance_of::<PyString>()
+            && let Some(buffer) = Buffer::of(value)?
+        {
+            return Value::of_buffer(value, &buffer);
+        }
+        self.values.encode(value, "value").map(Value::Whole)
+    }
+}
+
+/// An encoded value. It may hold a Python object, so work in a call only borrows it.
+pub enum Value<'a> {
+    Whole(Cow<'a, [u8]>),
+    Slice(PyBackedBytes, Range<usize>),
+}
+
+impl Value<'_> {
+    fn of_buffer(object: &Bound<'_, PyAny>, buffer: &Buffer<'_, '_>) -> PyResult<Self> {
+        let refuse = |cause: &str, remedy: &str| {
+            let found = object.get_type().name()?;
+            Err(PyTypeError::new_err(format!("cannot store this {found}, which {cause}; {remedy}")))
+        };
+        // To make a memoryview is to ask for the raw bytes, whatever they are.
+        if !object.is_instance_of::<PyMemoryView>() {
+            if buffer.holds_objects() {
+                return refuse("holds Python objects", "convert it to an array of numbers or bytes");
+            } else if buffer.is_numpy_scalar() {
+                return refuse("is a NumPy scalar", "store its `tobytes()`, or convert it to str");
+            }
+        }
+        // The library would say so too, but only after we had copied what may be a huge mapped file.
+        if buffer.len() > MAX_VALUE_SIZE {
+            let len = buffer.len();
+            let reason = format!("value is {len} bytes; the limit is {MAX_VALUE_SIZE}, so store it in parts");
+            return Err(Failure::Limit(reason).into_exception(object.py()));
+        }
+        Ok(match buffer.within_bytes() {
+            Some((bytes, range)) => Self::Slice(bytes, range),
+            None => Self::Whole(buffer.to_vec()?.into()),
+        })
+    }
+
+    pub fn into_owned(self) -> Vec<u8> {
+        match self {
+            Self::Whole(bytes) => bytes.into_owned(),
+            slice => slice.to_vec(),
+        }
+    }
+}
+
+impl Deref for Value<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Whole(bytes) => bytes,
+            Self::Slice(bytes, range) => &bytes[range.clone()],
+        }
     }
 }
 
@@ -58,7 +121,7 @@ impl Codec {
     /// Only what is immutable is borrowed, since other threads may run while the bytes are in use.
     #[inline]
     fn encode<'a>(self, object: &'a Bound<'_, PyAny>, role: &str) -> PyResult<Cow<'a, [u8]>> {
-        if let (Self::Bytes, Ok(bytes)) = (self, object.cast_exact::<PyBytes>()) {
+        if let (Self::Bytes, Ok(bytes)) = (self, object.cast::<PyBytes>()) {
             return Ok(bytes.as_bytes().into());
         }
         if let (Self::Bytes | Self::Text, Ok(text)) = (self, object.cast_exact::<PyString>()) {
@@ -76,9 +139,7 @@ impl Codec {
             }
             Self::Text => "str",
             Self::Bytes => {
-                if let Ok(bytes) = object.cast::<PyBytes>() {
-                    return Ok(bytes.as_bytes().into());
-                } else if let Ok(array) = object.cast::<PyByteArray>() {
+                if let Ok(array) = object.cast::<PyByteArray>() {
                     return Ok(array.to_vec());
                 } else if object.is_instance_of::<PyMemoryView>() {
                     return Ok(object.call_method0("tobytes")?.cast::<PyBytes>()?.as_bytes().into());

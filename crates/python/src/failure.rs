@@ -14,6 +14,7 @@ pub enum Failure {
     SnapshotWritten,
     Reentered,
     Invalid(String),
+    Limit(String),
     Damaged(Vec<String>),
     /// Python code raised an exception, which is kept where the lock guards it.
     Abandoned,
@@ -46,6 +47,7 @@ impl Failure {
         let (class, message) = match self {
             Self::Library(error) => return (class_of(error), error.to_string()),
             Self::Invalid(reason) => ("InvalidError", reason.as_str()),
+            Self::Limit(reason) => ("LimitError", reason.as_str()),
             Self::Damaged(problems) => return ("DamagedError", problems.join("\n")),
             Self::Closed => ("ClosedError", "the database is closed; open it again"),
             Self::Ended => ("ClosedError", "this transaction or snapshot has ended; begin a new one"),

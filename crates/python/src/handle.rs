@@ -1,5 +1,6 @@
 //! An open database as all of its Python objects share it, and the settings that opened it.
 
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,8 +15,23 @@ use crate::gil;
 use crate::greenlets::{self, GreenletId};
 use crate::resource::{Registry, Resource};
 
-/// A table of the library's. The `Arc` makes a call's clone of it cheap.
-pub type StoredTable = Resource<Arc<latchwork::Table>>;
+/// The `Arc` makes a call's clone of it cheap.
+pub type StoredTable = Resource<Arc<Stored>>;
+
+/// A table of the library's, with its database, so that a read under way can take a snapshot.
+pub struct Stored {
+    table: latchwork::Table,
+    pub db: Db,
+}
+
+impl Deref for Stored {
+    type Target = latchwork::Table;
+
+    #[inline]
+    fn deref(&self) -> &latchwork::Table {
+        &self.table
+    }
+}
 
 /// The arguments of `open` that another process needs, to open the database alike.
 #[derive(IntoPyObjectRef)]
@@ -142,7 +158,7 @@ impl Handle {
     }
 
     pub fn table(&self, py: Python<'_>, name: &str) -> PyResult<StoredTable> {
-        let table = self.call(py, |db| Ok(db.table(name)?))?;
+        let table = self.call(py, |db| Ok(Stored { table: db.table(name)?, db: db.clone() }))?;
         Ok(self.registry.keep(py, Arc::new(table)))
     }
 

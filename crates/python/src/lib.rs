@@ -4,6 +4,7 @@
 //! attached lives in a [`resource::Resource`]. Every call of Python code goes through [`callback`].
 #![deny(unsafe_code)]
 
+mod buffer;
 mod callback;
 mod codec;
 mod database;

@@ -2,9 +2,11 @@
 
 use std::ops::Bound;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use latchwork::{Iter, Snapshot, Table, Transaction};
+use latchwork::{Db, Iter, Snapshot, Table, Transaction};
 use pyo3::prelude::*;
 
 use crate::failure::Failure;
@@ -23,18 +25,25 @@ pub struct Shared {
     pub transaction: Resource<Transaction>,
     /// The process that began it. In a child, the thread that has it on loan may not exist.
     pid: u32,
+    /// Whether a thread has found it on loan. The interpreter lock orders the accesses.
+    is_wanted: AtomicBool,
 }
 
 impl Shared {
     pub fn new(transaction: Resource<Transaction>) -> Arc<Self> {
-        Arc::new(Self { transaction, pid: std::process::id() })
+        Arc::new(Self { transaction, pid: std::process::id(), is_wanted: AtomicBool::new(false) })
     }
 
     pub fn borrow<'a>(&'a self, py: Python<'a>) -> PyResult<Loan<'a, Transaction>> {
+        // A thread that copies long values in a loop lets others run only while it has the loan. They would
+        // never get their turn unless it paused for them.
+        let mut gives_way = self.is_wanted.load(Relaxed);
         loop {
-            if let Some(loan) = self.transaction.try_borrow(py)? {
+            if !gives_way && let Some(loan) = self.transaction.try_borrow(py)? {
                 return Ok(loan);
             }
+            self.is_wanted.store(!gives_way, Relaxed);
+            gives_way = false;
             gil::call(py, || {
                 if self.pid != std::process::id() {
                     return Err(latchwork::Error::Forked.into());
@@ -88,6 +97,56 @@ impl Access<'_> {
             Self::Snapshot(snapshot) => snapshot.get_into(table, key, buffer),
             Self::Transaction(transaction) => transaction.get_into(table, key, buffer),
         }?)
+    }
+
+    /// The value's length. `buffer` has the value if that is short, and is otherwise empty.
+    #[inline]
+    pub fn get_if_short(
+        &self,
+        table: &Table,
+        key: &[u8],
+        buffer: &mut Vec<u8>,
+    ) -> Result<Option<usize>, Failure> {
+        Ok(match self {
+            Self::Live => table.get_if_short(key, buffer),
+            Self::Snapshot(snapshot) => snapshot.get_if_short(table, key, buffer),
+            Self::Transaction(transaction) => transaction.get_if_short(table, key, buffer),
+        }?)
+    }
+
+    /// The length of the whole value.
+    pub fn get_part(
+        &self,
+        table: &Table,
+        key: &[u8],
+        offset: usize,
+        out: &mut [u8],
+    ) -> Result<Option<usize>, Failure> {
+        Ok(match self {
+            Self::Live => table.get_part(key, offset, out),
+            Self::Snapshot(snapshot) => snapshot.get_part(table, key, offset, out),
+            Self::Transaction(transaction) => transaction.get_part(table, key, offset, out),
+        }?)
+    }
+
+    pub fn value_len(&self, table: &Table, key: &[u8]) -> Result<Option<usize>, Failure> {
+        Ok(match self {
+            Self::Live => table.value_len(key),
+            Self::Snapshot(snapshot) => snapshot.value_len(table, key),
+            Self::Transaction(transaction) => transaction.value_len(table, key),
+        }?)
+    }
+
+    /// Runs `reads` where no value changes between them: here, or for the live table in a snapshot.
+    pub fn unchanging<T>(
+        &self,
+        db: &Db,
+        reads: impl FnOnce(&Access<'_>) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        match self {
+            Self::Live => reads(&Access::Snapshot(&db.snapshot()?)),
+            _ => reads(self),
+        }
     }
 
     pub fn contains_key(&self, table: &Table, key: &[u8]) -> Result<bool, Failure> {

@@ -5,9 +5,12 @@ from support import ROOT
 
 # Strict mypy reports an `ignore` that is not needed, so the refusals are checked too.
 PROGRAM = """
+import mmap
 import os
 from array import array
 from contextlib import suppress
+
+import numpy as np
 
 import latchwork
 
@@ -41,7 +44,17 @@ with latchwork.open(b"a.db", owner=(os.geteuid(), os.getegid())) as db:
     with suppress(TypeError):
         text["k"] = memoryview(b"v")  # type: ignore[assignment]
     with suppress(TypeError):
-        db["k"] = array("b")  # type: ignore[assignment]
+        text["k"] = np.zeros(2)  # type: ignore[assignment]
+    with suppress(TypeError):
+        db["k"] = np.int64(1)  # type: ignore[assignment]
+    with suppress(TypeError):
+        db[array("b")] = b"v"  # type: ignore[index]
+    db["array"] = array("b", [1, 2])
+    db.put_many([("numpy", np.zeros((2, 2)))])
+    db.update(mapped=mmap.mmap(-1, 2))
+    assert db.get_into("array", bytearray(2)) == db.get_into("array", mmap.mmap(-1, 2)) == 2
+    assert db.get_into("numpy", np.empty(4), offset=0) == db.value_len("numpy")
+    assert db.get_part("array", 1, size=1).hex() == "02"
     assert (len(mixed), len(text), db["k"]) == (1, 0, b"a")
 """
 

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use super::{Object, Table};
 use crate::failure::Failure;
 use crate::gil;
+use crate::handle::Stored;
 use crate::source::{Access, KeyRange, Source};
 
 impl Table {
@@ -15,7 +16,7 @@ impl Table {
     pub(super) fn call<T>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(Access<'_>, &latchwork::Table) -> Result<T, Failure> + Send,
+        work: impl FnOnce(Access<'_>, &Stored) -> Result<T, Failure> + Send,
     ) -> PyResult<T> {
         let table = self.stored.get(py)?;
         self.source.call(py, move |access| work(access, &table))
@@ -28,7 +29,7 @@ impl Table {
         py: Python<'_>,
         work: impl FnOnce(Access<'_>, &latchwork::Table) -> Result<T, Failure> + Send,
     ) -> PyResult<T> {
-        let Source::Live = self.source else { return self.call(py, work) };
+        let Source::Live = self.source else { return self.call(py, |access, table| work(access, table)) };
         let caller = self.handle.before_commit(py)?;
         let table = self.stored.get(py)?;
         gil::call_as(py, caller, move || work(Access::Live, &table))
@@ -54,7 +55,7 @@ impl Table {
         py: Python<'_>,
         work: impl FnOnce(Access<'_>, &latchwork::Table) -> Result<T, Failure> + Send,
     ) -> PyResult<T> {
-        let Source::Live = self.source else { return self.call(py, work) };
+        let Source::Live = self.source else { return self.call(py, |access, table| work(access, table)) };
         let table = self.stored.get(py)?;
         self.handle.call(py, move |db| work(Access::Snapshot(&db.snapshot()?), &table))
     }

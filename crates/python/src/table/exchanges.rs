@@ -25,7 +25,7 @@ impl Table {
         let found = self.atomically(py, |transaction, table| {
             let found = transaction.get(table, &key)?;
             if found.is_none() {
-                transaction.put(table, &key, &default)?;
+                transaction.put(table, &key, &*default)?;
             }
             Ok(found)
         })?;

@@ -4,6 +4,8 @@ mod batches;
 mod calls;
 mod exchanges;
 mod look_up;
+mod new_bytes;
+mod parts;
 
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
@@ -71,6 +73,32 @@ impl Table {
         self.look_up_many(keys, default)
     }
 
+    /// Return the length in bytes of the value of `key`, without reading it. Raise KeyError if there is none.
+    #[pyo3(signature = (key, /))]
+    fn value_len(&self, key: &Object<'_>) -> PyResult<usize> {
+        let encoded = self.format.key(key)?;
+        self.call(key.py(), |access, table| access.value_len(table, &encoded))?.ok_or_else(|| missing(key))
+    }
+
+    /// Return `size` bytes of the value of `key`, from `offset` on. Raise KeyError if there is none.
+    ///
+    /// Like a slice, the part ends where the value does, and with `size=None` goes that far. Only that part
+    /// is read. To read several parts of one value while others may write it, use a snapshot.
+    #[pyo3(signature = (key, /, offset=0, size=None))]
+    fn get_part<'py>(&self, key: &Object<'py>, offset: i64, size: Option<i64>) -> PyResult<Object<'py>> {
+        self.look_up_part(key, offset, size)?.ok_or_else(|| missing(key))
+    }
+
+    /// Copy the value of `key` to the start of `buffer`, and return the number of bytes copied.
+    ///
+    /// `buffer` is any writable, contiguous buffer, and no other thread may use it meanwhile. Raise
+    /// KeyError if there is no value, and InvalidError if it does not fit; both leave `buffer` as it was.
+    /// With an `offset`, copy the part of the value that begins there, as far as it fits.
+    #[pyo3(signature = (key, buffer, /, *, offset=None))]
+    fn get_into(&self, key: &Object<'_>, buffer: &Object<'_>, offset: Option<i64>) -> PyResult<usize> {
+        self.look_up_into(key, buffer, offset)?.ok_or_else(|| missing(key))
+    }
+
     fn __contains__(&self, py: Python<'_>, key: &Object<'_>) -> PyResult<bool> {
         let key = self.format.key(key)?;
         self.call(py, |access, table| access.contains_key(table, &key))
@@ -90,9 +118,7 @@ impl Table {
     fn __setitem__(&self, py: Python<'_>, key: &Object<'_>, value: &Object<'_>) -> PyResult<()> {
         let (key, value) = (self.format.key(key)?, self.format.value(value)?);
         self.write(py, |access, table| {
-            if value.len() > MANY_BYTES {
-                gil::release();
-            }
+            release_to_copy(value.len());
             access.write(table, &key, Some(&value))
         })
     }
@@ -329,6 +355,14 @@ impl FromPyObject<'_, '_> for Fallback {
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         Ok(Self(Some(object.to_owned().unbind())))
+    }
+}
+
+/// Lets other threads run for the rest of the call, if it is about to copy many bytes.
+#[inline]
+fn release_to_copy(bytes: usize) {
+    if bytes > MANY_BYTES {
+        gil::release();
     }
 }
 
