@@ -6,7 +6,7 @@ use std::time::Duration;
 use latchwork_bench::harness::{Board, Unverified};
 use latchwork_bench::store::ours::Ours;
 use latchwork_bench::store::plan::{Mix, Plan};
-use latchwork_bench::store::{Settings, audit, load, perform};
+use latchwork_bench::store::{Settings, audit, data, load, perform};
 
 const CLIENTS: usize = 2;
 const OPERATIONS: u64 = 200;
@@ -21,6 +21,8 @@ fn run(mix: Mix, lose_the_last: bool) -> anyhow::Result<()> {
         cache_size: None,
         transactions: true,
         host: true,
+        value_size: data::VALUE_SIZE,
+        read_ahead: true,
     })?;
     // Another put to the same key would rightly hide the lost one, so choose keys where none does.
     let (mut plan, board) = (Plan::new(mix, 20_000, false), Board::new(CLIENTS, Duration::ZERO, None)?);

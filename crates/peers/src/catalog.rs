@@ -3,8 +3,10 @@
 use latchwork::log::SyncMethod;
 use latchwork_bench::store::plan::Mix;
 
+use crate::cold;
 use crate::postgres::pgbench::Script;
 use crate::probes::Probe;
+use crate::values::Access;
 
 pub const OURS: &str = "latchwork";
 /// The pool read without a guard. It is shown, but no target rests on it.
@@ -43,15 +45,35 @@ pub enum Work {
         mix: Mix,
         zipfian: bool,
         durable: bool,
-        small_cache: bool,
+        cache: Cache,
     },
+    /// Values of `size` bytes, all cached.
+    Values {
+        size: usize,
+        access: Access,
+    },
+    /// The data file after a random load of values of `size` bytes.
+    Space {
+        size: usize,
+    },
+    Cold(cold::Task),
     Scan,
-    Load,
+    Load(Cache),
     Size {
         sorted: bool,
     },
     Server(Script),
     Probe(Probe),
+}
+
+/// How a store's cache compares with its data.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cache {
+    Ample,
+    /// A twelfth of the keys and values.
+    Twelfth,
+    /// `Fixtures::small_cache`, for twice the usual keys.
+    Outgrown,
 }
 
 #[derive(Clone, Copy)]
@@ -103,12 +125,27 @@ pub struct Row {
     /// Counts at which only latchwork runs, unless `--clients` asks for them.
     pub own_clients: Vec<usize>,
     pub targets: Vec<Target>,
+    /// Whether its runs last for `--long-seconds`.
+    pub is_long: bool,
 }
 
 impl Row {
     fn new(name: &str, title: &str, work: Work, engines: &[&'static str], clients: &[usize]) -> Self {
         let (name, title, engines, clients) = (name.into(), title.into(), engines.into(), clients.into());
-        Self { name, title, work, engines, clients, own_clients: Vec::new(), targets: Vec::new() }
+        Self {
+            name,
+            title,
+            work,
+            engines,
+            clients,
+            own_clients: Vec::new(),
+            targets: Vec::new(),
+            is_long: false,
+        }
+    }
+
+    fn long(self) -> Self {
+        Self { is_long: true, ..self }
     }
 
     fn target(mut self, counts: &[usize], metric: Metric, ratio: f64, against: Against) -> Self {
@@ -151,8 +188,10 @@ pub fn is_embedded_peer(engine: &str) -> bool {
     EMBEDDED[1..].contains(&engine)
 }
 
-pub fn rows() -> Vec<Row> {
+/// `sizes` are those of the sweep's values.
+pub fn rows(sizes: &[usize]) -> Vec<Row> {
     let mut rows = stores();
+    rows.extend(past_the_cache().into_iter().chain(larger_values()).chain(sweep(sizes)).map(Row::long));
     rows.extend(layers());
     rows.extend(probes());
     rows.extend(variations());
@@ -172,8 +211,10 @@ pub fn rows() -> Vec<Row> {
     rows
 }
 
-fn probes() -> [Row; 9] {
-    [
+fn probes() -> Vec<Row> {
+    let row =
+        |(name, title, probe)| Row::new(&format!("probe-{name}"), title, Work::Probe(probe), &[OURS], &[1]);
+    let usual = [
         ("stall", "Through two checkpoints", Probe::Stall),
         ("chaos", "Kills among 64 writers", Probe::Chaos),
         ("idle", "An idle process", Probe::Idle),
@@ -183,14 +224,19 @@ fn probes() -> [Row; 9] {
         ("neighbours", "A small relaxed put", Probe::Neighbours),
         ("churn", "Loading and deleting for ever", Probe::Churn),
         ("queue", "A queue", Probe::Queue),
-    ]
-    .map(|(name, title, probe)| Row::new(&format!("probe-{name}"), title, Work::Probe(probe), &[OURS], &[1]))
+        ("cold", "Cold data", Probe::Cold),
+    ];
+    let long = [
+        ("outgrow", "Through a small cache", Probe::Outgrow),
+        ("overwrite", "One 2 MB value, overwritten", Probe::Overwrite),
+    ];
+    usual.map(row).into_iter().chain(long.map(row).map(Row::long)).collect()
 }
 
 /// latchwork alone, with other mixes and settings.
 fn variations() -> Vec<Row> {
     let row = |name, title, work| Row::new(name, title, work, &[OURS], &[1, 64]);
-    let store = |mix, zipfian, durable| Work::Store { mix, zipfian, durable, small_cache: false };
+    let store = |mix, zipfian, durable| Work::Store { mix, zipfian, durable, cache: Cache::Ample };
     let mixed = |writes, zipfian| store(Mix::GetUpdate(writes), zipfian, true);
     let unsynced = |settings| Work::LogWith { size: 4 << 10, synced: false, settings };
     let ring = |ring_size| unsynced(LogSettings { ring_size, ..USUAL_LOG });
@@ -262,7 +308,10 @@ fn layers() -> Vec<Row> {
     }
     rows.extend([
         pool("pool-fits", "Pool, data fits", 0.75, 1.0).rate(&[1, 2, 64], 3.0, postgres),
-        pool("pool-10x", "Pool, 10 times too small", 10.0, 1.0).rate(&[1, 2, 64], 1.3, postgres),
+        pool("pool-10x", "Pool, 10 times too small", 10.0, 1.0)
+            .rate(&[1, 2], 1.5, postgres)
+            .rate(&[64], 1.3, postgres)
+            .long(),
         pool("pool-12x", "Pool, 12 times too small", POOL_FILE, 1.0),
         pool("pool-1.5x", "Pool, 1.5 times too small", POOL_FILE, 8.0),
     ]);
@@ -272,17 +321,94 @@ fn layers() -> Vec<Row> {
 /// The most data that a pool row reads.
 pub const POOL_FILE: f64 = 12.0;
 
+fn past_the_cache() -> [Row; 6] {
+    let outgrown = |name, title: &str, work, clients, ratio| {
+        let title = format!("Past the cache: {title}");
+        Row::new(name, &title, work, &[OURS, "rocksdb"], &[clients]).rate(
+            &[clients],
+            ratio,
+            Against::Engine("rocksdb"),
+        )
+    };
+    let put =
+        |durable| Work::Store { mix: Mix::GetPut(100), zipfian: false, durable, cache: Cache::Outgrown };
+    let cold = |name, title, task| Row::new(name, title, Work::Cold(task), &[OURS, "rocksdb", "lmdb"], &[1]);
+    [
+        outgrown("past-load", "durable load (rows)", Work::Load(Cache::Outgrown), 1, 1.0),
+        outgrown("past-durable", "durable put", put(true), 64, 2.0),
+        outgrown("past-relaxed", "relaxed put", put(false), 2, 1.2),
+        cold("cold-get", "Cold data: get", cold::Task::Get),
+        cold("cold-put", "Cold data: relaxed put", cold::Task::Put),
+        cold("cold-scan", "Cold data: full scan (rows)", cold::Task::Scan),
+    ]
+}
+
+/// The engines that are given values of every size.
+pub const SIZED: [&str; 4] = [OURS, "lmdb", "rocksdb", "sqlite"];
+
+fn larger_values() -> [Row; 4] {
+    use Access::{DurablePut, Get, RelaxedPut};
+    let row = |name, title, size, access, clients: &[usize]| {
+        Row::new(name, title, Work::Values { size, access }, &SIZED, clients)
+    };
+    let (lmdb, rocksdb) = (Against::Engine("lmdb"), Against::Engine("rocksdb"));
+    [
+        row("value-3k-put", "3 KB values: relaxed put", 3000, RelaxedPut, &[1]).rate(&[1], 1.5, rocksdb),
+        row("value-3k-get", "3 KB values: get", 3000, Get, &[1]).rate(&[1], 0.9, lmdb),
+        row("value-1m-put", "1 MB values: durable put", 1_000_000, DurablePut, &[8]).rate(&[8], 1.0, lmdb),
+        row("value-1m-get", "1 MB values: get", 1_000_000, Get, &[1]).rate(&[1], 0.7, lmdb),
+    ]
+}
+
+/// Several lie just above a power of two, where a store that rounds up to pages wastes most.
+pub const USUAL_SIZES: [usize; 14] =
+    [16, 100, 300, 1000, 2000, 3000, 4100, 8200, 33_000, 100_000, 300_000, 1_000_000, 10_000_000, 64_000_000];
+
+/// The size of the values in the row of this name, if it belongs to the sweep.
+pub fn sweep_size(row: &str) -> Option<usize> {
+    row.strip_prefix("sweep-")?.split_once('-')?.1.parse().ok()
+}
+
+fn sweep(sizes: &[usize]) -> impl Iterator<Item = Row> {
+    sizes.iter().flat_map(|&size| {
+        let row = |name, title, work| {
+            let title = format!("{} values: {title}", size_label(size));
+            Row::new(&format!("sweep-{name}-{size}"), &title, work, &SIZED, &[1])
+        };
+        let space = row("space", "data file after a random load", Work::Space { size });
+        [
+            row("put", "relaxed put", Work::Values { size, access: Access::RelaxedPut }),
+            row("get", "get", Work::Values { size, access: Access::Get }),
+            match size {
+                ..100 => space,
+                100 => space.target(&[1], Metric::Size, 1.35, Against::Raw),
+                101..=2048 => space.target(&[1], Metric::Size, 1.45, Against::Raw),
+                _ => space.target(&[1], Metric::Size, 1.25, Against::Raw),
+            },
+        ]
+    })
+}
+
+pub fn size_label(bytes: usize) -> String {
+    match bytes {
+        ..1000 => format!("{bytes} B"),
+        1000..1_000_000 => format!("{} KB", bytes as f64 / 1e3),
+        _ => format!("{} MB", bytes as f64 / 1e6),
+    }
+}
+
 fn stores() -> Vec<Row> {
     use Against::{Best, Engine, Nothing, OwnPeak, Raw};
-    let work = |mix, zipfian, durable, small_cache| Work::Store { mix, zipfian, durable, small_cache };
+    let work = |mix, zipfian, durable, cache| Work::Store { mix, zipfian, durable, cache };
     let uniform = |name, title, mix, durable, clients: &[usize]| {
-        Row::new(name, title, work(mix, false, durable, false), &EMBEDDED, clients)
+        Row::new(name, title, work(mix, false, durable, Cache::Ample), &EMBEDDED, clients)
     };
-    let ycsb = |name, title, mix| Row::new(name, title, work(mix, true, true, false), &EMBEDDED, &[64]);
+    let ycsb =
+        |name, title, mix| Row::new(name, title, work(mix, true, true, Cache::Ample), &EMBEDDED, &[64]);
     let once = |name, title, work| Row::new(name, title, work, &EMBEDDED, &[1]);
     let batch = |rows, clients: &[usize]| {
         let (name, title) = (format!("batch-{rows}"), format!("Durable batches of {rows} scattered keys"));
-        let work = work(Mix::Batch(rows), false, true, false);
+        let work = work(Mix::Batch(rows), false, true, Cache::Ample);
         Row::new(&name, &title, work, &[OURS, "rocksdb"], clients).rate(clients, 2.0, Engine("rocksdb"))
     };
     let (put, get) = (Mix::GetPut(100), Mix::GetPut(0));
@@ -309,14 +435,18 @@ fn stores() -> Vec<Row> {
         Row::new(
             "get-12x",
             "Get, data 12 times the cache",
-            work(get, false, true, true),
+            work(get, false, true, Cache::Twelfth),
             &EMBEDDED,
             &[1, 64],
         )
         .without("lmdb")
         .rate(&[1, 64], 1.5, Engine("sqlite")),
         once("scan", "Full scan (rows)", Work::Scan).rate(&[1], 1.0, Engine("lmdb")),
-        once("load", "Durable load, batches of 10,000 random keys (rows)", Work::Load).rate(&[1], 1.3, Best),
+        once("load", "Durable load, batches of 10,000 random keys (rows)", Work::Load(Cache::Ample)).rate(
+            &[1],
+            1.3,
+            Best,
+        ),
         ycsb("ycsb-a", "YCSB A, durable", Mix::GetPut(50)).rate(&[64], 2.0, Best),
         ycsb("ycsb-b", "YCSB B, durable", Mix::GetPut(5)),
         ycsb("ycsb-c", "YCSB C", get),
@@ -327,14 +457,14 @@ fn stores() -> Vec<Row> {
         Row::new(
             "incr",
             "Durable add to one key",
-            work(Mix::Add, false, true, false),
+            work(Mix::Add, false, true, Cache::Ample),
             &[OURS, "sqlite", PGBENCH],
             &[64],
         )
         .rate(&[64], 8.0, Engine("sqlite")),
         once("size-random", "Data file after a random load", Work::Size { sorted: false })
             .without("redb-processes")
-            .target(&[1], Metric::Size, 1.7, Raw),
+            .target(&[1], Metric::Size, 1.35, Raw),
         once("size-sorted", "Data file after a sorted load", Work::Size { sorted: true })
             .without("redb-processes")
             .target(&[1], Metric::Size, 1.25, Raw),

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use latchwork_bench::harness::{Scratch, Workload, in_child};
 use latchwork_bench::pool::{PAGE_BYTES, PoolWorkload};
-use latchwork_bench::store::{self, BATCH, Settings, data};
+use latchwork_bench::store::{self, BATCH, Engine, Settings, Store, data};
 
 use crate::catalog::{OURS, POOL_FILE};
 use crate::postgres::{
@@ -26,6 +26,8 @@ use crate::stores;
 pub enum Load {
     Random,
     Sorted,
+    /// Random, with twice the keys.
+    Twofold,
     /// Sorted, with ten times the keys.
     Tenfold,
     /// A copy of `Random` that each invocation makes, for the workloads that insert.
@@ -34,7 +36,11 @@ pub enum Load {
 
 impl Load {
     pub fn keys(self, usual: u64) -> u64 {
-        if self == Self::Tenfold { 10 * usual } else { usual }
+        match self {
+            Self::Twofold => 2 * usual,
+            Self::Tenfold => 10 * usual,
+            _ => usual,
+        }
     }
 }
 
@@ -66,7 +72,7 @@ impl Fixtures {
         );
         let tidy = || {
             // After Ctrl-C, our store's region stays for as long as it holds unsynced commits.
-            for load in [Load::Random, Load::Sorted, Load::Tenfold] {
+            for load in [Load::Random, Load::Sorted, Load::Twofold, Load::Tenfold] {
                 let ours = directory.join(store_name(OURS, load, keys));
                 let _ = latchwork::Options::new().create(false).open(ours).map(latchwork::Db::close);
             }
@@ -112,7 +118,21 @@ impl Fixtures {
 
     pub fn settings(&self, path: PathBuf) -> Settings {
         let memory = self.scratch.memory.clone();
-        Settings { path, memory, durable: true, cache_size: None, transactions: false, host: true }
+        Settings {
+            path,
+            memory,
+            durable: true,
+            cache_size: None,
+            transactions: false,
+            host: true,
+            value_size: data::VALUE_SIZE,
+            read_ahead: true,
+        }
+    }
+
+    /// The cache that data outgrows: 32 MiB at a million keys, and in proportion otherwise.
+    pub fn small_cache(&self) -> usize {
+        self.pool_bytes(0.25)
     }
 
     /// A loaded store, and the size that its data had after the load.
@@ -130,22 +150,17 @@ impl Fixtures {
             }
             let settings = self.settings(path.clone());
             let store = (engine.open)(&settings)?;
-            if load != Load::Random {
+            if matches!(load, Load::Sorted | Load::Tenfold) {
                 let mut indexes: Vec<u64> = (0..load.keys(self.keys)).collect();
                 indexes.sort_by_cached_key(|&index| data::key(index));
                 let mut session = store.session()?;
-                indexes
-                    .chunks(BATCH)
-                    .try_for_each(|batch| session.put_all(&store::rows(batch.iter().copied())))?;
+                indexes.chunks(BATCH).try_for_each(|batch| {
+                    store::put_rows(&mut *session, &store::rows(batch.iter().copied()))
+                })?;
             } else {
-                store::load(&mut *store.session()?, self.keys)?;
+                store::load(&mut *store.session()?, load.keys(self.keys))?;
             }
-            store.settle()?;
-            store.close()?;
-            // Closing may be what writes the last of it.
-            let store = (engine.open)(&settings)?;
-            let bytes = store.data_bytes()?;
-            store.close().map(|()| bytes.to_string())
+            finish_load(store, engine, &settings).map(|bytes| bytes.to_string())
         })?;
         Ok((path, bytes.parse()?))
     }
@@ -204,6 +219,16 @@ impl Fixtures {
         })?;
         Ok(path)
     }
+}
+
+/// Closes a store that was just loaded, and returns the size of its data.
+pub fn finish_load(store: Box<dyn Store>, engine: Engine, settings: &Settings) -> Result<u64> {
+    store.settle()?;
+    store.close()?;
+    // Closing may be what writes the last of it.
+    let store = (engine.open)(settings)?;
+    let bytes = store.data_bytes()?;
+    store.close().map(|()| bytes)
 }
 
 fn store_name(engine: &str, load: Load, keys: u64) -> String {

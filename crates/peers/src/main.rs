@@ -5,17 +5,20 @@
 #![cfg_attr(clippy, deny(warnings))]
 
 mod catalog;
+mod cold;
 mod fixtures;
 mod locks;
 mod machine;
 mod measure;
 mod okay;
+mod page_cache;
 mod postgres;
 mod probes;
 mod report;
 mod results;
 mod schedule;
 mod stores;
+mod values;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -63,6 +66,9 @@ struct Choice {
     /// Keys in each store; the pool rows scale with it
     #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(10_000..=1_000_000_000))]
     keys: u64,
+    /// The sizes of the values in the `sweep-*` rows, in bytes [default: 14, from 16 B to 64 MB]
+    #[arg(long, value_delimiter = ',', value_parser = value_parser!(u32).range(16..=100_000_000))]
+    sizes: Vec<u32>,
     /// Where loaded data is kept from run to run
     #[arg(long, default_value = "/var/tmp/latchwork-peers")]
     dir: PathBuf,
@@ -75,6 +81,11 @@ struct Choice {
 }
 
 impl Choice {
+    fn catalog(&self) -> Vec<catalog::Row> {
+        let sizes: Vec<usize> = self.sizes.iter().map(|&size| size as usize).collect();
+        catalog::rows(if sizes.is_empty() { &catalog::USUAL_SIZES } else { &sizes })
+    }
+
     fn fixtures(&self) -> Result<Fixtures> {
         let postgres =
             self.postgres.clone().or_else(|| std::env::var_os("LATCHWORK_POSTGRES").map(Into::into));
@@ -91,9 +102,12 @@ impl Choice {
 struct RunArgs {
     #[command(flatten)]
     choice: Choice,
-    /// The measured time of each run
-    #[arg(long, default_value = "10", value_parser = parse_seconds)]
-    seconds: Duration,
+    /// The measured time of each run [default: 10, or 15 in the long rows]
+    #[arg(long, value_parser = parse_seconds)]
+    seconds: Option<Duration>,
+    /// Takes the place of `--seconds` in the long rows, which must include checkpoints and compactions
+    #[arg(long, value_parser = parse_seconds)]
+    long_seconds: Option<Duration>,
     /// Runs of each cell, of which the median counts
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u8).range(1..))]
     repeats: u8,
@@ -111,6 +125,16 @@ struct RunArgs {
     no_save: bool,
     #[command(flatten)]
     output: Output,
+}
+
+impl RunArgs {
+    fn duration(&self, row: &catalog::Row) -> Duration {
+        if row.is_long {
+            self.long_seconds.or(self.seconds).unwrap_or(Duration::from_secs(15))
+        } else {
+            self.seconds.unwrap_or(Duration::from_secs(10))
+        }
+    }
 }
 
 #[derive(Args)]
@@ -131,9 +155,9 @@ fn parse_minutes(text: &str) -> Result<Duration, &'static str> {
 fn run(command: Command) -> Result<()> {
     match command {
         Command::List => {
-            for row in catalog::rows() {
+            for row in catalog::rows(&catalog::USUAL_SIZES) {
                 let clients = [row.clients, row.own_clients].concat();
-                println!("{:<16} {}\n{:<16} {clients:?} {}", row.name, row.title, "", row.engines.join(" "));
+                println!("{:<20} {}\n{:<20} {clients:?} {}", row.name, row.title, "", row.engines.join(" "));
             }
             Ok(())
         }

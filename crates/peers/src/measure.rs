@@ -14,7 +14,8 @@ use latchwork_bench::store::plan::{Mix, Plan};
 use latchwork_bench::store::{self, BATCH, Engine, Scanned, Settings, StoreWorkload};
 use latchwork_bench::verify;
 
-use crate::catalog::{LogSettings, OPTIMISTIC, OURS, PGBENCH, POSTGRES, USUAL_LOG, Work};
+use crate::catalog::{Cache, LogSettings, OPTIMISTIC, OURS, PGBENCH, POSTGRES, USUAL_LOG, Work};
+use crate::cold;
 use crate::fixtures::{Fixtures, Load, read_into_page_cache};
 use crate::locks::{ParkingLot, Pthread};
 use crate::okay::Okay;
@@ -22,6 +23,7 @@ use crate::postgres::pgbench::{self, Script};
 use crate::postgres::{Backends, Loop};
 use crate::results::{DATA_BYTES, GIVEN_UP, RAW_BYTES};
 use crate::stores::{self, DEFAULT_CACHE};
+use crate::values::{DataSet, ValuesWorkload};
 
 /// How many written keys are read back after a run.
 const AUDIT_LIMIT: usize = 10_000;
@@ -40,6 +42,7 @@ pub struct Job<'a> {
 fn load_of(work: Work) -> Option<Load> {
     match work {
         Work::Store { mix: Mix::ReadLatest | Mix::ShortScans, .. } => Some(Load::Growing),
+        Work::Store { cache: Cache::Outgrown, .. } | Work::Cold(_) => Some(Load::Twofold),
         Work::Store { .. } | Work::Scan | Work::Size { sorted: false } => Some(Load::Random),
         Work::Size { sorted: true } => Some(Load::Sorted),
         _ => None,
@@ -84,6 +87,11 @@ impl Job<'_> {
             segment_size,
             sync_method,
         };
+        let keys_and_cache = |cache| match cache {
+            Cache::Ample => (fixtures.keys, None),
+            Cache::Twelfth => (fixtures.keys, Some((raw_bytes / 12).max(256 << 10))),
+            Cache::Outgrown => (Load::Twofold.keys(fixtures.keys), Some(fixtures.small_cache())),
+        };
         match (self.work, self.engine) {
             (Work::Probe(probe), _) => (self.report)(probe.run(fixtures, directory, self.duration)?),
 
@@ -125,14 +133,14 @@ impl Job<'_> {
                 Mix::Add => self.pgbench(Script::Add, durable),
                 _ => bail!("pgbench has no script for {mix:?}"),
             },
-            (Work::Store { mix, zipfian, durable, small_cache }, _) => {
+            (Work::Store { mix, zipfian, durable, cache }, _) => {
                 let (engine, settings, _) = self.loaded()?;
-                let cache_size = small_cache.then_some((raw_bytes / 12).max(256 << 10));
+                let (keys, cache_size) = keys_and_cache(cache);
                 let transactions = matches!(mix, Mix::GetUpdate(_) | Mix::Transfer);
                 self.sweep(&StoreWorkload {
                     engine,
                     settings: Settings { durable, cache_size, transactions, ..settings },
-                    plan: Plan::new(mix, fixtures.keys, zipfian),
+                    plan: Plan::new(mix, keys, zipfian),
                     fresh: false,
                     audit_limit: AUDIT_LIMIT,
                 })
@@ -141,17 +149,34 @@ impl Job<'_> {
                 let ((engine, settings, _), duration) = (self.loaded()?, self.duration);
                 self.once(|| scan(engine, &settings, fixtures.keys, duration))
             }
-            (Work::Load, name) => {
+            (Work::Values { size, access }, name) => {
+                let data = DataSet::new(fixtures, name, directory, size)?;
+                data.load()?;
+                fixtures.quiesce();
+                self.sweep(&ValuesWorkload { data, access, audit_limit: AUDIT_LIMIT })
+            }
+            (Work::Space { size }, name) => {
+                let data = DataSet::new(fixtures, name, directory, size)?;
+                self.sizes(data.load()?, data.raw_bytes())
+            }
+            (Work::Cold(task), name) => {
+                let (data, duration) = (cold::DataSet::new(fixtures, name)?, self.duration);
+                self.once(|| data.measure(task, duration))
+            }
+            (Work::Load(cache), name) => {
                 let engine = stores::engine(name).context("not a store")?;
-                let (settings, limit) = (fixtures.settings(directory.join("db")), self.give_up_after);
-                self.once(|| load(engine, &settings, fixtures.keys, limit))
+                let ((keys, cache_size), limit) = (keys_and_cache(cache), self.give_up_after);
+                let settings = Settings { cache_size, ..fixtures.settings(directory.join("db")) };
+                self.once(|| load(engine, &settings, keys, limit))
             }
-            (Work::Size { .. }, _) => {
-                let sizes = [(DATA_BYTES, self.loaded()?.2 as f64), (RAW_BYTES, raw_bytes as f64)];
-                let extra = sizes.map(|(name, bytes)| (name.to_owned(), bytes)).into();
-                (self.report)(Measurement { clients: 1, extra, ..Measurement::default() })
-            }
+            (Work::Size { .. }, _) => self.sizes(self.loaded()?.2, raw_bytes as u64),
         }
+    }
+
+    fn sizes(&mut self, data_bytes: u64, raw_bytes: u64) -> Result<()> {
+        let sizes = [(DATA_BYTES, data_bytes), (RAW_BYTES, raw_bytes)];
+        let extra = sizes.map(|(name, bytes)| (name.to_owned(), bytes as f64)).into();
+        (self.report)(Measurement { clients: 1, extra, ..Measurement::default() })
     }
 
     fn loaded(&self) -> Result<(Engine, Settings, u64)> {
@@ -225,7 +250,7 @@ fn load(engine: Engine, settings: &Settings, keys: u64, limit: Option<Duration>)
     let mut loaded = 0;
     while loaded < keys && limit.is_none_or(|limit| began.elapsed() < limit) {
         let end = keys.min(loaded + BATCH as u64);
-        session.put_all(&store::rows(loaded..end))?;
+        store::put_rows(&mut *session, &store::rows(loaded..end))?;
         loaded = end;
     }
     let mut measurement = Measurement::of_rate(1, keys, began.elapsed().as_secs_f64());

@@ -16,6 +16,8 @@ use crate::catalog::Metric;
 /// Names in `Measurement::extra`.
 pub const DATA_BYTES: &str = "data_bytes";
 pub const RAW_BYTES: &str = "raw_bytes";
+/// The mean bytes in the page cache during a cold run, against its keys and values.
+pub const CACHED_SHARE: &str = "cached_share";
 /// Marks a load that was given up: its true rate is lower than the one recorded.
 pub const GIVEN_UP: &str = "given_up";
 
@@ -124,6 +126,11 @@ impl Cell<'_> {
             Metric::Size => run.extra.get(DATA_BYTES).copied(),
         });
         if metric == Metric::Starved { figures.reduce(f64::max) } else { median(figures.collect()) }
+    }
+
+    /// The median of one of the runs' other figures.
+    pub fn extra(&self, name: &str) -> Option<f64> {
+        median(self.runs.iter().filter_map(|run| run.extra.get(name).copied()).collect())
     }
 
     /// A mark for a median of fewer than three runs.

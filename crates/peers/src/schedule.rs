@@ -9,10 +9,10 @@ use anyhow::{Result, ensure};
 use latchwork_bench::harness::{Measurement, check_interrupt, describe};
 use latchwork_bench::units::{duration, grouped};
 
-use crate::catalog::{self, Against, Metric, OURS, Row, Work};
+use crate::catalog::{self, Against, Cache, Metric, OURS, Row, Work};
 use crate::fixtures::{self, Fixtures};
 use crate::measure::{self, Job};
-use crate::results::{Batch, DATA_BYTES, Line, Record, Results};
+use crate::results::{Batch, CACHED_SHARE, DATA_BYTES, Line, RAW_BYTES, Record, Results};
 use crate::{Choice, RunArgs, machine};
 
 /// With `--economy`, a peer is measured again only if it is within this factor of the best.
@@ -43,7 +43,8 @@ fn entries<'a>(rows: &'a [Row], choice: &Choice) -> Result<Vec<Vec<Entry<'a>>>> 
     let entry = |row: &'a Row, engine| {
         let own = if engine == OURS { &row.own_clients[..] } else { &[] };
         let mut counts = match row.work {
-            Work::Scan | Work::Load | Work::Size { .. } | Work::Probe(_) => vec![1],
+            Work::Scan | Work::Load(_) | Work::Cold(_) | Work::Probe(_) => vec![1],
+            Work::Size { .. } | Work::Space { .. } => vec![1],
             _ if choice.clients.is_empty() => [&row.clients, own].concat(),
             _ => choice.clients.iter().map(|&count| count.into()).collect(),
         };
@@ -61,7 +62,7 @@ fn entries<'a>(rows: &'a [Row], choice: &Choice) -> Result<Vec<Vec<Entry<'a>>>> 
 }
 
 pub fn prepare(choice: &Choice) -> Result<()> {
-    let rows = catalog::rows();
+    let rows = choice.catalog();
     let entries = entries(&rows, choice)?;
     let fixtures = choice.fixtures()?;
     entries
@@ -71,7 +72,7 @@ pub fn prepare(choice: &Choice) -> Result<()> {
 }
 
 pub fn run(args: &RunArgs, results: &mut Results) -> Result<()> {
-    let (rows, started) = (catalog::rows(), Instant::now());
+    let (rows, started) = (args.choice.catalog(), Instant::now());
     let entries = entries(&rows, &args.choice)?;
     let fixtures = args.choice.fixtures()?;
     for entry in entries.iter().flatten() {
@@ -120,7 +121,7 @@ pub fn run(args: &RunArgs, results: &mut Results) -> Result<()> {
                 measurement,
             }))
         };
-        let (work, duration) = (entry.row.work, args.seconds);
+        let (work, duration) = (entry.row.work, args.duration(entry.row));
         let outcome =
             Job { fixtures: &fixtures, work, engine, counts: &counts, duration, give_up_after, report }.run();
         check_interrupt()?;
@@ -183,7 +184,7 @@ impl Schedule<'_> {
             let cell = results.cell(&entry.row.name, entry.engine, clients);
             let runs = cell.filter(|cell| cell.batch == self.batch).map_or(0, |cell| cell.runs.len());
             let repeated = match entry.row.work {
-                Work::Size { .. } => false,
+                Work::Size { .. } | Work::Space { .. } => false,
                 Work::Probe(probe) => probe.is_repeated(self.args.economy),
                 _ => !self.args.economy || self.decides_a_target(results, entry, clients),
             };
@@ -215,7 +216,8 @@ impl Schedule<'_> {
 
     /// With `--economy`, a peer's load is given up once it can no longer be the best.
     fn give_up_after(&self, results: &Results, entry: &Entry) -> Option<Duration> {
-        let applies = self.args.economy && entry.engine != OURS && matches!(entry.row.work, Work::Load);
+        let applies =
+            self.args.economy && entry.engine != OURS && matches!(entry.row.work, Work::Load(Cache::Ample));
         let first = self.figure(results, entry.row, entry.engine, 1, Metric::Rate).is_none();
         let best = self.peers(results, entry.row, 1, Metric::Rate).into_iter().reduce(f64::max)?;
         (applies && first).then(|| Duration::from_secs_f64(self.args.choice.keys as f64 / best * CONTENDER))
@@ -226,13 +228,16 @@ impl Schedule<'_> {
         let scale = self.args.choice.keys as f64 / 1e6;
         let is_peer_store = matches!(entry.row.work, Work::Store { .. }) && entry.engine != OURS;
         let per_client = if is_peer_store { 0.006 } else { 0.0015 };
-        let run =
-            |&clients: &usize| self.args.seconds.as_secs_f64() * 1.2 + 0.1 + clients as f64 * per_client;
+        let run = |&clients: &usize| {
+            self.args.duration(entry.row).as_secs_f64() * 1.2 + 0.1 + clients as f64 * per_client
+        };
         match entry.row.work {
             _ if counts.is_empty() => 0.0,
             Work::Size { .. } => 0.0,
+            Work::Space { .. } => scale * 2.0,
+            Work::Probe(_) if entry.row.is_long => 5.0 * run(&1),
             Work::Probe(_) => scale * 8.0,
-            Work::Load => scale * if self.args.economy { 4.0 } else { 12.0 },
+            Work::Load(_) => scale * if self.args.economy { 4.0 } else { 12.0 },
             Work::Store { .. } | Work::Scan => scale * 1.5 + counts.iter().map(run).sum::<f64>(),
             _ => 1.0 + counts.iter().map(run).sum::<f64>(),
         }
@@ -249,11 +254,14 @@ fn summary(work: Work, measurement: &Measurement) -> String {
         return figures.collect::<Vec<_>>().join(", ");
     }
     if let Some(&bytes) = measurement.extra.get(DATA_BYTES) {
-        return format!("{} bytes", grouped(bytes));
+        let ratio = bytes / measurement.extra[RAW_BYTES];
+        return format!("{} bytes, {ratio:.3} times the keys and values", grouped(bytes));
     }
     let Measurement { clients, ops_per_second, p99_us, starved, .. } = *measurement;
     let bound = if measurement.extra.contains_key(crate::results::GIVEN_UP) { "under " } else { "" };
     let p99 = p99_us.map_or_else(String::new, |micros| format!(", p99 {}", duration(micros)));
     let starved = if starved > 0 { format!(", {starved} starved") } else { String::new() };
-    format!("{clients:>4} clients: {bound}{}/s{p99}{starved}", grouped(ops_per_second))
+    let share = measurement.extra.get(CACHED_SHARE);
+    let cached = share.map_or_else(String::new, |share| format!(", {:.0}% in the page cache", share * 100.0));
+    format!("{clients:>4} clients: {bound}{}/s{p99}{starved}{cached}", grouped(ops_per_second))
 }

@@ -44,6 +44,40 @@ fn every_store_passes_its_verification() {
 }
 
 #[test]
+fn data_past_the_cache_and_larger_values_reach_the_headline() {
+    let directory = directory();
+    assert_eq!(measure(directory.path(), "--repeats 1 --rows past-*").len(), 3 * 2);
+    let output = peers(directory.path(), "run --repeats 1 --rows value-* --targets");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let page = fs::read_to_string(directory.path().join("performance.md")).unwrap();
+    let (headline, _) = page.split_once("<!-- /peers:headline").unwrap();
+    for title in ["Past the cache: durable load", "Past the cache: relaxed put", "3 KB values: get"] {
+        assert!(headline.contains(title), "{headline}");
+    }
+}
+
+#[test]
+fn the_sweep_takes_any_sizes_and_draws_three_plots() {
+    let directory = directory();
+    let cells = measure(directory.path(), "--repeats 1 --rows sweep-* --sizes 16,5000");
+    assert_eq!(cells.len(), 3 * 2 * 4, "{cells:?}");
+    let page = fs::read_to_string(directory.path().join("performance.md")).unwrap();
+    assert_eq!(page.matches("\n| 5 KB | ").count(), 3, "{page}");
+    for plot in ["plots/sweep-put.svg", "plots/sweep-get.svg", "plots/sweep-space.svg"] {
+        assert!(page.contains(plot) && directory.path().join(plot).exists(), "{plot}");
+    }
+}
+
+#[test]
+fn cold_rows_say_how_much_was_cached() {
+    let directory = directory();
+    assert_eq!(measure(directory.path(), "--repeats 1 --rows cold-*,probe-cold").len(), 3 * 3 + 1);
+    let page = fs::read_to_string(directory.path().join("performance.md")).unwrap();
+    assert_eq!(page.matches("Page cache, against").count(), 3, "{page}");
+    assert!(page.contains("Cold data: recovery"), "{page}");
+}
+
+#[test]
 fn every_layer_runs_beside_postgres_which_is_stopped_afterwards() {
     let directory = directory();
     let cells =
@@ -57,11 +91,18 @@ fn every_layer_runs_beside_postgres_which_is_stopped_afterwards() {
 fn probes_fill_their_table() {
     let directory = directory();
     let rows = "probe-stall,probe-chaos,probe-idle,probe-scale,probe-recovery,probe-neighbours,probe-churn,probe-queue";
-    assert_eq!(measure(directory.path(), &format!("--repeats 1 --rows {rows}")).len(), 8);
+    let rows = format!("{rows},probe-outgrow,probe-overwrite");
+    assert_eq!(measure(directory.path(), &format!("--repeats 1 --rows {rows}")).len(), 10);
     let page = fs::read_to_string(directory.path().join("performance.md")).unwrap();
-    for figure in
-        ["longest durable commit", "median pause", "private memory", "get, ratio", "Recovery: ratio"]
-    {
+    for figure in [
+        "longest durable commit",
+        "median pause",
+        "private memory",
+        "get, ratio",
+        "Recovery: ratio",
+        "private memory, growth",
+        "relaxed, whole directory",
+    ] {
         assert!(page.contains(figure), "{page}");
     }
 }

@@ -34,6 +34,10 @@ pub struct Settings {
     pub transactions: bool,
     /// Whether this process is the first to open the store and the last to close it.
     pub host: bool,
+    /// The size of the values, for an engine whose layout should suit it.
+    pub value_size: usize,
+    /// Whether the kernel should read ahead, for an engine that leaves that choice to its user.
+    pub read_ahead: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -68,8 +72,8 @@ pub type Change<'a> = &'a dyn Fn(usize, &[u8]) -> Result<Value>;
 pub trait Session {
     /// Copies the key's value into `value`, and returns whether there was one.
     fn get(&mut self, key: &Key, value: &mut Vec<u8>) -> Result<bool>;
-    fn put(&mut self, key: &Key, value: &Value) -> Result<()>;
-    fn put_all(&mut self, rows: &[(Key, Value)]) -> Result<()>;
+    fn put(&mut self, key: &Key, value: &[u8]) -> Result<()>;
+    fn put_all(&mut self, rows: &[(Key, &[u8])]) -> Result<()>;
     /// Reads and rewrites `keys`, which exist and are in order, serializably.
     fn update(&mut self, keys: &[Key], change: Change) -> Result<()>;
     /// Visits up to `limit` rows, in order from `from`.
@@ -108,10 +112,15 @@ pub fn rows(indexes: impl Iterator<Item = u64>) -> Vec<(Key, Value)> {
     indexes.map(|index| (key(index), Fields { index, ..Fields::default() }.encode())).collect()
 }
 
+/// Commits rows that own their values.
+pub fn put_rows(session: &mut dyn Session, rows: &[(Key, Value)]) -> Result<()> {
+    session.put_all(&rows.iter().map(|(key, value)| (*key, &value[..])).collect::<Vec<_>>())
+}
+
 /// Loads `keys` rows in random order.
 pub fn load(session: &mut dyn Session, keys: u64) -> Result<()> {
     let mut firsts = (0..keys).step_by(BATCH);
-    firsts.try_for_each(|first| session.put_all(&rows(first..keys.min(first + BATCH as u64))))
+    firsts.try_for_each(|first| put_rows(session, &rows(first..keys.min(first + BATCH as u64))))
 }
 
 /// Reads the value under the key with this index, which must be there.
@@ -152,7 +161,7 @@ pub fn perform(
             let row = |index| {
                 (key(index), Fields { index, stamp, client: client as u64, number, amount: 0 }.encode())
             };
-            session.put_all(&plan.batch(seed, rows).map(row).collect::<Vec<_>>())
+            put_rows(session, &plan.batch(seed, rows).map(row).collect::<Vec<_>>())
         }
         Operation::Update(index) => add_to(session, stamp, [(index, 1)]),
         Operation::Transfer { from, to, amount } => add_to(session, stamp, [(from, -amount), (to, amount)]),
@@ -210,7 +219,7 @@ impl Workload for StoreWorkload {
             // A store that was just opened may have a log to grow before it can reuse it.
             let fields = |index| Fields { index, number: now(), ..Fields::default() };
             let rows = (0..self.plan.keys.min(2000)).map(|index| (key(index), fields(index).encode()));
-            session.put_all(&rows.collect::<Vec<_>>())?;
+            put_rows(&mut *session, &rows.collect::<Vec<_>>())?;
         }
         // Fills the cache. Twice, since a store may keep scanned pages only if they are reused.
         for _ in 0..1 + usize::from(self.plan.only_reads()) {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use latchwork::{Db, Durability, Options, Table};
 
-use super::data::{Key, Value};
+use super::data::Key;
 use super::{Change, Engine, Scanned, Session, Settings, Store};
 use crate::verify;
 
@@ -60,11 +60,11 @@ impl Session for Ours {
         Ok(self.rows.get_into(key, value)?)
     }
 
-    fn put(&mut self, key: &Key, value: &Value) -> Result<()> {
+    fn put(&mut self, key: &Key, value: &[u8]) -> Result<()> {
         Ok(self.rows.put(key, value)?)
     }
 
-    fn put_all(&mut self, rows: &[(Key, Value)]) -> Result<()> {
+    fn put_all(&mut self, rows: &[(Key, &[u8])]) -> Result<()> {
         let mut tx = self.db.begin()?;
         for (key, value) in rows {
             tx.put(&self.rows, key, value)?;

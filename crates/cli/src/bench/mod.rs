@@ -129,6 +129,8 @@ impl Bench<'_> {
             cache_size: store.cache_size,
             transactions: true,
             host: true,
+            value_size: store::data::VALUE_SIZE,
+            read_ahead: true,
         };
         let mut labels = vec![("durability", name(store.durability)), ("keys", store.keys.into())];
         labels.extend(store.cache_size.map(|bytes| ("cache_size", bytes.into())));

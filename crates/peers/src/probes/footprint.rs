@@ -57,7 +57,7 @@ fn usage() -> Result<[f64; 2]> {
 }
 
 /// What this process has written to its private mappings since it was forked.
-fn private_bytes() -> Result<f64> {
+pub fn private_bytes() -> Result<f64> {
     let (mut total, mut dirty) = (0.0, 0.0);
     // Each mapping's flags come last.
     for line in fs::read_to_string("/proc/self/smaps")?.lines() {

@@ -1,10 +1,12 @@
 //! Probes: figures of latchwork alone that are not a throughput, such as a stall or a recovery.
 
+mod cold;
 mod commits;
 mod footprint;
 mod garbage;
 mod growth;
 mod neighbours;
+mod overwrite;
 
 use std::path::Path;
 use std::time::Duration;
@@ -26,6 +28,9 @@ pub enum Probe {
     Neighbours,
     Churn,
     Queue,
+    Cold,
+    Outgrow,
+    Overwrite,
 }
 
 #[derive(Clone, Copy)]
@@ -84,23 +89,29 @@ impl Probe {
             Self::Neighbours => &neighbours::FIGURES,
             Self::Churn => &garbage::CHURN,
             Self::Queue => &garbage::QUEUE,
+            Self::Cold => &cold::FIGURES,
+            Self::Outgrow => &growth::OUTGROW,
+            Self::Overwrite => &overwrite::FIGURES,
         }
     }
 
     pub fn is_repeated(self, economy: bool) -> bool {
         match self {
             Self::Stall | Self::Recovery => true,
-            Self::Scale | Self::Neighbours | Self::Queue => !economy,
+            Self::Scale | Self::Neighbours | Self::Queue | Self::Cold | Self::Outgrow => !economy,
             // These take many samples in one run, or give the same answer each time.
-            Self::Chaos | Self::Idle | Self::Command | Self::Churn => false,
+            Self::Chaos | Self::Idle | Self::Command | Self::Churn | Self::Overwrite => false,
         }
     }
 
     pub fn prepare(self, fixtures: &Fixtures) -> Result<()> {
         let loads: &[Load] = match self {
             Self::Stall | Self::Idle => &[Load::Random],
-            Self::Scale | Self::Recovery => &[Load::Sorted, Load::Tenfold],
-            Self::Chaos | Self::Command | Self::Neighbours | Self::Churn | Self::Queue => &[],
+            Self::Cold => &[Load::Twofold],
+            Self::Scale | Self::Recovery | Self::Outgrow => &[Load::Sorted, Load::Tenfold],
+            Self::Chaos | Self::Command | Self::Neighbours | Self::Churn | Self::Queue | Self::Overwrite => {
+                &[]
+            }
         };
         loads.iter().try_for_each(|&load| fixtures.store(OURS, load).map(drop))
     }
@@ -117,6 +128,9 @@ impl Probe {
             Self::Neighbours => neighbours::measure(directory, fixtures.keys, duration)?,
             Self::Churn => garbage::churn(directory, duration)?,
             Self::Queue => garbage::queue(directory, fixtures.keys, duration)?.to_vec(),
+            Self::Cold => cold::measure(fixtures, directory)?.to_vec(),
+            Self::Outgrow => growth::outgrow(fixtures, duration)?.to_vec(),
+            Self::Overwrite => overwrite::measure(directory, duration)?,
         };
         let extra = self.figures().iter().map(|figure| figure.name.to_owned()).zip(values).collect();
         Ok(Measurement { clients: 1, extra, ..Measurement::default() })

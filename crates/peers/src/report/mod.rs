@@ -2,9 +2,11 @@
 
 mod plot;
 mod probes;
+mod sweep;
 mod tables;
 mod targets;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::ErrorKind;
 
@@ -14,13 +16,21 @@ use crate::Output;
 use crate::catalog;
 use crate::results::Results;
 
-/// Prints the targets and the probes that have results.
+/// The catalog, with the usual sizes in its sweep and any others that have results.
+fn rows(results: &Results) -> Vec<catalog::Row> {
+    let measured = results.records.iter().filter_map(|record| catalog::sweep_size(&record.row));
+    let sizes: BTreeSet<usize> = measured.chain(catalog::USUAL_SIZES).collect();
+    catalog::rows(&Vec::from_iter(sizes))
+}
+
+/// Prints the targets, the probes and the sweeps that have results.
 pub fn print(results: &Results) {
-    let rows = catalog::rows();
+    let rows = rows(results);
     println!("{}", targets::table(results, &rows));
     if let Some(probes) = probes::table(results, &rows) {
         print!("\n{probes}");
     }
+    sweep::all(results).iter().for_each(|sweep| print!("\n{}", sweep.table()));
 }
 
 pub fn write(results: &Results, output: &Output) -> Result<()> {
@@ -31,12 +41,12 @@ pub fn write(results: &Results, output: &Output) -> Result<()> {
     default.extend(has_headline.then_some(readme));
     let pages = if output.page.is_empty() { &default[..] } else { &output.page };
     let plots = pages[0].with_file_name("plots");
-    let rows = catalog::rows();
-    for row in &rows {
-        if let Some(svg) = plot::draw(results, row) {
-            fs::create_dir_all(&plots).with_context(|| plots.display().to_string())?;
-            fs::write(plots.join(format!("{}.svg", row.name)), svg)?;
-        }
+    let rows = rows(results);
+    let of_rows = rows.iter().filter_map(|row| Some((row.name.as_str(), plot::draw(results, row)?)));
+    let of_sweeps = sweep::all(results).into_iter().filter_map(|sweep| Some((sweep.name, sweep.plot()?)));
+    for (name, svg) in of_rows.chain(of_sweeps) {
+        fs::create_dir_all(&plots).with_context(|| plots.display().to_string())?;
+        fs::write(plots.join(format!("{name}.svg")), svg)?;
     }
 
     print(results);
@@ -97,7 +107,8 @@ fn rate(per_second: f64) -> String {
     let (number, unit) = match per_second {
         ..999.5 => return format!("{per_second:.0}"),
         ..999_500.0 => (per_second / 1e3, "k"),
-        _ => (per_second / 1e6, "M"),
+        ..999_500_000.0 => (per_second / 1e6, "M"),
+        _ => (per_second / 1e9, "G"),
     };
     format!("{number:.*}{unit}", usize::from(number < 99.95) + usize::from(number < 9.995))
 }

@@ -1,4 +1,4 @@
-//! Draws a row's throughput against clients as SVG, with both axes logarithmic.
+//! Draws plots as SVG, with a line for each engine and both axes logarithmic.
 
 use latchwork_bench::units::grouped;
 
@@ -28,7 +28,7 @@ fn colour(engine: &str) -> &'static str {
     }
 }
 
-/// Gives nothing unless the row has results at two client counts or more.
+/// Throughput against clients. Gives nothing unless the row has results at two client counts or more.
 pub fn draw(results: &Results, row: &Row) -> Option<String> {
     let counts = results.counts(&row.name);
     let points = |engine| -> Vec<(f64, f64)> {
@@ -37,49 +37,74 @@ pub fn draw(results: &Results, row: &Row) -> Option<String> {
         };
         counts.iter().filter_map(point).filter(|&(_, rate)| rate > 0.0).collect()
     };
-    let mut lines: Vec<_> = row.engines.iter().map(|&engine| (engine, points(engine))).collect();
-    lines.retain(|(_, points)| !points.is_empty());
-    let [fewest, .., most] = counts[..] else {
+    let lines: Vec<Line> = row.engines.iter().map(|&engine| (engine, points(engine))).collect();
+    let across: Vec<Tick> = counts.iter().map(|&count| (count as f64, grouped(count))).collect();
+    chart(&format!("{}: operations a second", row.title), "clients", &across, &rate_ticks(&lines)?, &lines)
+}
+
+/// An engine, and its points.
+pub type Line = (&'static str, Vec<(f64, f64)>);
+/// A place on an axis, and its label.
+pub type Tick = (f64, String);
+
+/// The least and the greatest figure in any line.
+pub fn range(lines: &[Line]) -> Option<(f64, f64)> {
+    let figures = || lines.iter().flat_map(|(_, points)| points).map(|&(_, figure)| figure);
+    figures().reduce(f64::min).zip(figures().reduce(f64::max))
+}
+
+/// Ticks at 1, 2 and 5, over the whole decades that hold the lines.
+pub fn rate_ticks(lines: &[Line]) -> Option<Vec<Tick>> {
+    let (least, most) = range(lines)?;
+    let (low, high) = (least.log10().floor() as i32, most.log10().floor() as i32 + 1);
+    let steps = (low..high).flat_map(|decade| [1.0, 2.0, 5.0].map(|step| step * 10f64.powi(decade)));
+    let tick = |rate: f64| {
+        let units = [(1e9, "G"), (1e6, "M"), (1e3, "k")];
+        let (divisor, unit) = units.into_iter().find(|&(size, _)| rate >= size).unwrap_or((1.0, ""));
+        (rate, format!("{}{unit}", rate / divisor))
+    };
+    Some(steps.chain([10f64.powi(high)]).map(tick).collect())
+}
+
+/// Each axis runs from its first tick to its last. Gives nothing unless both have two ticks or more.
+pub fn chart(title: &str, caption: &str, across: &[Tick], up: &[Tick], lines: &[Line]) -> Option<String> {
+    let ([(left, _), .., (right, _)], [(bottom, _), .., (top, _)]) = (across, up) else {
         return None;
     };
-    let decades = || lines.iter().flat_map(|(_, points)| points).map(|(_, rate)| rate.log10());
-    let low = decades().reduce(f64::min)?.floor();
-    let high = decades().reduce(f64::max)?.floor() + 1.0;
-    let x = |clients: f64| LEFT + (RIGHT - LEFT) * (clients / fewest as f64).log(most as f64 / fewest as f64);
-    let y = |rate: f64| BOTTOM - (BOTTOM - TOP) * (rate.log10() - low) / (high - low);
+    let x = |place: f64| LEFT + (RIGHT - LEFT) * (place / left).log(right / left);
+    let y = |figure: f64| BOTTOM - (BOTTOM - TOP) * (figure / bottom).log(top / bottom);
+    let lines: Vec<_> = lines.iter().filter(|(_, points)| !points.is_empty()).collect();
 
     let mut svg = vec![
         format!(
             r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" width="{WIDTH}" font-family="sans-serif" font-size="12">"#
         ),
         r#"<rect width="100%" height="100%" fill="white"/>"#.into(),
-        format!(
-            r#"<text x="{LEFT}" y="24" font-size="15" font-weight="bold">{}: operations a second</text>"#,
-            row.title
+        format!(r#"<text x="{LEFT}" y="24" font-size="15" font-weight="bold">{title}</text>"#),
+        text(
+            (LEFT + RIGHT) / 2.0,
+            HEIGHT - 12.0,
+            "middle",
+            &format!("{caption} (both axes are logarithmic)"),
         ),
-        text((LEFT + RIGHT) / 2.0, HEIGHT - 12.0, "middle", "clients (both axes are logarithmic)"),
     ];
-    let steps =
-        (low as i32..=high as i32).flat_map(|decade| [1.0, 2.0, 5.0].map(|step| step * 10f64.powi(decade)));
-    for rate in steps.filter(|rate| rate.log10() <= high + 0.01) {
-        svg.push(format!(r##"<path d="M{LEFT} {:.1}H{RIGHT}" stroke="#e4e4e4"/>"##, y(rate)));
-        let (divisor, unit) =
-            [(1e6, "M"), (1e3, "k")].into_iter().find(|&(size, _)| rate >= size).unwrap_or((1.0, ""));
-        svg.push(text(LEFT - 8.0, y(rate) + 4.0, "end", &format!("{}{unit}", rate / divisor)));
+    for (figure, label) in up {
+        svg.push(format!(r##"<path d="M{LEFT} {:.1}H{RIGHT}" stroke="#e4e4e4"/>"##, y(*figure)));
+        svg.push(text(LEFT - 8.0, y(*figure) + 4.0, "end", label));
     }
-    for clients in counts.iter().map(|&count| count as f64) {
-        svg.push(format!(r##"<path d="M{:.1} {TOP}V{BOTTOM}" stroke="#e4e4e4"/>"##, x(clients)));
-        svg.push(text(x(clients), BOTTOM + 18.0, "middle", &grouped(clients)));
+    for (place, label) in across {
+        svg.push(format!(r##"<path d="M{:.1} {TOP}V{BOTTOM}" stroke="#e4e4e4"/>"##, x(*place)));
+        svg.push(text(x(*place), BOTTOM + 18.0, "middle", label));
     }
     // In reverse, so that latchwork's line lies on top.
     for (nth, (engine, points)) in lines.iter().enumerate().rev() {
         let (colour, width) = (colour(engine), if *engine == OURS { 3.0 } else { 1.5 });
         let stroke = format!(r#"fill="none" stroke="{colour}" stroke-width="{width}""#);
         let corners: Vec<_> =
-            points.iter().map(|&(clients, rate)| format!("{:.1},{:.1}", x(clients), y(rate))).collect();
+            points.iter().map(|&(place, figure)| format!("{:.1},{:.1}", x(place), y(figure))).collect();
         svg.push(format!(r#"<polyline points="{}" {stroke}/>"#, corners.join(" ")));
-        svg.extend(points.iter().map(|&(clients, rate)| {
-            format!(r#"<circle cx="{:.1}" cy="{:.1}" r="3" fill="{colour}"/>"#, x(clients), y(rate))
+        svg.extend(points.iter().map(|&(place, figure)| {
+            format!(r#"<circle cx="{:.1}" cy="{:.1}" r="3" fill="{colour}"/>"#, x(place), y(figure))
         }));
         let key = TOP + 8.0 + 20.0 * nth as f64;
         svg.push(format!(r#"<path d="M{} {key}h18" {stroke}/>"#, RIGHT + 14.0));

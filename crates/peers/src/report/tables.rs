@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use latchwork_bench::units::grouped;
 
 use super::targets::{rival, show};
-use super::{label, markdown, plot, rate};
-use crate::catalog::{Against, Metric, OURS, Row, Target, Work};
-use crate::results::{Cell, Results};
+use super::{label, markdown, plot, rate, sweep};
+use crate::catalog::{Against, Metric, OURS, Row, Target, Work, sweep_size};
+use crate::results::{CACHED_SHARE, Cell, Results};
 
 /// The machines, versions and commands behind the figures that still count.
 pub fn provenance(results: &Results) -> String {
@@ -35,7 +35,9 @@ pub fn provenance(results: &Results) -> String {
 /// The main store cells, each beside SQLite, LMDB and the best of all peers.
 pub fn headline(results: &Results, rows: &[Row]) -> String {
     let mut lines = Vec::new();
-    for row in rows.iter().filter(|row| matches!(row.work, Work::Store { .. } | Work::Scan | Work::Load)) {
+    for row in rows.iter().filter(|row| {
+        matches!(row.work, Work::Store { .. } | Work::Values { .. } | Work::Scan | Work::Load(_))
+    }) {
         let mut seen = BTreeSet::new();
         for target in
             row.targets.iter().filter(|target| matches!(target.against, Against::Best | Against::Engine(_)))
@@ -74,9 +76,8 @@ pub fn all(results: &Results, rows: &[Row]) -> String {
         "Each figure is a median. `¹` and `²` mark those that rest on only one run or two, and `<` a \
          load that was given up.\n",
     );
-    for row in
-        rows.iter().filter(|row| !matches!(row.work, Work::Probe(_)) && !results.counts(&row.name).is_empty())
-    {
+    let has_section = |row: &Row| !matches!(row.work, Work::Probe(_)) && sweep_size(&row.name).is_none();
+    for row in rows.iter().filter(|row| has_section(row) && !results.counts(&row.name).is_empty()) {
         text += &format!("\n### {}\n\n", row.title);
         if let Work::Size { .. } = row.work {
             text +=
@@ -93,11 +94,17 @@ pub fn all(results: &Results, rows: &[Row]) -> String {
                 });
             }
         }
+        if let Work::Cold(_) = row.work {
+            text += "\n";
+            text += &figures(results, row, "Page cache, against the keys and values", |cell| {
+                Some(format!("{:.0}%", cell.extra(CACHED_SHARE)? * 100.0))
+            });
+        }
         if plot::draw(results, row).is_some() {
             text += &format!("\n![{}: throughput against clients](plots/{}.svg)\n", row.title, row.name);
         }
     }
-    text
+    text + &sweep::all(results).iter().map(sweep::Sweep::section).collect::<String>()
 }
 
 /// Engines down, client counts across.

@@ -168,7 +168,8 @@ impl Berkeley {
         Ok(found(unsafe { shim_get(self.db, txn, key, &mut value) })?.then_some(value))
     }
 
-    fn put_in(&self, txn: Handle, key: &Key, value: &Value) -> Result<()> {
+    fn put_in(&self, txn: Handle, key: &Key, value: &[u8]) -> Result<()> {
+        let value: &Value = value.try_into()?;
         // SAFETY: the database is open, and `txn` is live or `NONE`.
         found(unsafe { shim_put(self.db, txn, key, value) }).map(drop)
     }
@@ -180,11 +181,11 @@ impl Session for &Berkeley {
         Ok(value.inspect(|value| value[..].clone_into(into)).is_some())
     }
 
-    fn put(&mut self, key: &Key, value: &Value) -> Result<()> {
+    fn put(&mut self, key: &Key, value: &[u8]) -> Result<()> {
         retrying(|| self.put_in(NONE, key, value))
     }
 
-    fn put_all(&mut self, rows: &[(Key, Value)]) -> Result<()> {
+    fn put_all(&mut self, rows: &[(Key, &[u8])]) -> Result<()> {
         self.transact(|txn| rows.iter().try_for_each(|(key, value)| self.put_in(txn, key, value)))
     }
 

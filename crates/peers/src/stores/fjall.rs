@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use fjall::{KeyspaceCreateOptions, OptimisticTxDatabase, OptimisticTxKeyspace, PersistMode, Readable};
-use latchwork_bench::store::data::{Key, Value};
+use latchwork_bench::store::data::Key;
 use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 
 pub const ENGINE: Engine = Engine { threaded: true, open };
@@ -50,15 +50,15 @@ impl Session for &Fjall {
         Ok(self.rows.inner().get(key)?.inspect(|value| value[..].clone_into(into)).is_some())
     }
 
-    fn put(&mut self, key: &Key, value: &Value) -> Result<()> {
-        self.rows.inner().insert(&key[..], &value[..])?;
+    fn put(&mut self, key: &Key, value: &[u8]) -> Result<()> {
+        self.rows.inner().insert(&key[..], value)?;
         self.persist()
     }
 
-    fn put_all(&mut self, rows: &[(Key, Value)]) -> Result<()> {
+    fn put_all(&mut self, rows: &[(Key, &[u8])]) -> Result<()> {
         let mut batch = self.db.inner().batch();
         for (key, value) in rows {
-            batch.insert(self.rows.inner(), &key[..], &value[..]);
+            batch.insert(self.rows.inner(), &key[..], *value);
         }
         batch.commit()?;
         self.persist()

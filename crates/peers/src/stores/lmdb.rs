@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::ptr::null_mut;
 
 use anyhow::{Result, bail};
-use latchwork_bench::store::data::{Key, Value};
+use latchwork_bench::store::data::Key;
 use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 
 pub const ENGINE: Engine = Engine { threaded: false, open };
@@ -31,6 +31,7 @@ impl Val {
 const NOSYNC: c_uint = 0x1_0000;
 const RDONLY: c_uint = 0x2_0000;
 const NOTLS: c_uint = 0x20_0000;
+const NORDAHEAD: c_uint = 0x80_0000;
 const NOTFOUND: c_int = -30798;
 const NEXT: c_int = 8;
 const SET_RANGE: c_int = 17;
@@ -92,6 +93,7 @@ fn open(settings: &Settings) -> Result<Box<dyn Store>> {
         found(mdb_env_set_mapsize(env, 64 << 30))?;
         found(mdb_env_set_maxreaders(env, 8192))?;
         let flags = NOTLS | if settings.durable { 0 } else { NOSYNC };
+        let flags = flags | if settings.read_ahead { 0 } else { NORDAHEAD };
         found(mdb_env_open(env, path.as_ptr(), flags, 0o600))?;
         Ok(Box::new(store))
     }
@@ -149,7 +151,7 @@ impl Txn {
         }
     }
 
-    fn put(&self, key: &Key, value: &Value) -> Result<()> {
+    fn put(&self, key: &Key, value: &[u8]) -> Result<()> {
         // SAFETY: the transaction is live, and LMDB copies both slices.
         found(unsafe { mdb_put(self.0, self.1, &Val::of(key), &mut Val::of(value), 0) }).map(drop)
     }
@@ -181,11 +183,11 @@ impl Session for Client<'_> {
         self.read(|txn| txn.get(key, value))
     }
 
-    fn put(&mut self, key: &Key, value: &Value) -> Result<()> {
+    fn put(&mut self, key: &Key, value: &[u8]) -> Result<()> {
         self.write(|txn| txn.put(key, value))
     }
 
-    fn put_all(&mut self, rows: &[(Key, Value)]) -> Result<()> {
+    fn put_all(&mut self, rows: &[(Key, &[u8])]) -> Result<()> {
         self.write(|txn| rows.iter().try_for_each(|(key, value)| txn.put(key, value)))
     }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use latchwork_bench::store::data::{Key, Value};
+use latchwork_bench::store::data::Key;
 use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 use redb::{ConcurrencyMode, Database, Durability, ReadableDatabase, ReadableTable, Table, TableDefinition};
 
@@ -58,14 +58,14 @@ impl Session for &Redb {
         Ok(table.get(&key[..])?.inspect(|value| value.value().clone_into(into)).is_some())
     }
 
-    fn put(&mut self, key: &Key, value: &Value) -> Result<()> {
-        self.put_all(&[(*key, *value)])
+    fn put(&mut self, key: &Key, value: &[u8]) -> Result<()> {
+        self.put_all(&[(*key, value)])
     }
 
-    fn put_all(&mut self, rows: &[(Key, Value)]) -> Result<()> {
+    fn put_all(&mut self, rows: &[(Key, &[u8])]) -> Result<()> {
         self.write(|table| {
             for (key, value) in rows {
-                table.insert(&key[..], &value[..])?;
+                table.insert(&key[..], *value)?;
             }
             Ok(())
         })

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::ptr::{null, null_mut};
 
 use anyhow::{Result, bail};
-use latchwork_bench::store::data::{KEY_SIZE, Key, VALUE_SIZE, Value};
+use latchwork_bench::store::data::{KEY_SIZE, Key, VALUE_SIZE};
 use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 
 pub const ENGINE: Engine = Engine { threaded: true, open };
@@ -250,11 +250,11 @@ impl Session for Client<'_> {
     }
 
     /// RocksDB's own put is a batch of one, too.
-    fn put(&mut self, key: &Key, value: &Value) -> Result<()> {
-        self.put_all(&[(*key, *value)])
+    fn put(&mut self, key: &Key, value: &[u8]) -> Result<()> {
+        self.put_all(&[(*key, value)])
     }
 
-    fn put_all(&mut self, rows: &[(Key, Value)]) -> Result<()> {
+    fn put_all(&mut self, rows: &[(Key, &[u8])]) -> Result<()> {
         let write = self
             .store
             .either::<unsafe extern "C" fn(_, _, _, Error)>(rocksdb_write, rocksdb_transactiondb_write);
@@ -262,7 +262,7 @@ impl Session for Client<'_> {
         checked(|error| unsafe {
             rocksdb_writebatch_clear(self.batch);
             for (key, value) in rows {
-                rocksdb_writebatch_put(self.batch, key.as_ptr(), KEY_SIZE, value.as_ptr(), VALUE_SIZE);
+                rocksdb_writebatch_put(self.batch, key.as_ptr(), KEY_SIZE, value.as_ptr(), value.len());
             }
             write(self.store.db, self.store.write, self.batch, error);
         })

@@ -4,11 +4,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use latchwork_bench::store::data::{Key, Value};
+use latchwork_bench::store::data::Key;
 use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 use rusqlite::{Connection, Statement};
 
 pub const ENGINE: Engine = Engine { threaded: false, open };
+
+/// SQLite's manual advises `WITHOUT ROWID` only for rows under a twentieth of a page.
+const LARGEST_CLUSTERED: usize = 200;
 
 struct Sqlite {
     connection: Connection,
@@ -23,16 +26,17 @@ fn open(settings: &Settings) -> Result<Box<dyn Store>> {
     let connection = Connection::open(settings.path.join("data.sqlite"))?;
     connection.busy_timeout(Duration::from_secs(100))?;
     if settings.host {
-        connection.execute_batch(
+        let layout = if settings.value_size <= LARGEST_CLUSTERED { "WITHOUT ROWID" } else { "" };
+        connection.execute_batch(&format!(
             "PRAGMA journal_mode = WAL;
-             CREATE TABLE IF NOT EXISTS rows (key BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID;
+             CREATE TABLE IF NOT EXISTS rows (key BLOB PRIMARY KEY, value BLOB) {layout};
              CREATE TABLE IF NOT EXISTS counters (key BLOB PRIMARY KEY, sum INTEGER) WITHOUT ROWID",
-        )?;
+        ))?;
     }
     connection.pragma_update(None, "synchronous", if settings.durable { "FULL" } else { "NORMAL" })?;
     connection.pragma_update(None, "cache_size", -(super::cache_size(settings) as i64 / 1024))?;
     // A mapping would get round a cache that is meant to be too small.
-    let mapped: i64 = if settings.cache_size.is_some() { 0 } else { 1 << 30 };
+    let mapped: i64 = if super::cache_size(settings) < super::DEFAULT_CACHE { 0 } else { 1 << 30 };
     connection.pragma_update(None, "mmap_size", mapped)?;
     Ok(Box::new(Sqlite { connection, directory: settings.path.clone() }))
 }
@@ -86,12 +90,12 @@ impl Session for Statements<'_> {
         Ok(true)
     }
 
-    fn put(&mut self, key: &Key, value: &Value) -> Result<()> {
+    fn put(&mut self, key: &Key, value: &[u8]) -> Result<()> {
         self.put.execute((key, value))?;
         Ok(())
     }
 
-    fn put_all(&mut self, rows: &[(Key, Value)]) -> Result<()> {
+    fn put_all(&mut self, rows: &[(Key, &[u8])]) -> Result<()> {
         self.transact(|this| rows.iter().try_for_each(|(key, value)| this.put(key, value)))
     }
 
