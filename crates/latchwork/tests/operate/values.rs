@@ -215,6 +215,24 @@ fn overwriting_one_long_value_leaves_the_file_level() {
 }
 
 #[test]
+fn a_process_keeps_no_memory_for_the_batches_of_pages_that_it_has_written() {
+    fn private_kib() -> u64 {
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+        line.trim_end_matches("kB").trim().parse().unwrap()
+    }
+    let site = Site::new();
+    let writer = site.spawn(0, |site, _| {
+        let db = open(site, Options::new().cache_size(32 << 20).without_threads());
+        let (table, before) = (db.table("t").unwrap(), private_kib());
+        (0..4000u32).for_each(|row| table.put(row.to_be_bytes(), [1; 16_000]).unwrap());
+        assert!(testing::pages_written(&db).unwrap() > 3000);
+        assert!(private_kib() < before + 1536, "{before} KiB became {}", private_kib());
+    });
+    writer.finish();
+}
+
+#[test]
 fn the_double_write_file_grows_with_a_pool_that_evicts_and_is_given_back() {
     let site = Site::new();
     let db = open(&site, Options::new().cache_size(1 << 20).without_threads());

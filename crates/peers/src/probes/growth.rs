@@ -73,12 +73,20 @@ pub fn outgrow(fixtures: &Fixtures, duration: Duration) -> Result<[f64; 6]> {
         fixtures.quiesce();
         apart(|| {
             let mut store = Ours::open(&settings)?;
-            let figures = [mean_time(&mut store, &plan, duration)?, private_bytes()?];
+            let figures = [mean_time(&mut store, &plan, duration)?, private_bytes_kept()?];
             Box::new(store).close().map(|()| figures)
         })
     };
     let ([put, memory], [tenfold_put, tenfold_memory]) = (measure(Load::Sorted)?, measure(Load::Tenfold)?);
     Ok([put, tenfold_put, tenfold_put / put, memory, tenfold_memory, tenfold_memory - memory])
+}
+
+/// The least of ten looks, since a background thread may hold a batch of pages at any one.
+fn private_bytes_kept() -> Result<f64> {
+    (0..10).try_fold(f64::INFINITY, |least, _| {
+        std::thread::sleep(Duration::from_millis(100));
+        private_bytes().map(|bytes| least.min(bytes))
+    })
 }
 
 fn mean_time(store: &mut Ours, plan: &Plan, duration: Duration) -> Result<f64> {
