@@ -118,10 +118,10 @@ impl Flusher {
         Ok(())
     }
 
-    /// Whether any record, of any process, has yet to be synced.
+    /// Whether any record, of any process, has yet to be synced; or a timer is armed, on which later commits would rely.
     pub fn has_work(&self) -> bool {
         let log = &self.storage.tree.log;
-        log.end() > log.durable()
+        log.end() > log.durable() || self.unsynced.waiting_since.load(SeqCst) != 0
     }
 
     /// For a deputy, who saw the log end at `end` a while ago.

@@ -509,8 +509,10 @@ fn paused_threads_are_gone_and_take_up_their_work_when_resumed() {
 fn a_relaxed_commit_syncs_by_itself_while_threads_are_paused() {
     in_own_process(|site, _| {
         let (db, table) = open_and_work(&site.path("db"));
+        put(&table, "armed", 0).unwrap();
         pause_threads();
-        // A timer that was armed before would stay in charge until the threads resume.
+        // That timer would stay in charge until the threads resume, even with nothing left to sync.
+        db.sync().unwrap();
         latchwork::sync_before_exit();
         put(&table, "paused", 0).unwrap();
         assert!(is_in_files(&site.path("db"), "paused", 0));
