@@ -243,6 +243,8 @@ fn a_deputy_syncs_for_workers_while_the_supervisor_is_stopped() {
             });
             // The office has changed hands, and may change back.
             for (number, stopped) in (1..).zip([&deputy, &supervisor, &deputy]) {
+                // The last commit shows in the files before its leader lets go of the log's write latch.
+                wait_until_asleep(&[stopped]);
                 while_stopped(stopped, || {
                     commit_and_exit(path, number);
                     wait_until_in_files(path, "worker", number);
