@@ -18,7 +18,7 @@ use crate::tree::page::overflow::{MAX_SHARED, OverflowRef, Part, header};
 /// A cell that claims a longer value is believed only if the file is that long.
 const TRUSTED_LEN: usize = 4 << 20;
 /// A value that would fill more than one part in so many of the pool never enters it.
-const POOL_SHARE: usize = 64;
+const POOL_SHARE: usize = 16;
 /// So many pages are read with one call, and are still in the processor's cache for their checksums.
 const PAGES_PER_READ: usize = 32;
 
