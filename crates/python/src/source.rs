@@ -150,11 +150,7 @@ impl Access<'_> {
     }
 
     pub fn contains_key(&self, table: &Table, key: &[u8]) -> Result<bool, Failure> {
-        Ok(match self {
-            Self::Live => table.contains_key(key),
-            Self::Snapshot(snapshot) => snapshot.contains_key(table, key),
-            Self::Transaction(transaction) => transaction.contains_key(table, key),
-        }?)
+        Ok(self.value_len(table, key)?.is_some())
     }
 
     pub fn range(&self, table: &Table, range: KeyRange<'_>) -> Iter {

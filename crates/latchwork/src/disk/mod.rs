@@ -288,6 +288,16 @@ impl File {
         self.raw.allocate(offset, len).during("grow", &self.path)
     }
 
+    /// Gives real space to a range that holds nothing, by writing zeros on a filesystem that cannot allocate ahead.
+    pub fn claim(&self, offset: u64, len: u64) -> Result<()> {
+        self.allocate(offset, len)?;
+        if self.size()? < offset + len { self.write_zeros(offset, len) } else { Ok(()) }
+    }
+
+    pub fn write_zeros(&self, offset: u64, len: u64) -> Result<()> {
+        self.write_at(&Buffer::zeroed(len as usize), offset)
+    }
+
     pub fn punch(&self, offset: u64, len: u64) -> Result<()> {
         self.raw.punch(offset, len).during("give back space", &self.path)
     }

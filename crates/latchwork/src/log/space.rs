@@ -15,7 +15,7 @@ use super::segments::{Control, SEGMENT_HEADER};
 
 use super::state::LogCore;
 use crate::Result;
-use crate::disk::{ALIGN, Buffer};
+use crate::disk::ALIGN;
 use crate::latch::Mode;
 use crate::latch_order::LOG_SPACE;
 use crate::os::kill_point;
@@ -111,17 +111,11 @@ impl LogSpace<'_> {
         let mut end = full;
         if file.size()? < full {
             end = full.min(offset + step);
-            let needs_zeros = !self.has_large_groups();
-            let claim = || {
-                if !needs_zeros {
-                    file.allocate(offset, end - offset)?;
-                }
-                // Some filesystems cannot allocate ahead.
-                let is_done = !needs_zeros && file.size()? >= end;
-                if is_done { Ok(()) } else { file.write_at(&Buffer::zeroed((end - offset) as usize), offset) }
-            };
+            let len = end - offset;
+            let claimed =
+                if self.has_large_groups() { file.claim(offset, len) } else { file.write_zeros(offset, len) };
             // What a failed try took is the disk's last space, which the pages may need.
-            claim().inspect_err(|_| drop(file.punch(offset, end - offset)))?;
+            claimed.inspect_err(|_| drop(file.punch(offset, len)))?;
         }
         kill_point!("log.preparing");
         file.sync()?;

@@ -13,14 +13,13 @@ use std::ops::Range;
 
 use super::block::{BLOCK_HEADER, page_in};
 use super::client::PoolClient;
-use super::copy_table::InFile;
-use super::file::{is_sealed, offset_of, placed};
+use super::file::offset_of;
 use super::frame::{FrameState, Latched};
 use super::table::PageTable;
 use super::write_back::WriteBack;
 use super::{BLOCK, Block, PAGE_SIZE, PageId, file_sync};
 use crate::Result;
-use crate::disk::format::{checksum_of_both, read};
+use crate::disk::format::{checksum, checksum_of_both, read};
 use crate::latch::Mode;
 use crate::os::kill_point;
 
@@ -74,19 +73,19 @@ pub fn read_pieces(pages: PoolClient<'_>, pieces: &mut [Piece<'_>], head: [u8; H
 
     let mut spares = spare_blocks.iter();
     for ((piece, front), in_file) in pieces.iter_mut().zip(&mut fronts).zip(in_file) {
-        let is_intact = if piece.is_all_past_head() {
-            read::<u32>(front, 0)
-                == placed(file.identity(), piece.id, checksum_of_both(&front[4..], piece.out))
+        let contents = if piece.is_all_past_head() {
+            checksum_of_both(&front[4..], piece.out)
         } else {
             let block = spares.next().expect("each such piece has a block");
             front.copy_from_slice(&block[..BLOCK_HEADER + HEAD]);
             piece.out.copy_from_slice(&page_in(block)[piece.within()]);
-            is_sealed(file.identity(), piece.id, block)
+            checksum(&block[4..])
         };
-        let is_as_written = in_file
-            .is_none_or(|in_file| in_file == InFile::Synced || in_file == InFile::Written(read(front, 0)));
-        let is_known = read::<u32>(front, 4) == 0 && log_end.is_none_or(|end| read::<u64>(front, 8) <= end.0);
-        if !(is_intact && is_as_written && is_known && front.ends_with(&head)) {
+        let is_as_written = in_file.is_none_or(|in_file| in_file.admits(read(front, 0)));
+        if file.fault_of(piece.id, front, contents, log_end).is_some()
+            || !is_as_written
+            || !front.ends_with(&head)
+        {
             return Ok(false);
         }
     }

@@ -261,7 +261,7 @@ impl<'a> PoolClient<'a> {
         let mut missing: Vec<_> = ids.into_iter().filter(|&id| self.table().look_up(id).is_none()).collect();
         missing.sort_unstable();
         missing.dedup();
-        self.pool.file.read_ahead(missing);
+        self.pool.file.read_ahead(&missing);
     }
 
     /// See [`bypass::is_uncached`].

@@ -56,6 +56,13 @@ pub enum InFile {
     Written(u32),
 }
 
+impl InFile {
+    /// Whether an intact block with this checksum is the one that the file should hold.
+    pub fn admits(self, sum: u32) -> bool {
+        self == Self::Synced || self == Self::Written(sum)
+    }
+}
+
 /// From the top: a checksum (32 bits), the page's number above its bucket's (29), the generation's parity, and
 /// a state (2). Zero is no entry.
 #[derive(Clone, Copy)]
@@ -195,6 +202,10 @@ impl<'a> CopyTable<'a> {
 
     pub fn live_units(self) -> impl Iterator<Item = usize> {
         self.live_words().flat_map(set_bits)
+    }
+
+    pub fn live_unit_count(self) -> usize {
+        self.live_words().map(|(_, word)| word.count_ones() as usize).sum()
     }
 
     /// The lowest `count` free units. `None` if the generations must be retired first.

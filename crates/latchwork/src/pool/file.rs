@@ -104,7 +104,7 @@ pub fn offset_of(id: PageId) -> u64 {
 }
 
 /// What a block should begin with, given the CRC of the rest of it.
-pub(super) fn placed(identity: u64, id: PageId, contents: u32) -> u32 {
+fn placed(identity: u64, id: PageId, contents: u32) -> u32 {
     checksum_at(contents, [identity, id.0, 0])
 }
 
@@ -173,31 +173,38 @@ impl PageFile {
         let Ok(block) = <&Block>::try_from(bytes) else {
             return Err(self.damaged(id, "is past the end of the file"));
         };
-        if !is_sealed(self.identity, id, block) {
-            return Err(self.damaged(id, "fails its checksum"));
+        self.fault_of(id, block, checksum(&block[4..]), log_end)
+            .map_or(Ok(()), |fault| Err(self.damaged(id, fault)))
+    }
+
+    /// What is wrong with a block that begins with `front`, given the CRC of all that follows its checksum.
+    #[inline]
+    pub(super) fn fault_of(
+        &self,
+        id: PageId,
+        front: &[u8],
+        contents: u32,
+        log_end: Option<Lsn>,
+    ) -> Option<&'static str> {
+        if read::<u32>(front, 0) != placed(self.identity, id, contents) {
+            Some("fails its checksum")
+        } else if read::<u32>(front, 4) != 0 {
+            Some("has flags that this release does not know")
+        } else if log_end.is_some_and(|end| Lsn(read(front, 8)) > end) {
+            Some("is newer than the log, as if the files were of two moments")
+        } else {
+            None
         }
-        if read::<u32>(block, 4) != 0 {
-            return Err(self.damaged(id, "has flags that this release does not know"));
-        }
-        if log_end.is_some_and(|end| super::lsn_of(block) > end) {
-            return Err(self.damaged(id, "is newer than the log, as if the files were of two moments"));
-        }
-        Ok(())
     }
 
     /// Has the kernel begin to read some pages, each run of neighbours at once.
-    pub fn read_ahead(&self, ids: impl IntoIterator<Item = PageId>) {
-        let ids: Vec<_> = ids.into_iter().collect();
+    pub fn read_ahead(&self, ids: &[PageId]) {
         for run in ids.chunk_by(|before, after| before.0 + 1 == after.0) {
             // The kernel reads only so much for one call.
             for part in run.chunks(READ_AHEAD_PAGES) {
                 self.data.read_ahead(offset_of(part[0]), (part.len() * BLOCK) as u64);
             }
         }
-    }
-
-    pub(super) fn identity(&self) -> u64 {
-        self.identity
     }
 
     /// Gives a block its checksum.

@@ -160,17 +160,15 @@ impl<'a> Frame<'a> {
         self.descriptor.version.load(Relaxed) == version.0
     }
 
-    /// Copies the block out without the latch. The copy counts only if the frame `is_still`.
-    pub(super) fn copy_block(self, out: &mut Block) {
+    /// Copies the block out without the latch, and returns its page. `None` unless the frame is ready, and is
+    /// still at `version`.
+    pub(super) fn copy_as_of(self, version: Version, out: &mut Block) -> Option<PageId> {
+        if version.state() != FrameState::Ready {
+            return None;
+        }
         // SAFETY: the block is mapped, and `out` is private memory of the same size.
         unsafe { out.as_mut_ptr().copy_from_nonoverlapping(self.block, BLOCK) };
-    }
-
-    /// Copies the block out without the latch. False unless it held the page `id`, ready, throughout.
-    pub(super) fn copy_if_ready(self, id: PageId, out: &mut Block) -> bool {
-        let version = self.descriptor.version();
-        self.copy_block(out);
-        version.state() == FrameState::Ready && self.descriptor.page() == Some(id) && self.is_still(version)
+        self.descriptor.page().filter(|_| self.is_still(version))
     }
 
     /// # Safety

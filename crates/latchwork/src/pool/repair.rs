@@ -60,10 +60,10 @@ fn read_as_written(
 ) -> Result<()> {
     let file = &write_back.pool.file;
     file.read(id, block, write_back.hooks.end())?;
-    match in_file {
-        None | Some(InFile::Synced) => Ok(()),
-        Some(InFile::Written(sum)) if sum == stored_sum(block) => Ok(()),
-        Some(_) => Err(file.damaged(id, LOST)),
+    if in_file.is_none_or(|in_file| in_file.admits(stored_sum(block))) {
+        Ok(())
+    } else {
+        Err(file.damaged(id, LOST))
     }
 }
 
@@ -144,7 +144,7 @@ fn rewrite_those_at_hand(
 fn copy_frame(write_back: WriteBack<'_>, id: PageId, block: &mut Block) -> Result<bool> {
     let WriteBack { pool, client, hooks } = write_back;
     let frame = PageTable(pool).look_up_surely(client, id)?;
-    if !frame.is_some_and(|frame| frame.copy_if_ready(id, block)) {
+    if frame.and_then(|frame| frame.copy_as_of(frame.descriptor().version(), block)) != Some(id) {
         return Ok(false);
     }
     pool.file.seal(id, block);
@@ -225,7 +225,7 @@ pub fn restore(
     let Some(latest) = copies.values().map(|of_page| of_page[0].sequence).max() else {
         return Ok(header.sequence);
     };
-    file.read_ahead(copies.keys().copied());
+    file.read_ahead(&Vec::from_iter(copies.keys().copied()));
     let mut block = [0; BLOCK];
     for (&id, of_page) in copies.iter().filter(|(id, _)| !is_revoked(**id)) {
         let is_sound = match file.read(id, &mut block, log_end) {

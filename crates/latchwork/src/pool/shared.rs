@@ -259,7 +259,7 @@ impl SharedPool {
 
     /// About how much the copies take that have been made since the page file was last synced. It is a hint.
     pub fn copy_bytes(&self) -> u64 {
-        (self.copies().live_units().count() * PAGES_PER_UNIT * BLOCK) as u64
+        (self.copies().live_unit_count() * PAGES_PER_UNIT * BLOCK) as u64
     }
 
     /// How many frames have ever held a page.

@@ -47,29 +47,23 @@ impl<'a> PageTable<'a> {
 
     /// Starts bringing in the lines that a change to `page` will touch first, without waiting for any.
     pub fn prefetch(self, page: PageId) {
-        // Relaxed: a hint.
-        if let Some(index) = (self.0.buckets[self.bucket(page)].load(Relaxed) as usize).checked_sub(1) {
-            let frame = self.0.frame(index);
-            view::prefetch(frame.descriptor());
-            (0..HEADER_AND_SLOT_LINES)
-                .map(|line| line * CACHE_LINE)
-                .chain([PAGE_SIZE - 1])
-                .for_each(|at| frame.view().prefetch(at));
-        }
+        let header_and_slots = (0..HEADER_AND_SLOT_LINES).map(|line| line * CACHE_LINE);
+        self.prefetch_lines(page, header_and_slots.chain([PAGE_SIZE - 1]));
     }
 
     /// The same, for those that a read of some `bytes` of it will.
     #[inline]
     pub fn prefetch_bytes(self, page: PageId, bytes: Range<usize>) {
+        self.prefetch_lines(page, bytes.step_by(CACHE_LINE).take(PREFETCHED_LINES).chain([0]));
+    }
+
+    #[inline]
+    fn prefetch_lines(self, page: PageId, offsets: impl Iterator<Item = usize>) {
         // Relaxed: a hint.
         if let Some(index) = (self.0.buckets[self.bucket(page)].load(Relaxed) as usize).checked_sub(1) {
             let frame = self.0.frame(index);
             view::prefetch(frame.descriptor());
-            bytes
-                .step_by(CACHE_LINE)
-                .take(PREFETCHED_LINES)
-                .chain([0])
-                .for_each(|at| frame.view().prefetch(at));
+            offsets.for_each(|at| frame.view().prefetch(at));
         }
     }
 

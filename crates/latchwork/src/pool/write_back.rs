@@ -79,8 +79,11 @@ impl<'a> WriteBack<'a> {
 
     /// Whether the frame's page can be written at once, with no copy and no sync. It is a hint.
     pub(super) fn can_write_alone(self, index: usize) -> bool {
-        self.hooks.lets_pages_run_ahead()
-            && self.pool.descriptors[index].page().is_some_and(|id| self.copies().has_open_copy(id))
+        self.hooks.lets_pages_run_ahead() && self.has_open_copy(index)
+    }
+
+    fn has_open_copy(self, index: usize) -> bool {
+        self.pool.descriptors[index].page().is_some_and(|id| self.copies().has_open_copy(id))
     }
 
     /// Writes a frame for which that holds, unless it is changing.
@@ -99,10 +102,8 @@ impl<'a> WriteBack<'a> {
         steadied: Option<Latched<'_>>,
     ) -> Result<bool> {
         assert!(held.is_of(&self.pool.state.write_back_latch), "pages are copied without the latch");
-        let has_copy = |&index: &usize| {
-            self.pool.descriptors[index].page().is_some_and(|id| self.copies().has_open_copy(id))
-        };
-        let (covered, uncovered): (Vec<_>, Vec<_>) = frames.iter().copied().partition(has_copy);
+        let (covered, uncovered): (Vec<_>, Vec<_>) =
+            frames.iter().copied().partition(|&index| self.has_open_copy(index));
         let Some(places) = self.copies().find_units(uncovered.len().div_ceil(PAGES_PER_UNIT)) else {
             drop((held, steadied));
             return file_sync::make_room_for_copies(self).map(|()| false);
@@ -145,11 +146,10 @@ impl<'a> WriteBack<'a> {
         let frame = self.pool.frame(index);
         // The version is read first, so that if it is still there below, it is the one that was dirty.
         let version = frame.descriptor().version();
-        if version.state() != FrameState::Ready || !frame.descriptor().is_dirty() {
+        if !frame.descriptor().is_dirty() {
             return None;
         }
-        frame.copy_block(block);
-        let id = frame.descriptor().page().filter(|_| frame.is_still(version))?;
+        let id = frame.copy_as_of(version, block)?;
         self.pool.file.seal(id, block);
         Some(Taken { index, id, version })
     }

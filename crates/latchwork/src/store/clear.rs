@@ -17,8 +17,8 @@ use crate::log::Lsn;
 use crate::os::{self, kill_point};
 use crate::tree::features::RANGE_TOMBSTONES;
 use crate::tree::{
-    Access, Attempt, Change, Cursor, Direction, EpochUse, Move, Purpose, SmallCommit, Span, Value, Write,
-    range_tombstone_keys, retry, small, stored_bound,
+    Access, Attempt, Change, Copied, Cursor, Direction, EpochUse, Move, Purpose, SmallCommit, Span, Value,
+    Write, range_tombstone_keys, retry, small, stored_bound,
 };
 use crate::{Error, Result};
 
@@ -168,7 +168,7 @@ impl Clearing<'_> {
                     &catalog::entry_key(self.table.id()),
                     Some(snapshot),
                     &mut Vec::new(),
-                    false,
+                    Copied::InLeaf,
                 )?;
                 (u64::from(!matches!(found.value, Value::Absent)), found.sync_needed)
             }

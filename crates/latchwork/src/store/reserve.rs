@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Result;
-use crate::disk::{Buffer, File, Files};
+use crate::disk::Files;
 use crate::latch::{Mode, RawLatch};
 use crate::latch_order::RESERVE;
 use crate::os::sync::{AtomicU32, AtomicU64};
@@ -77,10 +77,10 @@ impl Reserve {
         }
         // By pieces, and at last by smaller parts, so that a disk with room for only some gives those.
         let by_parts = |offset| {
-            (offset..offset + PIECE).step_by(PART as usize).try_for_each(|offset| claim(&file, offset, PART))
+            (offset..offset + PIECE).step_by(PART as usize).try_for_each(|offset| file.claim(offset, PART))
         };
         let mut pieces = (0..wanted).step_by(PIECE as usize);
-        pieces.try_for_each(|offset| claim(&file, offset, PIECE).or_else(|_| by_parts(offset)))
+        pieces.try_for_each(|offset| file.claim(offset, PIECE).or_else(|_| by_parts(offset)))
     }
 
     /// Gives a piece back to the filesystem. False if none was left.
@@ -99,10 +99,4 @@ impl Reserve {
         }
         Ok(true)
     }
-}
-
-fn claim(file: &File, offset: u64, len: u64) -> Result<()> {
-    file.allocate(offset, len)?;
-    // Some filesystems cannot allocate ahead.
-    if file.size()? < offset + len { file.write_at(&Buffer::zeroed(len as usize), offset) } else { Ok(()) }
 }

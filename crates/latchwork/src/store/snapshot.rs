@@ -9,7 +9,7 @@ use super::target::{Length, Part, Short, Target};
 use super::{Db, Entry, Iter, Table, catalog};
 use crate::log::Lsn;
 use crate::shm::{ReaderSlot, ReaderSlots};
-use crate::tree::{Lookup, OpenSnapshot, Purpose};
+use crate::tree::{Copied, Lookup, OpenSnapshot, Purpose};
 use crate::{Error, Result};
 
 /// Every table as it was at one moment, whatever is committed afterwards.
@@ -79,7 +79,8 @@ impl Snapshot {
     /// Reads a key that has its prefix. Also returns what must be durable before that is acted on.
     pub(super) fn read(&self, key: &[u8], target: &mut impl Target) -> Result<(Option<usize>, Lsn)> {
         let access = self.engine()?.access()?;
-        let Lookup { value, sync_needed } = access.get(key, Some(self.position()), target.buffer(), false)?;
+        let Lookup { value, sync_needed } =
+            access.get(key, Some(self.position()), target.buffer(), Copied::InLeaf)?;
         Ok((target.take(access, value)?, sync_needed))
     }
 

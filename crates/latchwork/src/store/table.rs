@@ -146,7 +146,7 @@ impl Table {
         let engine = self.db().engine()?;
         engine.expect_current()?;
         let access = engine.access()?;
-        let Lookup { value, sync_needed } = access.get(&full, None, target.buffer(), T::WANTS_SHARED)?;
+        let Lookup { value, sync_needed } = access.get(&full, None, target.buffer(), T::COPIED)?;
         if matches!(value, Value::Overflow(value) if target.wants_overflow(value.len)) {
             // Only a snapshot keeps its pages from being reused as we read them.
             return self.db().snapshot()?.read_durably(self, key, target);

@@ -1,14 +1,14 @@
 //! Where a read of one key puts its value: all of it, a part, or only its length.
 
 use crate::Result;
-use crate::tree::{Access, OverflowRef, Value};
+use crate::tree::{Access, Copied, OverflowRef, Value};
 
 /// The longest value for which [`Short`] reads the bytes.
 const SHORT: usize = 64 << 10;
 
 pub trait Target {
-    /// Whether it is worth reading a value that shares pages along with its leaf.
-    const WANTS_SHARED: bool = true;
+    /// Which values are worth reading along with their leaf.
+    const COPIED: Copied = Copied::InLeafOrShared;
 
     /// Where the tree puts a short value.
     fn buffer(&mut self) -> &mut Vec<u8>;
@@ -64,7 +64,7 @@ impl Target for Vec<u8> {
 pub struct Length(Vec<u8>);
 
 impl Target for Length {
-    const WANTS_SHARED: bool = false;
+    const COPIED: Copied = Copied::InLeaf;
 
     fn buffer(&mut self) -> &mut Vec<u8> {
         &mut self.0

@@ -17,7 +17,7 @@ use super::page::node::LEAF;
 use super::page::overflow::OverflowRef;
 use super::read::cursor::Cursor;
 use super::read::fetch::unexpected_page;
-use super::read::lookup::{self, Lookup};
+use super::read::lookup::{self, Copied, Lookup};
 use super::read::maps::{self, PageCounts};
 use super::read::overflow;
 use super::read::range_tombstones::RangeTombstoneCache;
@@ -212,18 +212,12 @@ impl<'a> Access<'a> {
 
     /// Reads `key` as of an open snapshot, or as it is now. See [`lookup::get`].
     #[inline]
-    pub fn get(
-        self,
-        key: &[u8],
-        snapshot: Option<Lsn>,
-        out: &mut Vec<u8>,
-        wants_shared: bool,
-    ) -> Result<Lookup> {
+    pub fn get(self, key: &[u8], snapshot: Option<Lsn>, out: &mut Vec<u8>, copied: Copied) -> Result<Lookup> {
         debug_assert!(
             snapshot.is_none_or(|position| position < self.tree.snapshots().ceiling()),
             "a snapshot is not counted"
         );
-        lookup::get(&self.reader(), key, snapshot.unwrap_or(NOW), out, wants_shared)
+        lookup::get(&self.reader(), key, snapshot.unwrap_or(NOW), out, copied)
     }
 
     /// See [`lookup::get_stamped`].

@@ -47,7 +47,7 @@ pub use page::cell::MAX_KEY;
 pub use page::overflow::OverflowRef;
 pub use page::system_row::{range_tombstone_keys, stored_bound};
 pub use read::cursor::{Cursor, Move};
-pub use read::lookup::{Lookup, Value};
+pub use read::lookup::{Copied, Lookup, Value};
 pub use read::maps::PageCounts;
 pub use read::search::Direction;
 pub use state::drop_epoch::Epoch;

@@ -55,7 +55,7 @@ pub struct OverflowRef {
 }
 
 /// The part of a value that lies in one page.
-pub struct Part {
+pub struct PagePart {
     pub page: PageNo,
     pub in_page: Range<usize>,
 }
@@ -121,7 +121,7 @@ impl OverflowRef {
 
     /// Where some `bytes` of it lie.
     #[inline]
-    pub fn parts(self, bytes: Range<usize>) -> impl Iterator<Item = Part> {
+    pub fn parts(self, bytes: Range<usize>) -> impl Iterator<Item = PagePart> {
         let (per_page, skipped) = match self.granule {
             Some(granule) => (BYTES_PER_SHARED_PAGE, usize::from(granule) * GRANULE),
             None => (BYTES_PER_PAGE, 0),
@@ -133,7 +133,7 @@ impl OverflowRef {
             let in_data = start.saturating_sub(base)..end.saturating_sub(base).min(per_page);
             index += 1;
             (!in_data.is_empty())
-                .then(|| Part { page, in_page: HEADER_LEN + in_data.start..HEADER_LEN + in_data.end })
+                .then(|| PagePart { page, in_page: HEADER_LEN + in_data.start..HEADER_LEN + in_data.end })
         })
     }
 }

@@ -40,19 +40,27 @@ pub struct Lookup {
     pub sync_needed: Lsn,
 }
 
-/// Reads `key` as of `snapshot`, which is open or is `NOW`. A value in the leaf goes to `out`. With `wants_shared`,
-/// so does one in shared pages, unless its leaf keeps changing. For an overflow value, `out` may hold anything.
+/// Which values a look-up copies out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Copied {
+    InLeaf,
+    /// And one in shared pages, unless its leaf keeps changing.
+    InLeafOrShared,
+}
+
+/// Reads `key` as of `snapshot`, which is open or is `NOW`. For a value that is not copied, `out` may hold anything.
 #[inline]
 pub fn get(
     reader: &Reader<'_>,
     key: &[u8],
     snapshot: Lsn,
     out: &mut Vec<u8>,
-    wants_shared: bool,
+    copied: Copied,
 ) -> Result<Lookup> {
     let (pages, target) = (reader.pages, VersionKey { key, stamp: snapshot });
     let mut range_tombstones = reader.range_tombstones()?;
-    let (mut outcomes, mut shared_tries) = (None, if wants_shared { SHARED_TRIES } else { 0 });
+    let (mut outcomes, mut shared_tries) =
+        (None, if copied == Copied::InLeafOrShared { SHARED_TRIES } else { 0 });
     loop {
         kill_point!("lookup.descending");
         let read = find_leaf(pages, target)?;

@@ -13,7 +13,7 @@ use super::fetch::unexpected_page;
 use crate::Result;
 use crate::pool::{BLOCK, Heat, Piece, PoolClient};
 use crate::tree::page::kind::PageKind;
-use crate::tree::page::overflow::{MAX_SHARED, OverflowRef, Part, header};
+use crate::tree::page::overflow::{MAX_SHARED, OverflowRef, PagePart, header};
 
 /// A cell that claims a longer value is believed only if the file is that long.
 const TRUSTED_LEN: usize = 4 << 20;
@@ -44,7 +44,7 @@ pub fn read(pages: PoolClient<'_>, value: OverflowRef, out: &mut Vec<u8>) -> Res
 #[inline]
 pub fn read_part(pages: PoolClient<'_>, value: OverflowRef, offset: usize, mut out: &mut [u8]) -> Result<()> {
     assert!(offset + out.len() <= value.len, "a part passes the end of its value");
-    let mut pieces = value.parts(offset..offset + out.len()).map(move |Part { page, in_page }| Piece {
+    let mut pieces = value.parts(offset..offset + out.len()).map(move |PagePart { page, in_page }| Piece {
         id: page.id(),
         start: in_page.start,
         out: out.split_off_mut(..in_page.len()).expect("the parts add up"),

@@ -30,7 +30,7 @@ use crate::{Error, Result};
 /// From this length on, writing a value to the log and to the double-write file costs more than two syncs do.
 const LEAST_WRITTEN_ONCE: usize = 512 << 10;
 /// What a record with one value may take beyond that.
-const RECORD_OVERHEAD: usize = 4 << 10;
+const CELL_AND_MAP_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Form {
@@ -46,7 +46,7 @@ impl Form {
     pub fn of(writer: &Writer<'_>, len: usize) -> Self {
         // It decides only in the tiny rings of tests.
         let max_payload = writer.log.max_payload();
-        if len <= MAX_SHARED.min(max_payload - RECORD_OVERHEAD) {
+        if len <= MAX_SHARED.min(max_payload - CELL_AND_MAP_BYTES) {
             Self::Shared
         } else if len >= LEAST_WRITTEN_ONCE.min(2 * max_payload)
             && writer.pages.pool.file().can_write_durably()
