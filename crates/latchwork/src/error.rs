@@ -71,7 +71,7 @@ pub enum Error {
     #[non_exhaustive]
     AlreadyHeld { path: PathBuf },
 
-    /// A snapshot, iterator, transaction or watcher was used in the child of a `fork`.
+    /// A snapshot, iterator, transaction, watcher or [`Pending`](crate::Pending) was used in the child of a `fork`.
     #[error(
         "this snapshot, iterator, watcher or transaction belongs to the parent process; begin a new one after fork"
     )]
@@ -116,6 +116,35 @@ impl Error {
         match self {
             Self::OutcomeUnknown { .. } => self,
             cause => Self::OutcomeUnknown { source: Box::new(cause) },
+        }
+    }
+
+    /// The same error, for another of those whom one failure concerns.
+    pub(crate) fn duplicate(&self) -> Self {
+        match self {
+            Self::Conflict => Self::Conflict,
+            &Self::Timeout { ref path, what, waited, holder } => {
+                Self::Timeout { path: path.clone(), what, waited, holder }
+            }
+            Self::Interrupted => Self::Interrupted,
+            Self::OutcomeUnknown { source } => source.duplicate().outcome_unknown(),
+            Self::Io { path, action, source } => {
+                let by_text = || io::Error::new(source.kind(), source.to_string());
+                Self::io(
+                    path,
+                    action,
+                    source.raw_os_error().map_or_else(by_text, io::Error::from_raw_os_error),
+                )
+            }
+            Self::Damaged { path, offset, detail } => Self::damaged(path, *offset, detail),
+            Self::NotFound { path } => Self::NotFound { path: path.clone() },
+            Self::Refused { path, reason } => Self::refused(path, reason),
+            Self::Limit { path, detail, limit } => Self::limit(path, *limit as usize, detail.clone()),
+            Self::Invalid { path, reason } => Self::invalid(path, reason),
+            Self::ReadOnly { path } => Self::ReadOnly { path: path.clone() },
+            Self::AlreadyHeld { path } => Self::AlreadyHeld { path: path.clone() },
+            Self::Forked => Self::Forked,
+            Self::Hook(source) => Self::Hook(source.to_string().into()),
         }
     }
 

@@ -42,6 +42,8 @@ pub const IN_PLACE: WaitGroup = kind(5, "write-back", Rank::single(10));
 pub const STRIPE: WaitGroup = kind(5, "write-back", Rank::single(11));
 /// Taken under a frame's latch, or under write-back to verify a page. Nobody holds two.
 pub const PARTITION: WaitGroup = kind(4, "page table", Rank::single(12));
+/// Held to give frames space. Its holder waits only for the kernel.
+pub const POOL_GROWTH: WaitGroup = PARTITION;
 /// Held while each fragment of a long record is appended.
 pub const LOG_CHAIN: WaitGroup = kind(0, "log lane", Rank::single(13));
 /// Its holder waits for a group commit to free some of the ring.

@@ -46,6 +46,7 @@ pub mod testing;
 mod tree;
 
 pub use error::{Error, Result};
+pub use log::Pending;
 #[doc(hidden)]
 pub use os::blocking::before_blocking;
 pub use store::{

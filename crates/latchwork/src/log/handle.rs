@@ -2,13 +2,17 @@
 
 use std::fmt;
 use std::io::ErrorKind;
+use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::chain;
 use super::record::Kind;
 use super::scan::Scan;
-use super::{LogDirectory, LogOffsets, Lsn, Options, Reader, ScannedLog, SharedLog, SyncMethod};
+use super::{
+    Awaited, LogDirectory, LogOffsets, LogOwner, Lsn, Options, Pending, Reader, ScannedLog, SharedLog,
+    SyncMethod, Syncer,
+};
 use crate::disk::Files;
 use crate::error::Context;
 use crate::os::directory::OpenDirectory;
@@ -29,9 +33,33 @@ const METHODS: [SyncMethod; 3] = [SyncMethod::Direct, SyncMethod::Fdatasync, Syn
 pub struct Log(Arc<PerProcess<Attachment>>);
 
 pub(super) struct Attachment {
+    attached: Arc<AttachedLog>,
+    syncer: Arc<Syncer>,
+    options: Options,
+}
+
+pub(super) struct AttachedLog {
     pub region: Arc<Region>,
     pub log: SharedLog,
-    options: Options,
+}
+
+impl LogOwner for AttachedLog {
+    fn region(&self) -> &Region {
+        &self.region
+    }
+
+    fn log(&self) -> &SharedLog {
+        &self.log
+    }
+}
+
+impl Deref for Attachment {
+    type Target = AttachedLog;
+
+    #[inline]
+    fn deref(&self) -> &AttachedLog {
+        &self.attached
+    }
 }
 
 impl Contents for Options {
@@ -108,7 +136,8 @@ impl Attachment {
                 // If this fails, the append that needs the files will say so.
                 let _ = Client::with_spare(region, |client| log.space().hold_files_open(client));
             }
-            Ok(Self { region: Arc::clone(region), log, options: options.clone() })
+            let attached = Arc::new(AttachedLog { region: Arc::clone(region), log });
+            Ok(Self { syncer: Syncer::new(attached.clone(), true), attached, options: options.clone() })
         })
     }
 
@@ -117,6 +146,7 @@ impl Attachment {
         if !region.is_attached() {
             return Ok(());
         }
+        self.syncer.worker.stop();
         let synced = Client::with_spare(region, |client| log.flush(client, log.end()));
         synced.and(shm::leave::<Options>(region, || Client::with_spare(region, |client| log.close(client))))
     }
@@ -173,6 +203,13 @@ impl Log {
     pub fn sync_to(&self, position: Lsn) -> Result<()> {
         let (log, client) = self.enter()?;
         log.commit(client, position + 1)
+    }
+
+    /// [`sync_to`](Self::sync_to), but it returns at once, with a handle to wait for, poll or `.await`.
+    pub fn start_sync_to(&self, position: Lsn) -> Result<Pending> {
+        let syncer = &self.attachment()?.syncer;
+        let awaited = Awaited { end: position + 1, position: Some(position) };
+        Ok(Pending::new((), awaited, syncer, self.0.clone()))
     }
 
     /// Waits until every record appended so far is on disk.
@@ -234,7 +271,7 @@ impl Log {
     }
 
     pub(super) fn check_position(&self, position: Lsn) -> Result<()> {
-        let Attachment { region, log, .. } = self.attachment()?;
+        let AttachedLog { region, log } = &**self.attachment()?;
         if position < log.start() {
             let reason =
                 format!("position {position} has been dropped; the log now starts at {}", log.start());

@@ -27,6 +27,9 @@ use crate::os::kill_point;
 use crate::os::sync::{self, PATIENT_ROUND};
 use crate::shm::{Client, Wait};
 
+/// The round of `spin` that a client repeats for as long as it keeps losing the reservation.
+const LONGEST_BACK_OFF: u32 = PATIENT_ROUND + 2;
+
 pub enum Appended {
     At(Range<Lsn>),
     /// Nothing was done. Call `make_room`, holding no page, and try again.
@@ -135,13 +138,17 @@ impl<'l> Lanes<'l> {
             }
             // The winner appends several records in the time that moving the counter would take.
             sync::spin(&mut round);
+            round = round.min(LONGEST_BACK_OFF);
         }
     }
 
     /// How far records may reach. While a failed group is in doubt, nowhere.
     #[inline]
     fn limit(&self, durable: Lsn) -> Lsn {
-        if self.is_in_doubt(durable) { Lsn(0) } else { self.prepared().min(self.ring_limit(durable)) }
+        if self.is_in_doubt(durable) {
+            return Lsn(0);
+        }
+        self.prepared().min(self.ring_claimed()).min(self.ring_limit(durable))
     }
 
     /// Waits until every record that begins before `target` is whole.

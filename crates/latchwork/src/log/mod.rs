@@ -22,6 +22,7 @@ mod group_commit;
 mod handle;
 mod lanes;
 mod options;
+mod pending;
 mod reader;
 mod record;
 mod recover;
@@ -32,15 +33,19 @@ mod segments;
 mod shared;
 mod space;
 mod state;
+mod syncer;
 
 pub use handle::{Log, MAX_RECORD_SIZE};
 pub(crate) use lanes::Appended;
 pub use options::{Options, SyncMethod};
+pub(crate) use pending::Awaited;
+pub use pending::Pending;
 pub use reader::Reader;
 pub(crate) use recover::ScannedLog;
 pub(crate) use salvage::worth_saving;
 pub(crate) use segments::LogDirectory;
 pub(crate) use shared::SharedLog;
 pub(crate) use state::LogOffsets;
+pub(crate) use syncer::{LogOwner, Syncer};
 
 pub use crate::position::Lsn;

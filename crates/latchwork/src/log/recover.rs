@@ -3,7 +3,8 @@
 //! Rules:
 //! 1. A torn tail is cut. A break below a position that a later record proves was synced is damage.
 //! 2. What is not proved synced is written again, since it may be in the page cache alone.
-//! 3. A new epoch is durable before anything is appended, so what was cut can never return.
+//! 3. A new epoch is durable before anything is appended, so what was cut can never return. In a log that was
+//!    closed, that waits for the first append, so an opener that only reads writes nothing.
 //! 4. No byte is cut, or written back unchecked, on the strength of one read.
 #![allow(unsafe_code)]
 
@@ -43,7 +44,13 @@ impl ScannedLog {
     /// users left in their ring.
     pub fn scan(directory: LogDirectory, method: SyncMethod, open_lock: Option<&OpenLock>) -> Result<Self> {
         let control = directory.read_control()?;
-        let segments = Segments::new(directory, control.identity, control.segment_size, method);
+        // Reading through the kernel's cache is quicker, and rule 4 has nothing to guard in a log with no records.
+        let method_here = if control.closed != 0 && control.start == control.synced {
+            SyncMethod::Fdatasync
+        } else {
+            method
+        };
+        let segments = Segments::new(directory, control.identity, control.segment_size, method_here);
         let (synced, window) = (Lsn(control.synced), Window::default());
         let mut scanned =
             Self { control, segments, method, window, proved: synced, intact: synced, salvaged: Vec::new() };
@@ -193,11 +200,14 @@ impl ScannedLog {
         // Zero is left out: it is what unused space holds.
         let epoch = std::iter::repeat_with(|| os::random() as u32)
             .find(|&epoch| epoch != 0 && epoch != self.control.epoch);
+        let was_closed = self.control.closed != 0;
         // Relaxed: nobody else is attached until the open lock ends.
         for (field, value) in [
             (&*state.reserved, end.0),
             (&state.positions.durable, end.0),
-            (&state.positions.prepared, end.align_up(ALIGN).0),
+            (&state.positions.prepared, if was_closed { end } else { end.align_up(ALIGN) }.0),
+            (&state.positions.ring_claimed, if region.space.is_small() { end.0 } else { u64::MAX }),
+            (&state.has_begun_epoch, (!was_closed).into()),
             (&state.positions.identity, self.control.identity),
             (&state.positions.epoch, epoch.unwrap_or_default().into()),
             (&state.chains_end, self.control.chains_end),
@@ -209,9 +219,14 @@ impl ScannedLog {
         }
         let log = SharedLog::attach(region, place, segments.directory.clone(), self.method);
         let last_block = end.align_down(ALIGN);
+        if region.space.is_small() {
+            log.ring.claim(region, last_block..end)?;
+        }
         // SAFETY: nobody else is attached.
         unsafe { log.ring.write(last_block, &tail[(last_block - from) as usize..(end - from) as usize]) };
-        segments.write_control(&log.space().control(log.start(), false))?;
+        if !was_closed {
+            segments.write_control(&log.space().control(log.start(), false))?;
+        }
         Ok(log)
     }
 }

@@ -10,7 +10,8 @@
 use std::ops::Range;
 
 use super::Lsn;
-use crate::shm::Bytes;
+use crate::Result;
+use crate::shm::{Bytes, Region};
 
 pub struct Ring(pub Bytes);
 
@@ -26,6 +27,15 @@ impl Ring {
     fn place(&self, at: Lsn, len: usize) -> (usize, usize) {
         let offset = at.0 as usize & (self.size() - 1);
         (offset, len.min(self.size() - offset))
+    }
+
+    /// Gives the positions of `range` space in a small region.
+    pub fn claim(&self, region: &Region, range: Range<Lsn>) -> Result<()> {
+        let len = ((range.end - range.start) as usize).min(self.size());
+        let (offset, before_wrap) = self.place(range.start, len);
+        let mut parts =
+            [(offset, before_wrap), (0, len - before_wrap)].into_iter().filter(|&(_, len)| len > 0);
+        parts.try_for_each(|(offset, len)| region.space.claim_bytes(self.0.at(offset, len), len))
     }
 
     /// # Safety

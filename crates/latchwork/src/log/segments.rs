@@ -7,13 +7,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Lsn, SyncMethod};
 use crate::disk::format::Header;
 use crate::disk::{ALIGN, File, Files};
+use crate::os::kept_open::KeptOpen;
 use crate::os::kill_point;
 use crate::{Error, Result};
 
@@ -151,29 +152,33 @@ pub struct Segments {
     method: SyncMethod,
     /// The segment that this process wrote last, and any after it that it holds open. Each has been
     /// prepared, so it keeps its name until its records are dropped.
-    kept: Mutex<BTreeMap<u64, Arc<File>>>,
+    kept: Mutex<BTreeMap<u64, KeptOpen<File>>>,
     /// Set only if it is held open.
-    control: OnceLock<Arc<File>>,
+    control: KeptOpen<File>,
 }
 
 impl Segments {
     pub fn new(directory: LogDirectory, identity: u64, size: u64, method: SyncMethod) -> Self {
-        Self { directory, size, identity, method, kept: Mutex::default(), control: OnceLock::new() }
+        Self { directory, size, identity, method, kept: Mutex::default(), control: KeptOpen::default() }
     }
 
-    fn kept(&self) -> MutexGuard<'_, BTreeMap<u64, Arc<File>>> {
+    fn kept(&self) -> MutexGuard<'_, BTreeMap<u64, KeptOpen<File>>> {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn control(&self) -> Result<Arc<File>> {
         match self.control.get() {
-            Some(file) => Ok(Arc::clone(file)),
+            Some(file) => Ok(file),
             None => self.directory.files.open(&self.directory.control_path(), false).map(Arc::new),
         }
     }
 
     pub fn hold_control_open(&self) -> Result<()> {
-        self.control().map(|file| _ = self.control.set(file))
+        self.control().map(|file| self.control.keep(&file))
+    }
+
+    pub fn read_control(&self) -> Result<Control> {
+        Control::load(&*self.control()?)
     }
 
     pub fn write_control(&self, control: &Control) -> Result<()> {
@@ -200,21 +205,37 @@ impl Segments {
     }
 
     pub fn open(&self, number: u64) -> Result<Option<Arc<File>>> {
-        if let Some(file) = self.kept().get(&number) {
-            return Ok(Some(Arc::clone(file)));
+        if let Some(file) = self.kept().get(&number).and_then(KeptOpen::get) {
+            return Ok(Some(file));
         }
-        let path = self.directory.segment_path(number);
-        let Some(file) = self.directory.files.open_if_exists(&path, self.method == SyncMethod::Direct)?
-        else {
-            return Ok(None);
-        };
+        let Some(file) = self.open_unchecked(number)? else { return Ok(None) };
         if SegmentHeader::load(&file)? != self.header() {
             return Err(Error::refused(
-                &path,
+                file.path(),
                 "belongs to another log; put the files of one database together",
             ));
         }
-        Ok(Some(Arc::new(file)))
+        Ok(Some(file))
+    }
+
+    fn open_unchecked(&self, number: u64) -> Result<Option<Arc<File>>> {
+        let (path, is_direct) = (self.directory.segment_path(number), self.method == SyncMethod::Direct);
+        Ok(self.directory.files.open_if_exists(&path, is_direct)?.map(Arc::new))
+    }
+
+    /// Opens and keeps a segment that has been prepared or recovered, and so has had its header checked. Reading
+    /// that again would have each process in a crowd wait for the disk.
+    fn keep(&self, number: u64) -> Result<Arc<File>> {
+        if let Some(file) = self.kept().get(&number).and_then(KeptOpen::get) {
+            return Ok(file);
+        }
+        let file = self.open_unchecked(number)?.ok_or_else(|| self.missing(number))?;
+        self.kept().entry(number).or_default().keep(&file);
+        Ok(file)
+    }
+
+    fn missing(&self, number: u64) -> Error {
+        self.damaged(Lsn(number * self.size), "the file is missing")
     }
 
     /// Opens a segment, making it if it is missing. Its name is then durable.
@@ -238,7 +259,7 @@ impl Segments {
     }
 
     pub fn expect(&self, number: u64) -> Result<Arc<File>> {
-        self.open(number)?.ok_or_else(|| self.damaged(Lsn(number * self.size), "the file is missing"))
+        self.open(number)?.ok_or_else(|| self.missing(number))
     }
 
     /// Fails unless the files have room for all of `range`.
@@ -258,22 +279,16 @@ impl Segments {
 
     /// Keeps the segment of `position`, which has been prepared, open until a later one is written.
     pub fn hold_open(&self, position: Lsn) -> Result<()> {
-        let number = self.locate(position).0;
-        self.expect(number).map(|file| _ = self.kept().insert(number, file))
+        self.keep(self.locate(position).0).map(drop)
     }
 
     /// Closes the segments before that of `position`.
     pub fn let_go_before(&self, position: Lsn) {
         let number = self.locate(position).0;
-        self.kept().retain(|&other, _| other >= number);
-    }
-
-    fn for_writing(&self, number: u64) -> Result<Arc<File>> {
-        let file = self.expect(number)?;
         let mut kept = self.kept();
-        kept.retain(|&other, _| other >= number);
-        kept.entry(number).or_insert_with(|| Arc::clone(&file));
-        Ok(file)
+        while let Some(first) = kept.first_entry().filter(|first| *first.key() < number) {
+            first.remove();
+        }
     }
 
     /// Writes `range` and syncs it. For the part in each segment, widened down to a whole block,
@@ -286,7 +301,8 @@ impl Segments {
         let mut from = range.start;
         while from < range.end {
             let number = self.locate(from).0;
-            let file = self.for_writing(number)?;
+            let file = self.keep(number)?;
+            self.let_go_before(from);
             let part = from.align_down(file.block_size())..range.end.min(Lsn((number + 1) * self.size));
             let mut offset = self.locate(part.start).1;
             from = part.end;

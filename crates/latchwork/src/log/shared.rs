@@ -20,8 +20,10 @@ use crate::latch_order::LOG_ROOM;
 use crate::shm::{Client, Region, Wait};
 use crate::{Error, Result};
 
-/// A log that has taken this much since it was opened is worth huge pages.
+/// A log that has taken this much since it was opened makes its region busy.
 const BUSY_BYTES: u64 = 1 << 20;
+/// Until then, the ring of a small region claims as much as it has had, and at least this.
+const LEAST_RING_CLAIM: u64 = 16 << 10;
 
 pub struct SharedLog(LogCore);
 
@@ -83,10 +85,28 @@ impl SharedLog {
         } else if needed > self.ring_limit(durable) {
             self.wait_for_ring(client, len)?;
         }
-        if end - Lsn(self.state.epoch_start.load(Relaxed)) > BUSY_BYTES {
-            client.region.ask_for_huge_pages();
+        let appended = needed - Lsn(self.state.epoch_start.load(Relaxed));
+        if appended > BUSY_BYTES {
+            client.region.become_busy();
+        }
+        if needed > self.ring_claimed() {
+            self.claim_ring(client.region, needed + appended.max(LEAST_RING_CLAIM) as usize)?;
         }
         self.space().prepare(client, needed)
+    }
+
+    /// Gives the ring space up to `wanted`. Several clients may do so at once.
+    fn claim_ring(&self, region: &Region, wanted: Lsn) -> Result<()> {
+        let (from, mut reached) = (self.ring_claimed(), Lsn(u64::MAX));
+        if region.space.is_small() {
+            let claimed = self.ring.claim(region, from..wanted);
+            claimed.map_err(|error| if error.is_out_of_space() { region.memory_is_full() } else { error })?;
+            if wanted - Lsn(self.state.epoch_start.load(Relaxed)) < self.ring_size() as u64 {
+                reached = wanted;
+            }
+        }
+        self.state.positions.ring_claimed.fetch_max(reached.0, Relaxed);
+        Ok(())
     }
 
     /// Waits for the next group to free some of the ring. Appenders queue for that, since waking

@@ -5,7 +5,8 @@
 //! 2. Space below `prepared` is claimed and synced. While groups are small it is also written, so
 //!    that a commit's sync has no metadata to wait for.
 //! 3. The control file says that a segment is dropped before the segment goes.
-//! 4. Nothing is changed unless the files are still in place.
+//! 4. There is no room until the control file durably names the epoch.
+//! 5. Nothing is changed unless the files are still in place.
 
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -45,6 +46,10 @@ impl LogSpace<'_> {
     /// Gives the files room up to `needed`.
     pub(super) fn prepare(&self, client: Client<'_>, needed: Lsn) -> Result<()> {
         while self.prepared() < needed {
+            if !self.has_begun_epoch() {
+                self.begin_epoch(client)?;
+                continue;
+            }
             if let Some(_held) = self.state.space_latch.acquire_or_wait(Wait::new(client, LOG_SPACE))? {
                 let from = self.prepared();
                 if from < needed {
@@ -68,19 +73,42 @@ impl LogSpace<'_> {
         Ok(())
     }
 
+    /// Has the control file say that the log is in use, and in which epoch, unless it does.
+    pub fn begin_epoch(&self, client: Client<'_>) -> Result<()> {
+        while !self.has_begun_epoch() {
+            if let Some(_held) = self.state.space_latch.acquire_or_wait(Wait::new(client, LOG_SPACE))?
+                && !self.has_begun_epoch()
+            {
+                client.region.expect_files_in_place()?;
+                let end = Lsn(self.state.epoch_start.load(Relaxed));
+                // The rest of the last block needs no preparing, but the directory's names must be as durable.
+                if end.align_up(ALIGN) > end {
+                    self.segments.open_or_create(self.segments.locate(end).0)?;
+                }
+                self.segments.write_control(&self.control(self.start(), false))?;
+                kill_point!("log.beginning_epoch");
+                // Pairs with the acquire in `LogCore::prepared`.
+                self.state.positions.prepared.store(end.align_up(ALIGN).0, Release);
+                self.state.has_begun_epoch.store(1, Relaxed);
+            }
+        }
+        Ok(())
+    }
+
     /// Opens now the files that the next few megabytes of log need, for a process that may soon lose
-    /// the right to open them.
-    pub fn hold_files_open(&self, client: Client<'_>) -> Result<()> {
+    /// the right to open them. Returns the position from which more are needed.
+    pub fn hold_files_open(&self, client: Client<'_>) -> Result<Lsn> {
         const AHEAD: u64 = 4 << 20;
         let (segments, end) = (&self.segments, self.end());
-        let last_segment = (end + AHEAD.min(segments.size / 2) as usize).align_down(segments.size as usize);
+        let ahead = AHEAD.min(segments.size / 2);
+        let last_segment = (end + ahead as usize).align_down(segments.size as usize);
         segments.hold_control_open()?;
         if last_segment >= end {
             self.prepare(client, last_segment + 1)?;
         }
         segments.let_go_before(self.durable());
         segments.hold_open(self.durable().min(last_segment))?;
-        segments.hold_open(last_segment)
+        segments.hold_open(last_segment).map(|()| last_segment + (segments.size - ahead) as usize)
     }
 
     /// Whether appenders will soon have to wait for `prepare_ahead`.
@@ -200,6 +228,10 @@ impl LogSpace<'_> {
     /// Records that the log ends here. Nobody else is attached.
     pub(super) fn record_closed(&self) -> Result<()> {
         assert!(self.durable() == self.end(), "a log is closed with records that are not durable");
+        // Dropping records changes the control file too, as may a process that died in beginning the epoch.
+        if !self.has_begun_epoch() && self.segments.read_control()?.closed != 0 {
+            return Ok(());
+        }
         self.segments.write_control(&self.control(self.start(), true))?;
         self.recycle(Lsn(0), 0)
     }

@@ -35,6 +35,8 @@ shared_struct! {
         pub durable: AtomicU64,
         /// The files have room up to here.
         pub prepared: AtomicU64,
+        /// The ring has space up to here.
+        pub ring_claimed: AtomicU64,
         /// The end of the last group whose write or sync failed, and the system's error number.
         pub failed: AtomicU64,
         pub failure: AtomicU64,
@@ -79,6 +81,8 @@ shared_struct! {
         pub start: AtomicU64,
         /// Where the current epoch began.
         pub epoch_start: AtomicU64,
+        /// Not zero once the control file durably names that epoch. Relaxed: the space latch orders it.
+        pub has_begun_epoch: AtomicU64,
         pub segment_size: AtomicU64,
     }
 }
@@ -92,6 +96,7 @@ pub struct LogOffsets {
 impl LogOffsets {
     pub fn lay_out(layout: &mut Layout, ring_size: usize) -> (Self, SalvageNote) {
         let place = Self { state: layout.one(), ring: layout.bytes(ring_size, ring_size, 4096) };
+        layout.defer(&place.ring, 0..ring_size);
         let state = place.state.offset();
         let positions = state + std::mem::offset_of!(LogState, positions);
         let note = RingNote {
@@ -186,6 +191,18 @@ impl LogCore {
     pub(super) fn prepared(&self) -> Lsn {
         // Pairs with the store in `prepare`.
         Lsn(self.state.positions.prepared.load(Acquire))
+    }
+
+    /// The ring has space up to here.
+    #[inline]
+    pub(super) fn ring_claimed(&self) -> Lsn {
+        // Relaxed: the kernel orders a claim against the page faults that follow.
+        Lsn(self.state.positions.ring_claimed.load(Relaxed))
+    }
+
+    /// False while the files are as the last process to close them left them.
+    pub fn has_begun_epoch(&self) -> bool {
+        self.state.has_begun_epoch.load(Relaxed) != 0
     }
 
     pub fn start(&self) -> Lsn {

@@ -69,6 +69,9 @@ impl Descriptor {
         if tags.insert(file.as_raw_fd(), tag).is_some() {
             HAS_LOST_ANY.store(true, Relaxed);
         }
+        super::kept_open::prepare();
+        drop(tags);
+        super::kept_open::make_room_after(file.as_raw_fd());
         Ok(Self { file: ManuallyDrop::new(file), tag, generation: Generation::current() })
     }
 

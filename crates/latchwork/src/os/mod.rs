@@ -9,6 +9,7 @@ pub mod directory;
 pub mod election;
 pub mod files;
 pub mod fork;
+pub mod kept_open;
 #[cfg(feature = "internal-testing")]
 pub mod kill;
 pub mod lock;
@@ -17,6 +18,7 @@ pub mod map;
 #[cfg_attr(all(test, models), path = "../models/sync.rs")]
 pub mod sync;
 pub mod thread;
+pub mod worker;
 
 /// A number that no other call, in any process, is likely to give.
 pub fn random() -> u64 {

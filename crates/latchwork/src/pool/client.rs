@@ -10,6 +10,7 @@ use super::bypass::{self, Piece};
 use super::evict::{ClockSweep, Heat};
 use super::file::PageFileHeader;
 use super::frame::{Frame, FrameState, Latched, Version};
+use super::growth::Growth;
 use super::shared::{HITS, LogHooks, MISSES, SharedPool};
 use super::space::FileSpace;
 use super::table::PageTable;
@@ -301,7 +302,12 @@ impl<'a> PoolClient<'a> {
 
     /// Keeps a little space ahead of a growing pool.
     pub fn grow_ahead(self) {
-        ClockSweep(self.write_back()).grow_ahead();
+        Growth { pool: self.pool, client: self.client }.grow_ahead();
+    }
+
+    /// See [`Growth::grow_for_file`].
+    pub fn grow_for_file(self) {
+        Growth { pool: self.pool, client: self.client }.grow_for_file();
     }
 
     /// See [`ClockSweep::clean_ahead`].

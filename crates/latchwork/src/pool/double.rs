@@ -11,7 +11,7 @@
 //! It touches only that file.
 
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::Arc;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -19,7 +19,7 @@ use super::file::{is_sealed, stored_sum};
 use super::{BLOCK, Block, PageId};
 use crate::disk::format::{Header, SECTOR, checksum, read, read_again_if_damaged, write};
 use crate::disk::{ALIGN, Buffer, File, Files};
-use crate::os::files::parent;
+use crate::os::kept_open::KeptOpen;
 use crate::{Error, Result};
 
 pub const PAGES_PER_UNIT: usize = 31;
@@ -100,22 +100,22 @@ pub struct DoubleFile {
     path: PathBuf,
     identity: u64,
     /// Opened on first use: most processes never write a page.
-    file: OnceLock<File>,
+    file: KeptOpen<File>,
 }
 
 impl DoubleFile {
     pub fn new(files: &Files, path: PathBuf, identity: u64) -> Self {
-        Self { files: files.clone(), path, identity, file: OnceLock::new() }
+        Self { files: files.clone(), path, identity, file: KeptOpen::default() }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    fn file(&self) -> Result<&File> {
+    fn file(&self) -> Result<Arc<File>> {
         match self.file.get() {
             Some(file) => Ok(file),
-            None => self.files.open(&self.path, true).map(|file| self.file.get_or_init(|| file)),
+            None => self.files.open(&self.path, true).map(Arc::new).inspect(|file| self.file.keep(file)),
         }
     }
 
@@ -123,13 +123,12 @@ impl DoubleFile {
         self.file().map(drop)
     }
 
-    /// Makes the file if it is missing. Nobody else is attached.
+    /// Makes the file if it is missing. Its name is not yet durable. Nobody else is attached.
     pub fn ensure(&self) -> Result<()> {
         if self.files.open_if_exists(&self.path, false)?.is_none() {
             self.files.create_empty(&self.path)?;
         }
-        // Also for names that an opener made, and died before syncing.
-        self.files.sync_dir(parent(&self.path))
+        Ok(())
     }
 
     /// Gives the file room for a batch of `pages`.
@@ -146,7 +145,7 @@ impl DoubleFile {
     /// Has a file whose copies are all void say so in the terms of version 1, which release 0.1.0 then opens.
     pub fn mark_void(&self) -> Result<()> {
         let (file, mut index) = (self.file()?, Buffer::zeroed(ALIGN));
-        if UnitHeader::load(file).is_err() {
+        if UnitHeader::load(&file).is_err() {
             return Ok(());
         }
         let header = UnitHeader { identity: self.identity, sequence: 0, count: 0, index_checksum: 0 };

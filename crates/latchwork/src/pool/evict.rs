@@ -3,12 +3,12 @@
 //! The sweep writes a dirty frame at once if its page has a copy. Any other it passes by, and when it has
 //! passed many, one client writes a batch of them while the rest go on.
 
-use std::io::ErrorKind;
-use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::frame::{FrameState, Latched, STRIDE};
+use super::frame::{FrameState, Latched};
+use super::growth::Growth;
 use super::page_recovery;
-use super::shared::{CHUNK, COLD_RING, LEAST_DEFAULT_CACHE_SIZE};
+use super::shared::COLD_RING;
 use super::write_back::WriteBack;
 use crate::latch::Mode;
 use crate::latch_order::PAGE;
@@ -42,7 +42,8 @@ pub struct ClockSweep<'a>(pub WriteBack<'a>);
 impl<'a> ClockSweep<'a> {
     /// A clean frame, latched exclusively, with its index.
     pub(super) fn victim(self, heat: Heat) -> Result<Victim<'a>> {
-        if let Some(index) = self.fresh_frame()
+        let growth = Growth { pool: self.0.pool, client: self.0.client };
+        if let Some(index) = growth.fresh_frame()?
             && let Some(victim) = self.take_if_clean(index)?
         {
             return Ok(victim);
@@ -61,66 +62,6 @@ impl<'a> ClockSweep<'a> {
             return Ok(victim);
         }
         self.sweep().inspect(|(index, _)| entry.store(*index as u32 + 1, Relaxed))
-    }
-
-    /// A frame that has never been used, while the pool may still grow.
-    fn fresh_frame(self) -> Option<usize> {
-        let pool = self.0.pool;
-        let sizes = &pool.state.sizes;
-        loop {
-            let (used, backed) = (pool.frames_used(), pool.frames_backed());
-            if used >= pool.capacity() {
-                return None;
-            }
-            if used >= backed {
-                if let Err(error) = self.back_chunk(backed) {
-                    // Any other cause may be this process's alone, such as its `ulimit -f`.
-                    let causes = [
-                        ErrorKind::StorageFull,
-                        ErrorKind::QuotaExceeded,
-                        ErrorKind::OutOfMemory,
-                        ErrorKind::Unsupported,
-                    ];
-                    if matches!(error, Error::Limit { .. })
-                        || causes.into_iter().any(|cause| error.is_io(cause))
-                    {
-                        tracing::warn!(%error, "the cache stays smaller than was asked");
-                        sizes.starved.store(1, Relaxed);
-                    }
-                    return None;
-                }
-            // Pairs with the acquire in `frames_used`.
-            } else if sizes.used.compare_exchange(used as u32, used as u32 + 1, AcqRel, Relaxed).is_ok() {
-                return Some(used);
-            }
-        }
-    }
-
-    /// Gives space to the frames from `first` on. Several clients may do so at once.
-    fn back_chunk(self, first: usize) -> Result<()> {
-        let (pool, region) = (self.0.pool, self.0.client.region);
-        region.ask_for_huge_pages();
-        let descriptors = &pool.descriptors[first..(first + CHUNK).min(pool.descriptors.len())];
-        let len = descriptors.len() * STRIDE;
-        if pool.has_default_size
-            && first * super::BLOCK >= LEAST_DEFAULT_CACHE_SIZE
-            && !region.has_memory_to_spare(len)
-        {
-            let detail =
-                "the cache would leave too little shared memory for others; set `cache_size` to take more";
-            return Err(Error::limit(region.path(), first * super::BLOCK, detail.into()));
-        }
-        region.back(descriptors, size_of_val(descriptors))?;
-        region.back(pool.blocks.at(first * STRIDE, len), len)?;
-        pool.state.sizes.backed.fetch_max((first + descriptors.len()) as u32, Relaxed);
-        Ok(())
-    }
-
-    /// Keeps a little space ahead of a growing pool, so that no client waits for memory to be zeroed.
-    pub fn grow_ahead(self) {
-        let (pool, used) = (self.0.pool, self.0.pool.frames_used());
-        let wanted = (used + (used / 4).min(4 * CHUNK)).min(pool.capacity());
-        while pool.frames_backed() < wanted && self.back_chunk(pool.frames_backed()).is_ok() {}
     }
 
     fn take_if_clean(self, index: usize) -> Result<Option<Victim<'a>>> {

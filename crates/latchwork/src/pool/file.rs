@@ -256,6 +256,11 @@ impl PageFile {
         if size > start { self.data.punch(start, size - start) } else { Ok(()) }
     }
 
+    /// Makes the names of both files durable: also those that an earlier opener made, and died before syncing.
+    pub fn sync_names(&self) -> Result<()> {
+        self.files.sync_dir(parent(self.data.path()))
+    }
+
     /// Opens the double-write file now, for a process that may soon lose the right to.
     pub fn hold_files_open(&self) -> Result<()> {
         self.double.hold_open()

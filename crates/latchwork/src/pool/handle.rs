@@ -141,6 +141,7 @@ impl Attachment {
                 Client::with_spare(region, |client| {
                     PoolClient { pool: &pool, client, hooks: &hooks }.recover(&header, &|_| false)
                 })?;
+                pool.file.sync_names()?;
                 // Pages that no flush counted are gone, and must not return when a new one is recovered.
                 pool.file.discard_from(PageId(header.page_count))?;
                 // Relaxed: nobody else is attached until the open lock ends.
@@ -322,7 +323,7 @@ impl Pool {
             misses: Activity(region).total(MISSES),
             pages_written: pool.pages_written(),
             pages_reverted: pool.pages_recovered(),
-            huge_pages: region.has_huge_pages(),
+            huge_pages: region.space.has_huge_pages(),
         })
     }
 

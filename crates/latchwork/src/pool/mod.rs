@@ -33,6 +33,7 @@ mod evict;
 mod file;
 mod file_sync;
 mod frame;
+mod growth;
 mod guards;
 mod handle;
 mod options;

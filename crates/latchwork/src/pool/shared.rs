@@ -19,14 +19,23 @@ use crate::{Error, Result};
 pub const HITS: Counter = Counter::FIRST;
 pub const MISSES: Counter = HITS.next();
 
+const _: () =
+    assert!(FIRST_FRAMES.is_power_of_two() && CHUNK.is_multiple_of(FIRST_FRAMES), "doubling reaches a chunk");
+
 const PARTITIONS: usize = 128;
 pub(super) const STRIPES: usize = 16;
 /// Frames are given space this many at a time.
 pub(super) const CHUNK: usize = HUGE_PAGE / BLOCK;
+/// So many have space even in a small region.
+pub(super) const FIRST_FRAMES: usize = MIN_CACHE_SIZE / BLOCK;
 pub(super) const COLD_RING: usize = 32;
 pub const MIN_CACHE_SIZE: usize = 256 << 10;
 /// A slot names a latch by its offset, which must be below 16 GiB; so must the descriptors.
 pub const MAX_CACHE_SIZE: usize = 1 << 40;
+
+// The values of `Sizes::starved`.
+pub(super) const FOR_GOOD: u32 = 1;
+pub(super) const FOR_NOW: u32 = 2;
 
 pub const DEFAULT_CACHE_SIZE: usize = 256 << 20;
 /// A cache of no chosen size grows to this, however little memory there is to spare.
@@ -66,7 +75,7 @@ shared_struct! {
         /// Frames below `used` have been handed out; below `backed`, they have space.
         pub used: AtomicU32,
         pub backed: AtomicU32,
-        /// Not zero once the region's filesystem has had no room for more frames.
+        /// Zero, or how long the region's filesystem is taken to have no room for more frames.
         pub starved: AtomicU32,
         /// Not zero while a failed write or sync of the page file has not been made good.
         pub failed: AtomicU32,
@@ -91,6 +100,8 @@ shared_struct! {
         pub sizes: CacheLine<Sizes>,
         pub clock: CacheLine<Clock>,
         pub partitions: [CacheLine<RawLatch>; PARTITIONS],
+        /// Held to give frames space.
+        pub growth_latch: RawLatch,
         /// Held to sync the page file.
         pub sync_latch: RawLatch,
         /// Not zero from before such a sync until it is known to have succeeded.
@@ -133,7 +144,7 @@ pub struct PoolOffsets {
 impl PoolOffsets {
     pub fn lay_out(layout: &mut Layout, size: CacheSize) -> Self {
         let frames = size.bytes / BLOCK;
-        Self {
+        let offsets = Self {
             size,
             state: layout.one(),
             buckets: layout.many((2 * frames).next_power_of_two()),
@@ -144,7 +155,9 @@ impl PoolOffsets {
                 CHUNK * STRIDE,
                 if frames > CHUNK { HUGE_PAGE } else { BLOCK },
             ),
-        }
+        };
+        layout.defer(&offsets.blocks, FIRST_FRAMES * STRIDE..frames.min(CHUNK) * STRIDE);
+        offsets
     }
 }
 
@@ -277,9 +290,18 @@ impl SharedPool {
         if sizes.starved.load(Relaxed) == 0 { self.descriptors.len() } else { self.frames_backed() }
     }
 
+    /// The same, once a shortage of memory that may pass has done so.
+    pub(super) fn full_capacity(&self) -> usize {
+        if self.state.sizes.starved.load(Relaxed) == FOR_GOOD {
+            self.frames_backed()
+        } else {
+            self.descriptors.len()
+        }
+    }
+
     pub(super) fn frames_backed(&self) -> usize {
         // Relaxed: the kernel orders a claim against the page faults that follow.
-        (self.state.sizes.backed.load(Relaxed) as usize).max(CHUNK).min(self.descriptors.len())
+        (self.state.sizes.backed.load(Relaxed) as usize).max(FIRST_FRAMES).min(self.descriptors.len())
     }
 
     /// The log position from which the file's pages need redoing.

@@ -55,7 +55,7 @@ pub(super) struct Taken {
 
 impl<'a> WriteBack<'a> {
     pub(super) fn batch_size(self) -> usize {
-        (self.pool.capacity() / 4).clamp(1, MOST_IN_BATCH)
+        (self.pool.full_capacity() / 4).clamp(1, MOST_IN_BATCH)
     }
 
     pub(super) fn copies(self) -> CopyTable<'a> {
@@ -258,7 +258,7 @@ impl<'a> WriteBack<'a> {
         let len = size_of_val(copies.buckets);
         if !copies.is_full_sized()
             && copies.live_units().next().is_none()
-            && region.has_memory_to_spare(len)
+            && region.space.has_memory_to_spare(len)
             && region.back(copies.buckets, len).is_ok()
         {
             copies.use_full_size();

@@ -11,7 +11,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -218,12 +218,22 @@ pub type WorthSaving = fn(&Abandoned) -> Result<Vec<Range<u64>>>;
 
 /// Gives back the memory of this user's regions in RAM that nobody uses. Without `worth_saving`, one
 /// that has a salvage note is left alone. So is any that gives an error: a later sweep tries again.
+///
+/// Of those that take little memory it looks at only a few, so that opening costs little more beside many databases.
 pub fn sweep(worth_saving: Option<WorthSaving>) {
-    let is_ours = |path: &PathBuf| {
-        path.symlink_metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw())
-    };
-    for path in region_file::all_in_ram().unwrap_or_default().into_iter().filter(is_ours) {
-        let _ = sweep_one(&path, worth_saving);
+    const LITTLE_BLOCKS: u64 = (1 << 20) / 512;
+    const MOST_LITTLE: usize = 8;
+    let (mut paths, user) =
+        (region_file::all_in_ram().unwrap_or_default(), rustix::process::geteuid().as_raw());
+    let first = crate::os::random() as usize % paths.len().max(1);
+    paths.rotate_left(first);
+    let mut little = 0;
+    for path in paths {
+        let Some(found) = path.symlink_metadata().ok().filter(|found| found.uid() == user) else { continue };
+        little += usize::from(found.blocks() <= LITTLE_BLOCKS);
+        if found.blocks() > LITTLE_BLOCKS || little <= MOST_LITTLE {
+            let _ = sweep_one(&path, worth_saving);
+        }
     }
 }
 

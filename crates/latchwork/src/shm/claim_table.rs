@@ -1,7 +1,7 @@
 //! A table whose entries a process claims, and loses when it dies: the slots, or the reader slots.
 //!
 //! Rules:
-//! 1. An entry has space before it is claimed.
+//! 1. An entry, and the word that names its owner, have space before either is touched.
 //! 2. The high-water mark covers an entry before it is claimed, so a scan up to it misses no owner.
 
 use std::sync::Arc;
@@ -9,10 +9,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 use super::layout::{CacheLine, Layout, Mapped, Offset, Shareable, shared_struct};
 use super::processes::ProcessNo;
+use super::space::RegionSpace;
 use crate::Result;
 use crate::os::map::Mapping;
 use crate::os::sync::AtomicU32;
 
+/// What the entries that have space even in a small region take at most: 48 slots.
+const FIRST_BYTES: usize = 42 << 10;
 /// Entries are given space this many at a time.
 const BATCH: usize = 128;
 /// And, while there is room, this many ahead of need, in case the filesystem fills up.
@@ -37,7 +40,12 @@ pub struct ClaimTableOffsets<T> {
 
 impl<T: Shareable> ClaimTableOffsets<T> {
     pub fn lay_out(layout: &mut Layout, count: usize) -> Self {
-        Self { high_water: layout.one(), owners: layout.many(count), entries: layout.many_lazy(count, BATCH) }
+        let (high_water, owners) = (layout.one(), layout.many(count));
+        let entries = layout.many_lazy(count, BATCH);
+        let first = ClaimTable::<T>::FIRST;
+        layout.defer(&owners, first * size_of::<AtomicU32>()..count * size_of::<AtomicU32>());
+        layout.defer(&entries, first * size_of::<T>()..count.min(BATCH) * size_of::<T>());
+        Self { high_water, owners, entries }
     }
 
     pub fn within(&self, mapping: &Arc<Mapping>) -> ClaimTable<T> {
@@ -62,9 +70,6 @@ pub enum Claim {
     Full { has_brief_claims: bool },
 }
 
-/// Gives some entries real space.
-pub type Allocate<'a, T> = &'a dyn Fn(&[T]) -> Result<()>;
-
 pub struct ClaimTable<T> {
     high_water: Mapped<CacheLine<HighWaterMarks>>,
     owners: Mapped<[AtomicU32]>,
@@ -72,6 +77,10 @@ pub struct ClaimTable<T> {
 }
 
 impl<T> ClaimTable<T> {
+    /// So many entries have space even in a small region.
+    pub const FIRST: usize =
+        if BATCH * size_of::<T>() <= FIRST_BYTES { BATCH } else { FIRST_BYTES / size_of::<T>() };
+
     /// How many entries have ever been claimed.
     #[inline]
     pub fn used(&self) -> usize {
@@ -89,15 +98,15 @@ impl<T> ClaimTable<T> {
     }
 
     /// Takes the lowest free entry from `first` on.
-    pub fn try_claim(&self, first: usize, claimant: Claimant, allocate: Allocate<'_, T>) -> Result<Claim> {
+    pub fn try_claim(&self, first: usize, claimant: Claimant, space: &RegionSpace) -> Result<Claim> {
         let owner = claimant.process.to_word() | if claimant.is_brief { BRIEFLY } else { 0 };
-        let mut has_brief_claims = false;
+        let (mut has_brief_claims, backed) = (false, self.backed());
         for (index, entry) in self.owners.iter().enumerate().skip(first) {
+            if index >= backed {
+                self.reserve(index + 1, space)?;
+            }
             let mut found = entry.load(Relaxed);
             if found == 0 {
-                self.reserve(index + 1, allocate)?;
-                // Only a precaution, so it may fail.
-                let _ = self.reserve(index + HEADROOM, allocate);
                 // Pairs with the load in `used`.
                 self.high_water.used.fetch_max(index as u32 + 1, SeqCst);
                 // Pairs with the store in `free`.
@@ -113,7 +122,7 @@ impl<T> ClaimTable<T> {
 
     fn backed(&self) -> usize {
         // Relaxed: the kernel orders the allocation against the page faults that follow.
-        (self.high_water.backed.load(Relaxed) as usize).max(BATCH)
+        (self.high_water.backed.load(Relaxed) as usize).max(Self::FIRST)
     }
 
     pub fn unbacked_bytes(&self) -> usize {
@@ -121,11 +130,12 @@ impl<T> ClaimTable<T> {
     }
 
     /// Gives space to the first `count` entries, or to all if there are fewer.
-    pub fn reserve(&self, count: usize, allocate: Allocate<'_, T>) -> Result<()> {
+    pub fn reserve(&self, count: usize, space: &RegionSpace) -> Result<()> {
         let (backed, len) = (self.backed(), self.entries.len());
         if count.min(len) > backed {
             let end = count.saturating_add(BATCH).min(len);
-            allocate(&self.entries[backed..end])?;
+            space.claim(&self.owners[backed..end])?;
+            space.claim(&self.entries[backed..end])?;
             self.high_water.backed.fetch_max(end as u32, Relaxed);
         }
         Ok(())

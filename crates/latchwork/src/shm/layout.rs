@@ -102,6 +102,8 @@ pub struct Layout {
     pub(super) size: usize,
     /// What must have real space before the region is used. The rest is claimed as it is needed.
     pub(super) eager: Vec<Range<usize>>,
+    /// The parts of that, in order, which a small region does without.
+    deferred: Vec<Range<usize>>,
     /// Of the type, the offset and the length of each part.
     pub(super) fingerprint: u64,
 }
@@ -133,6 +135,30 @@ impl Layout {
     /// `len` plain bytes, of which only the first `eager` have space until more is claimed.
     pub fn bytes(&mut self, len: usize, eager: usize, align: usize) -> Offset<Bytes> {
         Offset { offset: self.take(len, eager, align), count: len, part: PhantomData }
+    }
+
+    /// Lets a small region leave some eager `bytes` of `part` without space. Their user claims them before it
+    /// touches them.
+    pub fn defer<T: ?Sized>(&mut self, part: &Offset<T>, bytes: Range<usize>) {
+        if !bytes.is_empty() {
+            self.deferred.push(part.offset + bytes.start..part.offset + bytes.end);
+            self.deferred.sort_by_key(|range| range.start);
+        }
+    }
+
+    /// What is eager, and not deferred.
+    pub(super) fn least(&self) -> Vec<Range<usize>> {
+        let mut least = Vec::new();
+        for eager in &self.eager {
+            let mut from = eager.start;
+            for deferred in self.deferred.iter().filter(|deferred| eager.contains(&deferred.start)) {
+                least.push(from..deferred.start);
+                from = deferred.end;
+            }
+            least.push(from..eager.end);
+        }
+        least.retain(|range| !range.is_empty());
+        least
     }
 
     fn take(&mut self, len: usize, eager: usize, align: usize) -> usize {
@@ -190,12 +216,19 @@ unsafe impl<T: ?Sized + Sync> Send for Mapped<T> {}
 // SAFETY: it acts as a `&T`.
 unsafe impl<T: ?Sized + Sync> Sync for Mapped<T> {}
 
+impl<T: ?Sized> Mapped<T> {
+    /// One of its fields.
+    pub fn part<P: Shareable>(&self, field: fn(&T) -> &P) -> Mapped<P> {
+        Mapped { pointer: field(self).into(), _mapping: Arc::clone(&self._mapping) }
+    }
+}
+
 impl<T: ?Sized> Deref for Mapped<T> {
     type Target = T;
 
     #[inline]
     fn deref(&self) -> &T {
-        // SAFETY: `Offset` made it: aligned, inside a mapping that we keep, of a shareable type.
+        // SAFETY: `Offset` made it, or what it is part of: aligned, inside a mapping that we keep, of a shareable type.
         unsafe { self.pointer.as_ref() }
     }
 }
@@ -235,6 +268,17 @@ mod tests {
         layout.one::<[CacheLine<T>; 2]>();
         layout.bytes(ring_bytes, 0, 64);
         layout.fingerprint
+    }
+
+    #[test]
+    fn a_small_region_has_all_that_is_eager_and_not_deferred() {
+        let mut layout = Layout::default();
+        let (first, second) = (layout.bytes(640, 640, 64), layout.bytes(64_000, 6400, 64));
+        let third = layout.bytes(640, 640, 64);
+        layout.defer(&second, 0..6400);
+        layout.defer(&first, 64..128);
+        layout.defer(&third, 640..640);
+        assert_eq!(layout.least(), [0..64, 128..640, 64_640..65_280]);
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The lock file: it orders opening and closing, shows that there are users, and names their region.
 //!
 //! Rules:
-//! 1. Byte 0 is the open lock. A joiner shares it; the first opener and every leaver hold it alone.
+//! 1. Byte 0 is the open lock. The first opener and the last leavers hold it alone, and all others share it.
 //! 2. Each attached process shares the byte `ATTACHED`, and a byte of the directory if that is the
 //!    database's own. The second is still there if someone removes the lock file.
 //! 3. Only the first opener writes the header. It is never synced: it means nothing after a reboot.
@@ -133,15 +133,26 @@ impl LockFile {
         self.descriptor.get().and_then(call).during(action, &self.path)
     }
 
-    /// Waits for the open lock. A timeout names `owner`.
-    pub fn take_open_lock(&self, kind: Kind, owner: &Path) -> Result<()> {
-        if self.wait_limits.is_endless() {
-            return self.call("lock", |file| lock::lock(file, OPEN_LOCK, kind));
-        }
-        self.wait_limits.poll(owner, OPENING_OR_CLOSING, || self.try_open_lock(kind))
+    /// Waits for the open lock: shared if `others_are_there` says so both before and under it, or else alone. Returns
+    /// whether it is shared. A timeout names `owner`.
+    ///
+    /// It polls, since the kernel would let those who share the lock keep out for good one who no longer needs it alone.
+    pub fn take_open_lock(&self, owner: &Path, others_are_there: impl Fn() -> Result<bool>) -> Result<bool> {
+        let mut is_shared = false;
+        self.wait_limits.poll(owner, OPENING_OR_CLOSING, || {
+            is_shared = others_are_there()?;
+            if !is_shared {
+                return self.try_open_lock(Kind::Exclusive);
+            }
+            if !self.try_open_lock(Kind::Shared)? {
+                return Ok(false);
+            }
+            Ok(others_are_there()? || self.release_open_lock().map(|()| false)?)
+        })?;
+        Ok(is_shared)
     }
 
-    pub fn try_open_lock(&self, kind: Kind) -> Result<bool> {
+    fn try_open_lock(&self, kind: Kind) -> Result<bool> {
         self.call("lock", |file| lock::try_lock(file, OPEN_LOCK, kind))
     }
 

@@ -11,11 +11,12 @@
 //! |---|---|
 //! | `layout`, `wait_limits`, `budget` | Offsets and sizes, and when to give a wait up |
 //! | `region_file`, `lock_file`, `locate`, `lease`, `abandoned` | The files, their locks, and what the dead left |
+//! | `space` | Claiming memory, and huge pages |
 //! | `slot`, `processes`, `claim_table` | The tables that every region has |
 //! | `reaper` | Recovering from a death |
 //! | `region` | One process's attachment |
 //! | `client`, `reader_slot`, `activity`, `wait`, `event_count` | What a thread does in a region |
-//! | `open` | Joining and leaving |
+//! | `leave`, `open` | Joining and leaving |
 #![allow(unsafe_code)]
 
 mod abandoned;
@@ -26,6 +27,7 @@ mod client;
 mod event_count;
 mod layout;
 mod lease;
+mod leave;
 mod locate;
 mod lock_file;
 mod open;
@@ -35,6 +37,7 @@ mod reaper;
 mod region;
 mod region_file;
 mod slot;
+mod space;
 mod wait;
 mod wait_limits;
 
@@ -45,7 +48,8 @@ pub use event_count::EventCount;
 pub(crate) use layout::shared_struct;
 pub use layout::{Bytes, CacheLine, Layout, Mapped, Offset, Shareable, mix, mix_name};
 pub use lease::LOCK_FILE_SIZE;
-pub use open::{Contents, LockLocation, OpenLock, Sharing, expect_local, leave};
+pub use leave::leave;
+pub use open::{Contents, LockLocation, OpenLock, Sharing, expect_local};
 pub use reader_slot::{ReaderSlot, ReaderSlots};
 pub use region::{DEFAULT_MAX_CLIENTS, Region, Settings};
 pub use region_file::{MOST_CLIENTS, SalvageNote};

@@ -1,11 +1,10 @@
-//! Joining a region and leaving it: who is first in, and who is last out.
+//! Joining a region: who is first in. `leave.rs` has who is last out.
 //!
 //! Rules:
 //! 1. The first opener holds the open lock alone until the files are recovered and its region is
 //!    named. If it dies before, the next is first in its turn, and finds what the last users left.
 //! 2. A joiner shares the open lock until it shows as a user, so no leaver takes itself for the last.
-//! 3. The last to leave holds the open lock alone until the files are in order and the region is gone.
-//! 4. Whoever may only read takes no lock at all, and so can never hold a writer up.
+//! 3. Whoever may only read takes no lock at all, and so can never hold a writer up.
 
 use std::io::ErrorKind;
 use std::ops::Range;
@@ -18,6 +17,7 @@ use zerocopy::FromZeros;
 use super::abandoned::{self, Abandoned, Search, WorthSaving};
 use super::layout::{self, Layout};
 use super::lease::{self, Lease};
+use super::leave::remove_region;
 use super::lock_file::{self, LockFile};
 use super::region::{Region, Settings, TableOffsets};
 use super::region_file::{self, RegionFile, RegionHeader, RegionShape, SalvageNote, Unmapped};
@@ -26,7 +26,6 @@ use super::{budget, locate};
 use crate::disk::format::Features;
 use crate::error::Context;
 use crate::os::directory::OpenDirectory;
-use crate::os::lock::Kind;
 use crate::os::machine::Filesystem;
 use crate::os::map::HUGE_PAGE;
 use crate::os::{self, files, kill_point};
@@ -245,13 +244,16 @@ impl OpenLock {
     /// Takes this process's place in the region.
     fn join(&self, region: &Region) -> Result<()> {
         if self.is_first {
+            region.space.start();
             region.reaper().forget_everyone();
         }
         region.take_place()?;
         if let (Sharing::Named(location), Some(lock)) = (&self.sharing, &self.lock) {
             lock.show_user(location.owns_directory)?;
             if self.is_first {
-                region.reserve_for_clients();
+                if !region.space.is_small() {
+                    region.reserve_for_clients();
+                }
                 lease::confirm(lock, self.nonce, &self.path)?;
             }
         }
@@ -391,14 +393,7 @@ fn free_parity(lock: &LockFile) -> Result<u64> {
 
 /// Takes the open lock, and says whether the lock file shows users. If not, the lock is held alone.
 fn lock_to_open(lock: &LockFile, owner: &Path) -> Result<bool> {
-    lock.take_open_lock(Kind::Shared, owner)?;
-    if lock.has_other_users()? {
-        return Ok(true);
-    }
-    // Those whom we queue behind may attach, and we then join them one at a time.
-    lock.release_open_lock()?;
-    lock.take_open_lock(Kind::Exclusive, owner)?;
-    lock.has_other_users()
+    Ok(lock.take_open_lock(owner, || lock.has_other_users())? || lock.has_other_users()?)
 }
 
 /// Takes the open lock, and opens the region of those who are attached, if anyone is.
@@ -480,58 +475,4 @@ fn expect_no_users(
     }
     lock_file::expect_no_users_of(&location.directory, &location.lock)?;
     Ok(lock)
-}
-
-/// Leaves `region`. If nobody else is attached, `finish` puts the files in order first, and the region
-/// is removed. If that fails, the region stays for the next opener to salvage.
-pub fn leave<C: Contents>(region: &Region, finish: impl FnOnce() -> Result<()>) -> Result<()> {
-    if !region.is_attached() {
-        return Ok(());
-    }
-    let result = match &region.lock {
-        Some(lock) => finish_if_last(region, lock, finish),
-        None => finish().map(|()| Left::InOrder),
-    };
-    region.reaper().leave_place();
-    region.lock.as_deref().inspect(|lock| lock.hide_user());
-    if let Ok(Left::RegionBehind) = result {
-        // The files may only have been renamed, so what is worth saving stays for their next opener. A
-        // name beside the lock file may be another's by now.
-        let _ = abandoned::sweep_one(&region_file::path_in_ram(region.nonce()), C::WORTH_SAVING);
-    }
-    result.map(drop)
-}
-
-enum Left {
-    InOrder,
-    /// The files have gone, or the region is another user's, which we may not remove.
-    RegionBehind,
-}
-
-fn finish_if_last(region: &Region, lock: &LockFile, finish: impl FnOnce() -> Result<()>) -> Result<Left> {
-    lock.take_open_lock(Kind::Exclusive, region.path())?;
-    if lock.has_other_users()? || region.file.has_other_processes().during("lock", region.path())? {
-        return Ok(Left::InOrder);
-    }
-    match region.expect_files_in_place() {
-        Ok(()) => {}
-        // Whatever has taken their place must not be finished.
-        Err(Error::Refused { .. }) => return Ok(Left::RegionBehind),
-        Err(error) => return Err(error),
-    }
-    region.reaper().reap_all();
-    // If we died with the log marked closed, this byte could outlast the open lock by a moment, and the
-    // next opener would join us rather than recover.
-    region.processes.own().inspect(|own| region.file.release_process(own.0));
-    kill_point!("close.last");
-    finish()?;
-    kill_point!("close.finished");
-    let left = if remove_region(region) { Left::InOrder } else { Left::RegionBehind };
-    lease::clear(lock).map(|()| left)
-}
-
-/// False if it stays.
-fn remove_region(region: &Region) -> bool {
-    let named = region.lock.as_ref().zip(region.location());
-    named.is_none_or(|(lock, path)| lock.directory.remove_file(path).is_ok())
 }

@@ -4,15 +4,17 @@
 //! 1. Entry `n` belongs to whoever holds byte `n` of the region's file: a live process, or a reaper.
 //! 2. A process's id is kept for messages only. Ids repeat, in time and across PID namespaces.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::layout::Mapped;
-use crate::os::sync::AtomicU64;
+use crate::os::sync::{AtomicU64, fence};
 
 // An entry is zero, or the process's id in the low half, and above it:
 /// The count of arrivals, which tells a process from its successor even if their ids are equal.
 const ARRIVAL_SHIFT: u32 = 32;
+/// It has begun to leave, so no other leaver relies on it to be the last.
+const LEAVING: u64 = 1 << 62;
 /// It has been found dead, so whoever holds its byte is only reaping it.
 const DEAD: u64 = 1 << 63;
 
@@ -32,13 +34,13 @@ impl ProcessNo {
 }
 
 /// What an entry held at one moment.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Occupant(u64);
 
 impl Occupant {
     /// This process, as the `arrival`th to come.
     pub fn this_process(arrival: u32) -> Self {
-        Self((u64::from(arrival) << ARRIVAL_SHIFT | u64::from(std::process::id())) & !DEAD)
+        Self((u64::from(arrival) << ARRIVAL_SHIFT | u64::from(std::process::id())) & !(LEAVING | DEAD))
     }
 
     pub fn is_nobody(self) -> bool {
@@ -47,6 +49,10 @@ impl Occupant {
 
     pub fn is_known_dead(self) -> bool {
         self.0 & DEAD != 0
+    }
+
+    pub fn is_staying(self) -> bool {
+        !self.is_nobody() && self.0 & (LEAVING | DEAD) == 0
     }
 
     pub fn pid(self) -> Option<u32> {
@@ -92,6 +98,12 @@ impl ProcessTable {
         // Pairs with the acquire in `occupant`.
         self.entries[process.0].store(occupant.0, Release);
         self.own.store(process.to_word(), Relaxed);
+    }
+
+    pub fn note_leaving(&self, process: ProcessNo) {
+        self.entries[process.0].fetch_or(LEAVING, Relaxed);
+        // Pairs with this fence in another leaver: of the two, at least one sees the other's bit.
+        fence(SeqCst);
     }
 
     /// Ends the use of our place by this process's threads, and returns it to be vacated.

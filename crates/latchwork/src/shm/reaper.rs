@@ -199,6 +199,19 @@ impl<'r> Reaper<'r> {
         Ok(true)
     }
 
+    /// Says that this process is leaving. True if a live one has not said so.
+    pub(super) fn announce_leaving(self) -> bool {
+        let (processes, Some(own)) = (self.processes, self.processes.own()) else { return false };
+        processes.note_leaving(own);
+        let mut others = processes.places_from(own.0).map(|process| (process, processes.occupant(process)));
+        others.any(|(process, occupant)| {
+            // A reaper may hold the byte, but changes the entry first.
+            occupant.is_staying()
+                && self.file.is_process_taken(process.0).unwrap_or(false)
+                && processes.occupant(process) == occupant
+        })
+    }
+
     /// Gives up this process's slots, reader slots and byte.
     pub(super) fn leave_place(self) {
         if let Some(process) = self.processes.disown() {

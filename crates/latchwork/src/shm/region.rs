@@ -1,8 +1,7 @@
-//! One process's attachment to a region: its tables, this process's place in them, and its space.
+//! One process's attachment to a region: its tables, and this process's place in them.
 
-use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -15,13 +14,14 @@ use super::processes::{Occupant, ProcessTable};
 use super::reaper::{Latches, Reaper, ReaperState};
 use super::region_file::{LOCK_PATH, MOST_CLIENTS, RegionFile, Unmapped};
 use super::slot::{Slot, SlotId};
+use super::space::{CLAIMING, RegionSpace, SpaceState};
 use super::wait_limits::WaitLimits;
 use super::{budget, lease};
 use crate::error::{Commas, Context};
 use crate::os;
 use crate::os::fork::Generation;
 use crate::os::map::{HUGE_PAGE, Mapping};
-use crate::os::sync::{self, AtomicU32, AtomicU64, MILLISECOND, now};
+use crate::os::sync::{self, AtomicU64, MILLISECOND, now};
 use crate::{Error, Result};
 
 pub const DEFAULT_MAX_CLIENTS: usize = 8192;
@@ -29,7 +29,9 @@ pub const DEFAULT_MAX_CLIENTS: usize = 8192;
 pub(super) const RESERVED_SLOTS: usize = 16;
 const _: () = assert!(1 + RESERVED_SLOTS + MOST_CLIENTS <= u16::MAX as usize, "a slot's number has 16 bits");
 const READER_SLOTS_PER_CLIENT: usize = 4;
-const CLAIMING: &str = "claim shared memory";
+/// So many processes make a region busy.
+const CROWD: usize = 32;
+const ARRIVALS_PER_COUNT: usize = 8;
 
 /// What one process chooses for itself.
 #[derive(Clone)]
@@ -43,13 +45,9 @@ pub struct Settings {
 shared_struct! {
     struct Common {
         reaper: ReaperState,
-        /// Zero until huge pages are asked for; then `REFUSED` or `GRANTED`.
-        huge: AtomicU32,
+        space: SpaceState,
     }
 }
-
-const REFUSED: u32 = 1;
-const GRANTED: u32 = 2;
 
 /// Where the tables lie that every region has. Files of latches last, so none of them may move.
 pub(super) struct TableOffsets {
@@ -78,11 +76,11 @@ pub struct Region {
     pub(super) this: Weak<Region>,
     /// What the user opened, for messages.
     path: PathBuf,
-    pub(super) file: RegionFile,
+    pub(super) file: Arc<RegionFile>,
     mapping: Arc<Mapping>,
     /// The mapping's address.
     base: usize,
-    eager: Vec<Range<usize>>,
+    pub space: RegionSpace,
     pub(super) settings: Settings,
     /// The lock file that names the region, if one does.
     pub(super) lock: Option<Arc<LockFile>>,
@@ -91,6 +89,8 @@ pub struct Region {
     pub(super) slots: ClaimTable<Slot>,
     pub(super) reader_slots: ClaimTable<CacheLine<AtomicU64>>,
     pub(super) spare_reader_slots: Mutex<Vec<usize>>,
+    /// Relaxed: it is set and read by the thread that opens.
+    has_found_crowd: AtomicBool,
 }
 
 impl Region {
@@ -103,21 +103,30 @@ impl Region {
         settings: Settings,
     ) -> Result<Arc<Self>> {
         let (file, mapping) = file.map().during("map the region", path)?;
-        let mapping = Arc::new(mapping);
+        let (file, mapping) = (Arc::new(file), Arc::new(mapping));
+        let common = tables.common.within(&mapping);
+        let space = RegionSpace {
+            state: common.part(|common| &common.space),
+            path: file.path.as_deref().unwrap_or(path).into(),
+            file: Arc::clone(&file),
+            mapping: Arc::clone(&mapping),
+            eager: layout.eager,
+        };
         Ok(Arc::new_cyclic(|this| Self {
             id: os::random() | 1,
             generation: Generation::current(),
             this: this.clone(),
             path: path.into(),
             file,
-            eager: layout.eager,
+            space,
             settings,
             lock,
-            common: tables.common.within(&mapping),
+            common,
             processes: ProcessTable::new(tables.processes.within(&mapping)),
             slots: tables.slots.within(&mapping),
             reader_slots: tables.reader_slots.within(&mapping),
             spare_reader_slots: Mutex::default(),
+            has_found_crowd: AtomicBool::new(false),
             base: mapping.base().addr(),
             mapping,
         }))
@@ -222,6 +231,11 @@ impl Region {
         used.enumerate().skip(1).map(|(index, slot)| (SlotId(index as u16), slot))
     }
 
+    /// The most that there have been at once, and at least one.
+    pub fn most_clients_so_far(&self) -> usize {
+        self.slots.used().saturating_sub(1 + RESERVED_SLOTS).max(1)
+    }
+
     pub fn reaper(&self) -> Reaper<'_> {
         let Self { file, processes, slots, reader_slots, path, .. } = self;
         Reaper { state: &self.common.reaper, file, processes, slots, reader_slots, latches: self, path }
@@ -240,6 +254,7 @@ impl Region {
                     // Each arrival checks on the owners of two slots, so the dead do not pile up.
                     let slot_at = |step: usize| (2 * arrival as usize + step) % self.slots.used().max(1);
                     (0..2).for_each(|step| reaper.reap(self.slots.owner(slot_at(step))));
+                    self.notice_crowd(arrival as usize);
                     return Ok(());
                 }
                 let occupant = processes.occupant(process);
@@ -249,6 +264,28 @@ impl Region {
                 return Err(self.too_many_clients());
             }
         }
+    }
+
+    fn notice_crowd(&self, arrival: usize) {
+        // A file of latches lasts, and stays as small as it can.
+        if arrival < CROWD || !arrival.is_multiple_of(ARRIVALS_PER_COUNT) || self.lock.is_none() {
+            return;
+        }
+        let processes = &self.processes;
+        let present =
+            processes.places_from(0).filter(|&process| !processes.occupant(process).is_nobody()).count();
+        if present > CROWD {
+            self.has_found_crowd.store(true, Relaxed);
+            self.become_busy();
+            // They may all claim their slots at one moment, and would then each claim the space. It may fail.
+            let _ =
+                self.slots.reserve(1 + RESERVED_SLOTS + present + ARRIVALS_PER_COUNT + HEADROOM, &self.space);
+        }
+    }
+
+    /// Whether this process counted the others as it arrived, and found a crowd.
+    pub fn has_found_crowd(&self) -> bool {
+        self.has_found_crowd.load(Relaxed)
     }
 
     /// Takes the lowest free entry of `table` from `first` on. If there is none, reaps the dead, and
@@ -263,15 +300,23 @@ impl Region {
             self.processes.own().ok_or_else(|| Error::invalid(&self.path, "is closed; open it again"))?;
         let (mut began, mut has_unreaped_dead) = (None, false);
         loop {
-            let claim = table
-                .try_claim(first, Claimant { process, is_brief }, &|entries| self.back_entries(entries))?;
-            let is_worth_waiting = match claim {
-                Claim::Taken(index) => return Ok(Some(index)),
-                Claim::Full { has_brief_claims } => has_brief_claims || has_unreaped_dead,
-            };
+            let claim = table.try_claim(first, Claimant { process, is_brief }, &self.space);
+            let lacks_memory = claim.as_ref().is_err_and(Error::is_out_of_space) && self.space.is_small();
+            let is_worth_waiting =
+                match if lacks_memory { Claim::Full { has_brief_claims: is_brief } } else { claim? } {
+                    Claim::Taken(index) => {
+                        if index >= ClaimTable::<T>::FIRST || !self.space.is_small() {
+                            // Only a precaution, so it may fail.
+                            let _ = table.reserve(index + HEADROOM, &self.space);
+                        }
+                        return Ok(Some(index));
+                    }
+                    Claim::Full { has_brief_claims } => has_brief_claims || has_unreaped_dead,
+                };
             match began {
                 None => began = Some(now()),
                 Some(began) if is_worth_waiting && self.nap_for_a_place(began)? => {}
+                Some(_) if lacks_memory => return Err(self.memory_is_full()),
                 Some(_) => return Ok(None),
             }
             self.reaper().reap_all();
@@ -301,91 +346,52 @@ impl Region {
 
     // Space.
 
+    /// For a small region that must grow. It must not pass for a full disk, which is relieved by writing more log.
+    pub fn memory_is_full(&self) -> Error {
+        Error::limit(
+            &self.path,
+            0,
+            "shared memory is full, and this needs more of it; make room in /dev/shm".into(),
+        )
+    }
+
     /// Gives `len` bytes at `start` real space, unless that would leave none for further clients.
     /// A cache can do with less, but a client cannot do without its slot.
     pub fn back<T: ?Sized>(&self, start: *const T, len: usize) -> Result<()> {
         // Each of the three parts may be rounded up to a huge page.
         let needed = len + self.unbacked_table_bytes() + 3 * HUGE_PAGE;
         if self.file.filesystem_space().is_some_and(|space| budget::free_bytes(&space) < needed as u64) {
-            return Err(Errno::NOSPC).during(CLAIMING, self.location().unwrap_or(&self.path));
+            return Err(Errno::NOSPC).during(CLAIMING, &self.space.path);
         }
-        self.back_at_any_cost(start, len)
+        self.space.claim_bytes(start.cast(), len)
     }
 
-    /// Whether `len` more bytes would leave room for the region's neighbours.
-    pub fn has_memory_to_spare(&self, len: usize) -> bool {
-        // The kernel can evict a file on disk.
-        !self.file.is_in_memory().unwrap_or(true)
-            || budget::spare_memory(self.file.filesystem_space()) >= len as u64
+    /// For a region that has a crowd, or has taken much data; see `space.rs`. It is too slow for every open.
+    pub fn become_busy(&self) {
+        if self.settings.huge_pages {
+            self.space.ask_for_huge_pages();
+        }
+        if self.space.is_small() {
+            self.reserve_for_clients();
+            // Only a precaution, so it may fail.
+            let _ = self.space.claim_all_deferred();
+        }
     }
 
     /// Gives clients their space ahead of need: all of it, on a filesystem that could well fill up, unless
     /// that would fill it.
     pub(super) fn reserve_for_clients(&self) {
-        const AMPLE: u64 = 1 << 30;
-        let is_tight = self.file.filesystem_space().is_some_and(|space| budget::free_bytes(&space) < AMPLE);
-        let reserves_all = is_tight && self.has_memory_to_spare(self.unbacked_table_bytes());
+        let reserves_all =
+            self.file.could_fill_up() && self.space.has_memory_to_spare(self.unbacked_table_bytes());
         for clients in [HEADROOM].into_iter().chain(reserves_all.then_some(self.slots.entries.len())) {
             // Only a precaution, so it may fail.
-            let _ = self
-                .reader_slots
-                .reserve(READER_SLOTS_PER_CLIENT * clients, &|entries| self.back_entries(entries));
-            let _ = self.slots.reserve(clients, &|entries| self.back_entries(entries));
+            let _ = self.reader_slots.reserve(READER_SLOTS_PER_CLIENT * clients, &self.space);
+            let _ = self.slots.reserve(clients, &self.space);
         }
     }
 
     fn unbacked_table_bytes(&self) -> usize {
         self.slots.unbacked_bytes() + self.reader_slots.unbacked_bytes()
-    }
-
-    fn back_entries<T>(&self, entries: &[T]) -> Result<()> {
-        self.back_at_any_cost(entries, size_of_val(entries))
-    }
-
-    fn back_at_any_cost<T: ?Sized>(&self, start: *const T, len: usize) -> Result<()> {
-        let offset = self.offset_of(start);
-        let range = offset..offset + len;
-        // Pairs with the release in `ask_for_huge_pages`.
-        if self.common.huge.load(Acquire) == GRANTED {
-            self.collapse(range.clone());
-        }
-        self.allocate(range)
-    }
-
-    fn allocate(&self, range: Range<usize>) -> Result<()> {
-        self.file.allocate(&self.mapping, range).during(CLAIMING, self.location().unwrap_or(&self.path))
-    }
-
-    /// Moves what is in use to huge pages, and has all later space follow. Best effort, and slow
-    /// enough to keep off the open path.
-    pub fn ask_for_huge_pages(&self) {
-        let huge = &self.common.huge;
-        // Each part in use is rounded up to one.
-        if self.settings.huge_pages
-            && huge.compare_exchange(0, REFUSED, Relaxed, Relaxed).is_ok()
-            && self.has_memory_to_spare(self.eager.len() * HUGE_PAGE)
-        {
-            let granted = self.eager.iter().filter(|range| self.collapse((*range).clone())).count();
-            if granted > 0 {
-                // Pairs with the acquire in `back_at_any_cost`.
-                huge.store(GRANTED, Release);
-            }
-        }
-    }
-
-    pub fn has_huge_pages(&self) -> bool {
-        self.common.huge.load(Relaxed) == GRANTED
-    }
-
-    fn collapse(&self, range: Range<usize>) -> bool {
-        let collapsed = (range.start / HUGE_PAGE..range.end.div_ceil(HUGE_PAGE)).filter(|index| {
-            let start = index * HUGE_PAGE;
-            // The kernel declines a stretch with no page at all, and is quickest with just one.
-            start + HUGE_PAGE <= self.mapping.len()
-                && self.allocate(start..start + 1).is_ok()
-                && self.mapping.collapse(start..start + HUGE_PAGE)
-        });
-        collapsed.count() > 0
     }
 }
 

@@ -17,6 +17,7 @@ use std::sync::{Mutex, PoisonError};
 use rustix::fs::{CWD, IFlags, MemfdFlags, Mode, OFlags, StatVfs};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::budget;
 use super::layout::Layout;
 use super::wait_limits::WaitLimits;
 use crate::disk::format::{Header, SECTOR};
@@ -111,6 +112,8 @@ pub struct RegionFile {
     pub path: Option<PathBuf>,
     pub id: FileId,
     pub header: RegionHeader,
+    /// Whether this process made it, and left the deferred parts without space.
+    pub was_made_small: bool,
 }
 
 /// A region's file, with the second description through which it is about to be mapped.
@@ -122,7 +125,8 @@ pub struct Unmapped {
 impl RegionFile {
     fn new(descriptor: Descriptor, path: Option<&Path>, header: RegionHeader) -> io::Result<Self> {
         let id = files::file_id(&descriptor.get()?.metadata()?);
-        Ok(Self { descriptor, retention: Mutex::default(), path: path.map(Into::into), id, header })
+        let path = path.map(Into::into);
+        Ok(Self { descriptor, retention: Mutex::default(), path, id, header, was_made_small: false })
     }
 
     /// Reads the header of the region that `descriptor` has open at `path`.
@@ -215,12 +219,13 @@ impl RegionFile {
         layout: &Layout,
     ) -> io::Result<Unmapped> {
         lock::lock(descriptor.get()?, IN_USE, Kind::Shared)?;
-        let region = Self::new(descriptor, Some(path), header)?
+        let mut region = Self::new(descriptor, Some(path), header)?
             .with_second(|| directory.open_file(path, by_name(OFlags::RDWR)))?;
         // A kernel may take the lock and yet let every description of one process share it.
         if !lock::is_locked(region.to_map.get()?, IN_USE..IN_USE + 1, Kind::Exclusive)? {
             return Err(lock::unsupported());
         }
+        region.file.was_made_small = region.file.is_in_memory()? && !region.file.could_fill_up();
         region.file.format(layout).map(|()| region)
     }
 
@@ -249,8 +254,8 @@ impl RegionFile {
             .and_then(|flags| rustix::fs::ioctl_setflags(file, flags | IFlags::NOCOW));
         files::write_at(file, UNFINISHED, 0)?;
         files::set_len(file, self.header.size)?;
-        for range in &layout.eager {
-            let range = self.widen_to_folios(range.clone())?;
+        for range in if self.was_made_small { layout.least() } else { layout.eager.clone() } {
+            let range = if self.was_made_small { range } else { self.widen_to_folios(range)? };
             if !files::allocate(file, range.start as u64, range.len() as u64)? {
                 write_zeros(file, range.start.max(UNFINISHED.len())..range.end)?;
             }
@@ -296,6 +301,12 @@ impl RegionFile {
     /// The size and the free space of its filesystem. `None` if that has no limit, or does not tell.
     pub fn filesystem_space(&self) -> Option<StatVfs> {
         rustix::fs::fstatvfs(self.shared().ok()??).ok().filter(|space| space.f_blocks > 0)
+    }
+
+    /// Whether its filesystem has so little room that a neighbour could well take it all.
+    pub fn could_fill_up(&self) -> bool {
+        const AMPLE: u64 = 1 << 30;
+        self.filesystem_space().is_some_and(|space| budget::free_bytes(&space) < AMPLE)
     }
 
     /// Whether its pages are memory, which no kernel can evict and no power cut can leave half written.

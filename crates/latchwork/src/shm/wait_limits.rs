@@ -18,10 +18,6 @@ impl WaitLimits {
         Self { timeout: Some(timeout), interrupt: None }
     }
 
-    pub fn is_endless(&self) -> bool {
-        self.timeout.is_none() && self.interrupt.is_none()
-    }
-
     pub fn is_interrupted(&self) -> bool {
         self.interrupt.as_ref().is_some_and(|interrupt| interrupt())
     }

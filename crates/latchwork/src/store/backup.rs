@@ -27,7 +27,9 @@ pub fn write(source: &Db, destination: &Path) -> Result<()> {
     files.create_dir(parent(destination))?;
     let draft = parent(destination).join(format!("{}.partial-{:08x}", name.display(), os::random() as u32));
     let draft = DbDirectory { files: files.clone(), path: draft };
-    let written = files.create_dir(&draft.path).and_then(|()| copy(source, &draft)).and_then(|()| {
+    // Even inside the caller's `pipelined`, the copy gets no name while the source could lose some of it.
+    let copy_durably = || source.pipelined(|| copy(source, &draft))?.wait();
+    let written = files.create_dir(&draft.path).and_then(|()| copy_durably()).and_then(|()| {
         files
             .rename(&draft.path, destination)
             .map_err(|error| if error.is_io(ErrorKind::AlreadyExists) { exists() } else { error })

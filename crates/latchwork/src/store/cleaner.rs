@@ -12,8 +12,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::storage::Storage;
-use super::worker::{Job, Worker};
 use crate::os::sync::{self, AtomicU64, SECOND, coarse_shared_now};
+use crate::os::worker::{Job, Worker};
 use crate::shm::{CacheLine, Mapped, shared_struct};
 
 /// The pause between rounds is halved after one that wrote this many pages, and is otherwise doubled.

@@ -8,7 +8,7 @@
 
 use std::cell::Cell;
 
-use super::commit::{self, COMMITS};
+use super::commit::{self, COMMITS, Installed};
 use super::engine::Engine;
 use super::keys::Bounds;
 use super::space::Need;
@@ -151,7 +151,7 @@ impl Clearing<'_> {
 
     fn finish(&self, end: Lsn) -> Result<()> {
         self.access.client.count(COMMITS);
-        commit::make_durable(self.engine, end, self.table.durability())
+        commit::make_durable(self.engine, Installed::at(end), self.table.durability())
     }
 
     /// The result, as of a snapshot that is held.

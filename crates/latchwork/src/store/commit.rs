@@ -14,7 +14,7 @@ use std::borrow::Cow;
 use super::engine::Engine;
 use super::space::Need;
 use super::watches::Notice;
-use super::{Durability, Table, catalog, transacting};
+use super::{Durability, Table, catalog, scopes};
 use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::shm::{Client, Counter};
@@ -56,15 +56,30 @@ impl Request<'_> {
     }
 }
 
-#[inline]
-pub fn commit(engine: &Engine, request: &Request<'_>) -> Result<()> {
-    let end = install(engine, request)?;
-    make_durable(engine, end, request.durability)
+/// A commit that is logged and visible.
+#[derive(Clone, Copy)]
+pub struct Installed {
+    /// Its place in the order of commits.
+    position: Lsn,
+    /// The end of the record that commits it. Only for a large commit that validates is that further on.
+    end: Lsn,
 }
 
-/// Logs a commit and makes it visible, and returns the end of its record. `make_durable` must follow.
+impl Installed {
+    #[inline]
+    pub fn at(end: Lsn) -> Self {
+        Self { position: end, end }
+    }
+}
+
 #[inline]
-pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Lsn> {
+pub fn commit(engine: &Engine, request: &Request<'_>) -> Result<()> {
+    make_durable(engine, install(engine, request)?, request.durability)
+}
+
+/// Logs a commit and makes it visible. `make_durable` must follow.
+#[inline]
+pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Installed> {
     let access = admit(engine)?;
     engine.turn.defer(access.client, request.writes.iter().map(|write| (write.key, write.key)))?;
     let (writer, notice) = (access.writer(), engine.watches.notice_for(request.tables));
@@ -72,7 +87,7 @@ pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Lsn> {
     let request = &Request { reads, ..*request };
     let commit = Commit { engine, access, writer: &writer, request, notice: &notice };
     let installed = match commit.install_small() {
-        Ok(Some(end)) => Ok(end),
+        Ok(Some(end)) => Ok(Installed::at(end)),
         Ok(None) => commit.install_large(),
         Err(error) => Err(error),
     };
@@ -91,7 +106,7 @@ pub fn check_writable(engine: &Engine) -> Result<()> {
     if engine.options.read_only {
         return Err(Error::ReadOnly { path: engine.path().into() });
     }
-    if transacting::is_inside(&engine.region) {
+    if scopes::is_inside_transact(&engine.region) {
         let reason =
             "a write from inside `transact` would conflict with it for ever; write through the transaction";
         return Err(Error::invalid(engine.path(), reason));
@@ -165,7 +180,7 @@ impl<'c> Commit<'c> {
     }
 
     #[cold]
-    fn install_large(&self) -> Result<Lsn> {
+    fn install_large(&self) -> Result<Installed> {
         self.expect_no_conflict_yet()?;
         let mut entries = self.entries_for_unlisted(self.writer.drop_epoch.load())?;
         loop {
@@ -179,10 +194,10 @@ impl<'c> Commit<'c> {
                 self.write_provisionally(&mut large).and_then(|()| self.decide(&mut large, &entries));
             self.notice.wake();
             let has_committed = self.clean_up(large, decided.as_ref().err());
-            if let Some(end) =
+            if let Some(installed) =
                 decided.map_err(|error| if has_committed { error.outcome_unknown() } else { error })?
             {
-                return Ok(end);
+                return Ok(installed);
             }
             // A table has been dropped meanwhile. With an entry for each, that cannot stop it again.
             entries = catalog::entries_of(self.request.tables_put_in());
@@ -211,7 +226,11 @@ impl<'c> Commit<'c> {
     }
 
     /// Takes a position, validates, and commits. `None` if a table is neither listed nor among `entries`.
-    fn decide(&self, large: &mut LargeCommit<'_>, entries: &[catalog::Entry<'_>]) -> Result<Option<Lsn>> {
+    fn decide(
+        &self,
+        large: &mut LargeCommit<'_>,
+        entries: &[catalog::Entry<'_>],
+    ) -> Result<Option<Installed>> {
         let (Request { reads, snapshot, .. }, need) = (*self.request, self.request.need());
         let position = loop {
             let epoch = self.writer.drop_epoch.load();
@@ -222,7 +241,7 @@ impl<'c> Commit<'c> {
                 if let Some(end) =
                     self.with_space(need, || large.try_commit_blind(epoch, &|| self.notice.announce()))?
                 {
-                    return Ok(Some(end));
+                    return Ok(Some(Installed::at(end)));
                 }
             } else if let Some(position) = self.with_space(need, || large.try_take_position(epoch))? {
                 break position;
@@ -231,7 +250,8 @@ impl<'c> Commit<'c> {
         if !large.validate(&position, reads, snapshot)? {
             return Err(Error::Conflict);
         }
-        self.with_space(need, || large.commit_at(&position, &|| self.notice.announce())).map(Some)
+        let end = self.with_space(need, || large.commit_at(&position, &|| self.notice.announce()))?;
+        Ok(Some(Installed { position: position.at, end }))
     }
 
     /// Stamps its versions, or removes them. The outcome is settled, so a failure is left to vacuum. Returns
@@ -285,15 +305,23 @@ impl<'c> Commit<'c> {
     }
 }
 
-/// Waits, holding nothing, until the commit that ends at `end` is as durable as was asked.
+/// Waits, holding nothing, until a commit is as durable as was asked; or leaves that to its `pipelined`.
 #[inline]
-pub fn make_durable(engine: &Engine, end: Lsn, durability: Durability) -> Result<()> {
+pub fn make_durable(
+    engine: &Engine,
+    Installed { position, end }: Installed,
+    durability: Durability,
+) -> Result<()> {
     kill_point!("commit.installed");
     let client = Client::current(&engine.region)?;
     engine.upkeep.notice_growth(end);
     engine.held_files.keep_up(engine, end);
     match durability {
+        Durability::Durable if scopes::put_off(&engine.region, end, Some(position)) => Ok(()),
         Durability::Durable => engine.tree.log.commit(client, end),
-        Durability::Relaxed => engine.flusher.sync_later(client),
+        Durability::Relaxed => {
+            scopes::put_off(&engine.region, Lsn(0), Some(position));
+            engine.flusher.sync_later(client)
+        }
     }
 }

@@ -10,9 +10,9 @@ use super::close::close;
 use super::commit::{self, Request};
 use super::engine::Engine;
 use super::open::open;
-use super::transacting::Transacting;
+use super::scopes::{self, Kind, Scope};
 use super::{CheckReport, Options, Snapshot, Stats, Table, Transaction, backup, catalog, inspect, keys};
-use crate::log::Lsn;
+use crate::log::{Lsn, Pending};
 use crate::os::fork::PerProcess;
 use crate::os::sync;
 use crate::shm::Client;
@@ -25,7 +25,7 @@ const CONFLICTS_BEFORE_TURN: u32 = 3;
 /// An open database.
 ///
 /// Clones share one attachment, which ends when the last of them is dropped, along with every
-/// table, snapshot, iterator and transaction. In a forked child, a `Db` and its tables attach anew.
+/// table, snapshot, iterator, transaction and [`Pending`]. In a forked child, a `Db` and its tables attach anew.
 #[derive(Clone)]
 pub struct Db(Arc<PerProcess<Attachment>>);
 
@@ -149,7 +149,7 @@ impl Db {
             turn.take_if(|turn| !turn.renew(&last_reads));
             let mut transaction = Transaction::new(self, true)?;
             let outcome = {
-                let _inside = Transacting::enter(&engine.region);
+                let _inside = Scope::enter(&engine.region, Kind::Transact);
                 work(&mut transaction)
             };
             match transaction.install(outcome.is_ok(), &mut last_reads) {
@@ -165,6 +165,38 @@ impl Db {
                 }
             }
         }
+    }
+
+    /// Runs `work` with its waits for the disk put off, and returns a handle that gives its result after them.
+    ///
+    /// So one thread can have many `Durable` commits in flight, which share their syncs. Each call that `work` makes
+    /// to this database, on this thread, commits as it otherwise would, and no reader outside sees a commit sooner.
+    /// But `work` itself may see what is not yet on disk, so it should have no other effects.
+    ///
+    /// If `work` fails, its commits stand, and this waits for them before it returns the error.
+    ///
+    /// ```
+    /// # let directory = tempfile::tempdir().unwrap();
+    /// # let db = latchwork::Db::open(directory.path().join("app.db"))?;
+    /// let jobs = db.table("jobs")?;
+    /// let first = db.pipelined(|| jobs.put("a", "resize"))?;
+    /// let second = db.pipelined(|| jobs.add("count", 1))?;
+    /// assert!(first.position() < second.position());
+    /// first.wait()?;
+    /// assert_eq!(second.wait()?, 1);
+    /// # Ok::<(), latchwork::Error>(())
+    /// ```
+    pub fn pipelined<T, E: From<Error>>(&self, work: impl FnOnce() -> Result<T, E>) -> Result<Pending<T>, E> {
+        let scope = Scope::enter(&self.engine()?.region, Kind::Pipelined);
+        let (outcome, awaited) = (work(), scope.awaited());
+        drop(scope);
+        // Only now, since `work` may have forked.
+        let engine = self.engine().map_err(|error| awaited.explain(error))?;
+        // An enclosing call waits for these too.
+        if !scopes::put_off(&engine.region, awaited.end, awaited.position) && outcome.is_err() {
+            engine.wait_for_sync(awaited.end).map_err(|error| awaited.explain(error))?;
+        }
+        outcome.map(|value| Pending::new(value, awaited, &engine.syncer, self.0.clone()))
     }
 
     /// Waits until every commit so far, by any process, is on disk.

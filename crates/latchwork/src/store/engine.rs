@@ -7,16 +7,17 @@ use std::sync::Arc;
 use super::flusher::Flusher;
 use super::held_files::HeldFiles;
 use super::options::Options;
+use super::scopes;
 use super::space::Space;
 use super::storage::Storage;
 use super::supervisor::Supervisor;
 use super::turn::Turn;
 use super::upkeep::Upkeep;
 use super::watches::Watches;
-use super::worker::Worker;
 use crate::disk::Sentinel;
 use crate::error::Context;
-use crate::log::Lsn;
+use crate::log::{Lsn, Syncer};
+use crate::os::worker::Worker;
 use crate::shm::{Client, Mapped};
 use crate::{Error, Result};
 
@@ -26,6 +27,7 @@ pub struct Engine {
     pub turn: Mapped<Turn>,
     pub watches: Mapped<Watches>,
     pub flusher: Arc<Flusher>,
+    pub syncer: Arc<Syncer>,
     pub upkeep: Arc<Upkeep>,
     pub supervisor: Arc<Supervisor>,
     /// Set if the files cannot be written. Changes then go to memory, and no writer knows of us.
@@ -54,8 +56,14 @@ impl Engine {
     }
 
     /// The supervisor's first, since it gives the others work.
-    pub fn workers(&self) -> [&Worker; 4] {
-        [&self.supervisor.worker, &self.upkeep.worker, &self.upkeep.cleaner.worker, &self.flusher.worker]
+    pub fn workers(&self) -> [&Worker; 5] {
+        [
+            &self.supervisor.worker,
+            &self.upkeep.worker,
+            &self.upkeep.cleaner.worker,
+            &self.flusher.worker,
+            &self.syncer.worker,
+        ]
     }
 
     /// Fails if a writer has come since we began to read the files behind its back.
@@ -74,10 +82,10 @@ impl Engine {
         self.with_spare_access(|access| self.tree.log.flush(access.client, self.tree.log.end()))
     }
 
-    /// Waits until a `Durable` commit that has been read is on disk.
+    /// Waits until a `Durable` commit that has been read is on disk; or leaves that to a `pipelined`.
     #[inline]
     pub fn wait_for_sync(&self, end: Lsn) -> Result<()> {
-        if end <= self.tree.log.durable() {
+        if end <= self.tree.log.durable() || scopes::put_off(&self.region, end, None) {
             Ok(())
         } else {
             self.tree.log.flush(Client::current(&self.region)?, end)

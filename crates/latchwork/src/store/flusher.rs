@@ -14,10 +14,10 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::storage::Storage;
-use super::worker::{Job, Worker};
 use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::os::sync::{AtomicU64, MILLISECOND, SECOND, coarse_shared_now};
+use crate::os::worker::{Job, Worker};
 use crate::shm::{CacheLine, Client, Mapped, shared_struct};
 use crate::{Error, Result};
 

@@ -7,7 +7,7 @@ use super::storage::Storage;
 use crate::log::Lsn;
 use crate::os;
 
-/// How much log passes before the files ahead of it are looked at again.
+/// How much log passes before a look that failed is repeated.
 const STRIDE: u64 = 1 << 20;
 
 pub struct HeldFiles {
@@ -42,8 +42,10 @@ impl HeldFiles {
     fn look_ahead(&self, storage: &Storage) {
         let log = &storage.tree.log;
         self.next_look.store(log.end().0 + STRIDE, Relaxed);
-        if os::may_drop_privileges() {
-            let _ = storage.with_spare_access(|access| log.space().hold_files_open(access.client));
+        if os::may_drop_privileges()
+            && let Ok(next) = storage.with_spare_access(|access| log.space().hold_files_open(access.client))
+        {
+            self.next_look.store(next.0, Relaxed);
         }
     }
 }

@@ -136,7 +136,7 @@ pub fn stats(engine: &Engine) -> Result<Stats> {
         checkpoints: pool.checkpoints(),
         max_clients: region.max_clients() as u64,
         region: region.location().map(Into::into),
-        huge_pages: region.has_huge_pages(),
+        huge_pages: region.space.has_huge_pages(),
         oldest_snapshot: tree.oldest_snapshot(region).map(holder),
         processes: Activity(region).pids(),
         waits: latch_order::COUNTED

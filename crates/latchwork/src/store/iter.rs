@@ -61,8 +61,12 @@ impl End {
                 }
             };
             if self.cursor.sync_needed > Lsn(0) {
-                let end = std::mem::take(&mut self.cursor.sync_needed);
+                let end = self.cursor.sync_needed;
                 reads.map_or_else(|| engine.wait_for_sync(end), |reads| reads.need_sync(engine, end))?;
+                // A wait that was put off covers only this call. The next may be made where none can be.
+                if end <= engine.tree.log.durable() {
+                    self.cursor.sync_needed = Lsn(0);
+                }
             }
             return Ok(found);
         }

@@ -58,7 +58,8 @@ impl Contents for Options {
     fn lay_out(&self, layout: &mut Layout, [ring_size, cache_size @ ..]: [u64; 3]) -> (Offsets, SalvageNote) {
         let (upkeep, upkeep_latch) = (layout.one(), layout.one());
         let (unsynced, supervisors, cleaner) = (layout.one(), layout.one(), layout.one());
-        let (reserve, turn, watches, tree) = (layout.one(), layout.one(), layout.one(), layout.one());
+        let (reserve, turn, watches) = (layout.one(), layout.one(), layout.one());
+        let tree = tree::TreeState::lay_out(layout);
         let (log, note) = LogOffsets::lay_out(layout, ring_size as usize);
         let pool = PoolOffsets::lay_out(layout, CacheSize::from_words(cache_size));
         (

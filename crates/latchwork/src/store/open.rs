@@ -20,7 +20,7 @@ use super::supervisor::Supervisor;
 use super::upkeep::Upkeep;
 use crate::disk::{Files, Overlay, RealDisk, Sentinel, Unchanged};
 use crate::error::Context;
-use crate::log::{ScannedLog, SharedLog, SyncMethod};
+use crate::log::{ScannedLog, SharedLog, SyncMethod, Syncer};
 use crate::os::directory::OpenDirectory;
 use crate::pool::{EvictionPolicy, PageFile, PageFileHeader, SharedPool};
 use crate::shm::{self, Client, LockLocation, OpenLock, Region, Sharing};
@@ -145,6 +145,13 @@ fn attach(
         let tree = attach_tree(directory, region, &offsets, (file, &header), scanned)?;
         Ok(assemble(directory, region, &offsets, tree, options, sentinel))
     })?;
+    if engine.region.has_found_crowd() {
+        // It only saves time later.
+        let _ = engine.with_spare_access(|access| {
+            access.pages().grow_for_file();
+            Ok(())
+        });
+    }
     if is_shared && !options.read_only && options.tuning.threads {
         process::register(&engine);
         // Without a thread, this process does its own duties, and no other's.
@@ -222,6 +229,8 @@ fn assemble(
         Upkeep::new(&storage, &flusher, cleaner, offsets.upkeep.within(mapping), reclaimer, tuning.threads);
     Arc::new(Engine {
         supervisor: Supervisor::new(&storage, &flusher, &upkeep, tuning.supervisor),
+        // A handle that only reads has no threads.
+        syncer: Syncer::new(storage.clone(), tuning.threads && !options.read_only),
         storage,
         options: options.clone(),
         turn: offsets.turn.within(mapping),
@@ -241,7 +250,7 @@ fn is_for_lack_of_writing(error: &Error) -> bool {
 }
 
 /// Opens files that cannot be written: recovery's changes go to memory, and no lock is taken. Every
-/// writer begins with a new epoch in the log's control file, so that is the sentinel.
+/// writer's first change is a new epoch in the log's control file, so that is the sentinel.
 fn observe(directory: &DbDirectory, location: &LockLocation, options: &Options) -> Result<Arc<Engine>> {
     const TRIES: usize = 3;
     let control = directory.log().control_path();

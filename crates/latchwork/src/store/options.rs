@@ -124,7 +124,7 @@ impl Options {
 
     /// Refuses writes through this handle, and never makes a database. This also opens one on a
     /// read-only mount, or on a full disk or without write permission, while nobody else has it open. Such a
-    /// handle holds no writer up: once one comes, its reads give [`Error::Refused`].
+    /// handle holds no writer up: once one writes, its reads give [`Error::Refused`].
     pub fn read_only(mut self, read_only: bool) -> Self {
         self.read_only = read_only;
         self

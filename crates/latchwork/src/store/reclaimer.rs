@@ -184,7 +184,10 @@ impl Reclaimer {
             tracing::warn!(%error, "vacuum failed");
         }
         let has_work = self.backlog() > 0 || self.tree().has_space_to_return();
-        if has_work { self.checkpoint(&held, 0, &|| true) } else { access.pages().space().shed_copies() }
+        if has_work {
+            return self.checkpoint(&held, 0, &|| true);
+        }
+        if self.tree().log.has_begun_epoch() { access.pages().space().shed_copies() } else { Ok(()) }
     }
 
     /// Vacuums, takes a checkpoint and gives all free space back, now.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::Result;
+use crate::log::{LogOwner, SharedLog};
 use crate::os::election::{Candidate, Election};
 use crate::shm::{CacheLine, Client, Mapped, Region};
 use crate::tree::{Access, Tree};
@@ -11,6 +12,16 @@ pub struct Storage {
     pub region: Arc<Region>,
     pub tree: Tree,
     pub supervisors: Mapped<CacheLine<Election>>,
+}
+
+impl LogOwner for Storage {
+    fn region(&self) -> &Region {
+        &self.region
+    }
+
+    fn log(&self) -> &SharedLog {
+        &self.tree.log
+    }
 }
 
 impl Storage {

@@ -16,8 +16,8 @@ use std::time::Duration;
 use super::flusher::{self, Flusher};
 use super::storage::Storage;
 use super::upkeep::Upkeep;
-use super::worker::{Job, Worker};
 use crate::os::election::{Role, Term};
+use crate::os::worker::{Job, Worker};
 
 pub struct Supervisor {
     storage: Arc<Storage>,

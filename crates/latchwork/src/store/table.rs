@@ -151,7 +151,7 @@ impl Table {
             // Only a snapshot keeps its pages from being reused as we read them.
             return self.db().snapshot()?.read_durably(self, key, target);
         }
-        engine.tree.log.flush(access.client, sync_needed)?;
+        engine.wait_for_sync(sync_needed)?;
         target.take(access, value)
     }
 

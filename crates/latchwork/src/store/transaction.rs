@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use smallvec::SmallVec;
 
-use super::commit::{self, Request};
+use super::commit::{self, Installed, Request};
 use super::engine::Engine;
 use super::keys::{self, Bounds, FullKey, KeyRange, MAX_TRANSACTION_SIZE, PREFIX};
 use super::target::{Length, Part, Short, Target};
@@ -66,15 +66,15 @@ pub struct Transaction {
 
 /// A transaction that has ended, and has yet to wait for the disk.
 pub(super) struct Ended {
-    commit: Option<(Lsn, Durability)>,
+    commit: Option<(Installed, Durability)>,
     sync_needed: Lsn,
 }
 
 impl Ended {
     pub fn wait(self, engine: &Engine) -> Result<()> {
         match self.commit {
-            Some((end, durability)) => {
-                commit::make_durable(engine, end, durability)?;
+            Some((installed, durability)) => {
+                commit::make_durable(engine, installed, durability)?;
                 engine.wait_for_sync(self.sync_needed).map_err(Error::outcome_unknown)
             }
             None => engine.wait_for_sync(self.sync_needed),

@@ -16,12 +16,12 @@ use super::cleaner::Cleaner;
 use super::flusher::Flusher;
 use super::reclaimer::Reclaimer;
 use super::storage::Storage;
-use super::worker::{Job, Worker};
 use crate::Result;
 use crate::latch::Mode;
 use crate::latch_order::UPKEEP;
 use crate::log::Lsn;
 use crate::os::sync::{self, AtomicU64, SECOND, coarse_shared_now};
+use crate::os::worker::{Job, Worker};
 use crate::shm::{CacheLine, Mapped, ReaderSlots, Wait, shared_struct};
 use crate::tree::{Access, Tree};
 

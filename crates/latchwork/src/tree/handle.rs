@@ -4,6 +4,8 @@
 //! 1. Only these two hold the log, the pool and all the shared state. They hand each job
 //!    the parts that it needs, and put the steps of both recoveries in order.
 
+use std::mem::offset_of;
+
 use super::features::WRITE_ONCE_VALUES;
 use super::maintenance::check::{self, Findings};
 use super::maintenance::checkpoint::{self, CheckpointOptions, Checkpointer};
@@ -36,7 +38,7 @@ use super::write::writer::Writer;
 use crate::disk::format::Features;
 use crate::log::{Lsn, SharedLog};
 use crate::pool::{self, Block, LogHooks, PageFileHeader, PoolClient, SharedPool, TornPage};
-use crate::shm::{CacheLine, Client, Mapped, Offset, Region, shared_struct};
+use crate::shm::{CacheLine, Client, Layout, Mapped, Offset, Region, shared_struct};
 use crate::{Error, Result};
 
 shared_struct! {
@@ -47,6 +49,19 @@ shared_struct! {
         hints: CacheLine<AllocationHints>,
         vacuum: VacuumPass,
         dead_versions: DeadVersionMap,
+    }
+}
+
+impl TreeState {
+    pub fn lay_out(layout: &mut Layout) -> Offset<Self> {
+        let state = layout.one();
+        for (field, deferred) in [
+            (offset_of!(Self, snapshots), SnapshotList::DEFERRED),
+            (offset_of!(Self, dead_versions), DeadVersionMap::DEFERRED),
+        ] {
+            layout.defer(&state, field + deferred.start..field + deferred.end);
+        }
+        state
     }
 }
 
@@ -195,10 +210,19 @@ impl<'a> Access<'a> {
     /// Nobody else is attached.
     pub fn recover(self, header: &PageFileHeader) -> Result<()> {
         let (TreeState { drop_epoch, hints, dead_versions, .. }, log) = (&*self.tree.state, &self.tree.log);
+        if Lsn(header.redo) < log.end() {
+            // Redo changes the data file, which a process that only observes learns from the new epoch.
+            log.space().begin_epoch(self.client)?;
+        }
         let has_write_once_values = WRITE_ONCE_VALUES.without(header.features) == Features::NONE;
         let revoked = has_write_once_values.then(|| Revoked::gather(log, Lsn(header.redo))).transpose()?;
         let revoked = revoked.unwrap_or_default();
         self.pages().recover(header, &|page| revoked.up_to(page) > Lsn(0))?;
+        // Otherwise the log does this before its first append. In a new database that is too late: no other name
+        // may become durable before the data file's.
+        if log.has_begun_epoch() || log.end() == Lsn(0) {
+            self.tree.pool.file().sync_names()?;
+        }
         saved_hints::restore(&header.owner_data, hints, dead_versions);
         let unfinished = recovery::redo_all(self.pages(), log, dead_versions, Lsn(header.redo), &revoked)?;
         let may_have_system_rows = header.features != Features::NONE

@@ -1,14 +1,16 @@
 //! Calls that fail: no panic, no hang, an honest error, and nothing acknowledged is lost.
 
+use std::collections::VecDeque;
 use std::sync::Barrier;
 use std::thread;
 
-use latchwork::{Error, Table};
+use latchwork::testing::{TestOptions, log_on};
+use latchwork::{Error, Options, Table, log};
 
 use crate::Verdict;
 use crate::disk::{Call, Fault, SimulatedDisk};
 use crate::guard::guarded;
-use crate::support::{seeds, sized};
+use crate::support::{block_on, seeds, sized};
 use crate::workload;
 use crate::world::World;
 
@@ -104,6 +106,49 @@ fn failed_sync_leaves_the_outcome_unknown_and_no_waiter_hanging() {
         assert!(table.contains_key("last")? && !table.contains_key("refused")?);
         Ok(())
     });
+}
+
+#[test]
+fn failed_sync_reaches_every_handle_that_waits_for_it_and_no_later_one() {
+    guarded("handles", || {
+        let disk = SimulatedDisk::new(0);
+        let log = log_on(log::Options::new(), disk.shared()).open("/events")?;
+        let positions = [log.append(b"first")?, log.append(b"second")?];
+        fail_syncs(&disk, u64::MAX);
+        for pending in positions.map(|position| log.start_sync_to(position)) {
+            let error = block_on(pending?).unwrap_err();
+            assert!(
+                matches!(&error, Error::OutcomeUnknown { source, .. } if matches!(**source, Error::Io { .. }))
+            );
+            assert!(error.to_string().contains("Input/output error"), "{error}");
+        }
+        assert_eq!(log.durable_end()?, positions[0]);
+        disk.set_fault(None);
+        block_on(log.start_sync_to(log.append(b"third")?)?)?;
+        let after_cut =
+            log_on(log::Options::new(), disk.sibling(disk.cut(&disk.image())).shared()).open("/events")?;
+        assert_eq!(after_cut.read_from(positions[0])?.count(), 3);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_power_cut_keeps_each_commit_whose_handle_was_done_and_all_before_it() {
+    for seed in seeds(sized(20, 500)) {
+        let disk = SimulatedDisk::new(seed);
+        let db = Options::new().max_clients(8).disk(disk.shared()).open(workload::PATH).unwrap();
+        let (table, mut in_flight, mut done) = (db.table("t").unwrap(), VecDeque::new(), 0);
+        for key in 0..100 + seed as u32 % 100 {
+            in_flight.push_back(db.pipelined(|| table.put(key.to_be_bytes(), "")).unwrap());
+            if in_flight.len() > 30 || in_flight[0].is_done() {
+                block_on(in_flight.pop_front().unwrap()).unwrap();
+                done += 1;
+            }
+        }
+        let after_cut = workload::open(&disk.sibling(disk.cut(&disk.image()))).unwrap();
+        let keys = Vec::from_iter(after_cut.table("t").unwrap().iter().map(|entry| entry.unwrap().0));
+        assert!(keys.len() >= done && keys.iter().zip(0u32..).all(|(key, nth)| *key == nth.to_be_bytes()));
+    }
 }
 
 #[test]

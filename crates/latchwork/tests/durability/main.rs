@@ -23,6 +23,7 @@ mod fixtures;
 mod full_disk;
 mod fuzz;
 mod layers;
+mod light_open;
 mod mixed_files;
 mod power_cuts;
 mod recovery_cost;

@@ -97,12 +97,24 @@ fn creation_can_be_cut_short_any_number_of_times() {
     }
 }
 
+/// Cuts the power just after the first commit that needs a feature.
+pub fn first_feature(disk: &SimulatedDisk, _seed: u64) -> Verdict {
+    let table = disk.opening(|| workload::options(disk).most_small_writes(2).open(PATH))?.table("t")?;
+    ["a", "b", "c"].into_iter().try_for_each(|key| table.put(key, ""))?;
+    table.clear()?;
+    let after_cut = workload::open(&disk.sibling(disk.cut(&disk.image())))?;
+    disk.kill(table);
+    if after_cut.table("t")?.first()?.is_none() { Ok(()) } else { Err("a cleared table is back".into()) }
+}
+
 /// The creator is killed before it has synced the data file's name, and the next opener builds on it.
 #[test]
 fn power_cut_can_undo_a_creation_that_another_opener_has_seen() {
     let moments_of_opening = |disk: SimulatedDisk| {
         let disk = disk.recording();
-        disk.kill(workload::open(&disk).unwrap());
+        let db = workload::open(&disk).unwrap();
+        db.table("t").unwrap().put("key", "").unwrap();
+        disk.kill(db);
         disk.take_moments()
     };
     let disk = SimulatedDisk::new(0);

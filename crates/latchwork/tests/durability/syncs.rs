@@ -9,7 +9,8 @@ use crate::{Verdict, layers, power_cuts};
 type Trial = fn(&SimulatedDisk, u64) -> Verdict;
 
 /// Each with how many of its seeds make a round. The cheap come first.
-const TRIALS: [(&str, Trial, u64); 5] = [
+const TRIALS: [(&str, Trial, u64); 6] = [
+    ("feature", power_cuts::first_feature, 4),
     ("birth", power_cuts::birth, 30),
     ("pool", layers::pool_life, 4),
     ("log", layers::log_life, 4),

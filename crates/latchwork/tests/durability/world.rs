@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use fastrand::Rng;
-use latchwork::{Db, Durability, Error, Snapshot, testing};
+use latchwork::{Db, Durability, Error, Pending, Snapshot, testing};
 
 use crate::Verdict;
 use crate::disk::{Image, Moment, SimulatedDisk};
@@ -92,7 +92,10 @@ impl World {
 
     fn commit(&mut self, db: &Db) -> Verdict {
         let commit = Commit::random(&mut self.rng);
-        let outcome = commit.run(db);
+        let outcome = match self.rng.u8(..4) {
+            0 => db.pipelined(|| commit.run(db)).and_then(Pending::wait),
+            _ => commit.run(db),
+        };
         // A commit whose outcome is unknown is in the ring, so only a crash can keep it out.
         let is_logged = matches!(outcome, Ok(()) | Err(Error::OutcomeUnknown { .. }));
         let before = self.latest();

@@ -1,11 +1,13 @@
 //! Shared memory is not ours alone: others remove it and fill it, and limits count it. So with disks.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Barrier;
 
 use latchwork::{Db, Durability, Options, Table};
+use rustix::process::{Resource, Rlimit};
 
 use crate::data::{
     LAYERS, OLD, REGIONS, assert_has, assert_holds, assert_says, close, key, make, open, put, put_many,
@@ -130,9 +132,12 @@ fn serve_a_crowd(db: &Db, table: &Table, threads: usize) {
     assert!(snapshots.iter().all(|snapshot| snapshot.contains_key(table, &key).unwrap()));
 }
 
-fn use_with_no_memory_left(path: &Path, threads: usize, use_up: impl FnOnce()) {
+fn use_with_no_memory_left(path: &Path, threads: usize, is_busy: bool, use_up: impl FnOnce()) {
     let (db, table) = open(path, &relaxed());
     put_many(&table, OLD.0, OLD.1);
+    if is_busy {
+        put_megabytes(&table, 2);
+    }
     use_up();
     assert_eq!(free_bytes("/dev/shm"), 0);
     serve_a_crowd(&db, &table, threads);
@@ -145,19 +150,73 @@ fn use_with_no_memory_left(path: &Path, threads: usize, use_up: impl FnOnce()) {
 fn a_small_dev_shm_that_fills_up_refuses_no_snapshot_thread_or_newcomer() {
     on_own_machine(|site, _| {
         container::cover(site, "/dev/shm", "64m");
-        use_with_no_memory_left(&site.path("db"), 1250, || drop(fill(Path::new("/dev/shm"))));
+        use_with_no_memory_left(&site.path("db"), 1250, false, || drop(fill(Path::new("/dev/shm"))));
+    });
+}
+
+/// As good as a neighbour that takes gigabytes.
+fn fill_large_dev_shm(site: &Site) {
+    let ram = Path::new("/dev/shm");
+    container::mount(site, ram, ram, "tmpfs", libc::MS_REMOUNT, "size=64m");
+    fill(ram);
+}
+
+#[test]
+fn a_large_dev_shm_that_fills_up_leaves_a_busy_database_room_for_five_hundred_more_clients() {
+    on_own_machine(|site, _| {
+        use_with_no_memory_left(&site.path("db"), 500, true, || fill_large_dev_shm(site))
     });
 }
 
 #[test]
-fn a_large_dev_shm_that_fills_up_leaves_room_for_five_hundred_more_clients() {
+fn a_small_region_that_cannot_grow_serves_reads_and_says_why_it_takes_no_more() {
     on_own_machine(|site, _| {
-        use_with_no_memory_left(&site.path("db"), 500, || {
-            // As good as a neighbour that takes gigabytes.
-            let ram = Path::new("/dev/shm");
-            container::mount(site, ram, ram, "tmpfs", libc::MS_REMOUNT, "size=64m");
-            fill(ram);
-        });
+        let path = site.path("db");
+        let handles = open(&path, &relaxed());
+        put_many(&handles.1, OLD.0, OLD.1);
+        put_megabytes(&handles.1, 2);
+        close(handles).unwrap();
+        let (db, table) = open(&path, &relaxed());
+        fill_large_dev_shm(site);
+        serve_a_crowd(&db, &table, 10);
+        assert_sound(&db);
+        for len in [5000, 400_000] {
+            let error = (0..100).try_for_each(|_| table.put("long", vec![0; len])).unwrap_err();
+            assert!(error.to_string().contains("make room in /dev/shm"), "{error}");
+        }
+        container::mount(
+            site,
+            Path::new("/dev/shm"),
+            Path::new("/dev/shm"),
+            "tmpfs",
+            libc::MS_REMOUNT,
+            "size=2g",
+        );
+        put_megabytes(&table, 10);
+        assert!(db.stats().unwrap().cache_used > 4 << 20);
+        assert_sound(&db);
+    });
+}
+
+#[test]
+fn two_hundred_small_databases_fit_in_a_megabyte_each_and_the_usual_limit_on_descriptors() {
+    on_own_machine(|site, _| {
+        let (directory, limit) = (quick_directory(site), Some(1024));
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
+        let open_and_write = |number: u32| {
+            let (db, table) = open(&directory.join(number.to_string()), &Options::new());
+            table.put("a", "1").unwrap();
+            (db, table)
+        };
+        let all = Vec::from_iter((0..200).map(open_and_write));
+        for (db, table) in &all {
+            table.put("b", "2").unwrap();
+            db.reclaim().unwrap();
+            let bytes = db.stats().unwrap().region.unwrap().metadata().unwrap().blocks() * 512;
+            assert!(bytes <= 1_000_000, "{bytes} bytes");
+        }
+        let _programs_own = Vec::from_iter((0..100).map(|_| File::open("/").unwrap()));
+        all.into_iter().for_each(|handles| close(handles).unwrap());
     });
 }
 

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use latchwork::testing::TestOptions;
-use latchwork::{Db, Durability, Error, Iter, Options, Table};
+use latchwork::{Db, Durability, Error, Iter, Options, Pending, Table};
 
 use crate::history::History;
-use crate::support::{Child, HANG, Site, wait_until};
+use crate::support::{Child, HANG, Site, block_on, wait_until};
 
 pub const MOST_WRITERS: u64 = 100;
 
@@ -124,7 +124,13 @@ impl<'s> Writer<'s> {
     pub fn commit(&self) {
         let known = acknowledged(self.site, self.number);
         let next = known.load(SeqCst) + 1;
-        self.history.commit(self.number, next).unwrap();
+        let commit = || self.history.commit(self.number, next);
+        match next % 7 {
+            0 => self.history.db.pipelined(commit).and_then(Pending::wait),
+            1 => self.history.db.pipelined(commit).and_then(block_on),
+            _ => commit(),
+        }
+        .unwrap();
         known.store(next, SeqCst);
         self.site.counter(ROUNDS + self.number).fetch_add(1, SeqCst);
     }

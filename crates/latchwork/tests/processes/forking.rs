@@ -5,7 +5,7 @@ use latchwork::{Durability, Error, Options};
 
 use crate::steps::{assert_sound, open, open_with, reach, text, wait_for};
 use crate::support::fork::{fork, join};
-use crate::support::{HANG, Site};
+use crate::support::{HANG, Site, block_on};
 
 #[test]
 fn a_handle_works_in_the_parent_and_in_forked_workers() {
@@ -36,17 +36,21 @@ fn a_forked_child_that_drops_or_ignores_its_handles_leaves_the_parent_alone() {
         table.put("key", "old").unwrap();
         let mut tx = db.begin().unwrap();
         tx.put(&table, "other", "new").unwrap();
-        let mut held = Some((db.snapshot().unwrap(), table.iter(), tx, table, db));
+        let pending = db.pipelined(|| table.put("key", "old")).unwrap();
+        let mut held = Some((db.snapshot().unwrap(), table.iter(), tx, pending, table, db));
         join(fork(|| {}));
         join(fork(|| drop(held.take())));
         join(fork(|| {
-            let (snapshot, mut entries, tx, table, _db) = held.take().unwrap();
+            let (snapshot, mut entries, tx, pending, table, db) = held.take().unwrap();
+            assert!(matches!(pending.wait(), Err(Error::Forked)));
+            block_on(db.pipelined(|| db.table("child's")?.put("key", "")).unwrap()).unwrap();
             assert!(matches!(snapshot.get(&table, "key"), Err(Error::Forked)));
             assert!(matches!(entries.next(), Some(Err(Error::Forked))));
             assert!(matches!(tx.commit(), Err(Error::Forked)));
         }));
 
-        let (snapshot, entries, tx, table, db) = held.unwrap();
+        let (snapshot, entries, tx, pending, table, db) = held.unwrap();
+        pending.wait().unwrap();
         table.put("key", "new").unwrap();
         db.reclaim().unwrap();
         assert_eq!(snapshot.get(&table, "key").unwrap().unwrap(), b"old");

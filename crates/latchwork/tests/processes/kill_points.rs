@@ -7,24 +7,26 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use Stage::{Appending, Closing, Creating, Joining, Recovering, Repairing, Working};
+use Stage::{Appending, Closing, Creating, Growing, Joining, Recovering, Repairing, Working};
 use latchwork::log::{self, Log};
 use latchwork::testing::{self, Fate};
 
 use crate::crew::{self, Commits, Crew, Sizes, Writer, audit, final_audit, site_with};
 use crate::history::PERIOD;
-use crate::support::{Site, seeds, sized};
+use crate::support::{Site, block_on, seeds, sized};
 
 /// What brings a process to a point.
 #[derive(Clone, Copy, PartialEq, Debug)]
 enum Stage {
     /// Using a database that others are using.
     Working,
-    /// Opening a database that others are using.
+    /// Opening a database that others are using, and closing it.
     Joining,
     /// Clearing up after a process that died at this other point.
     Repairing(&'static str),
     Creating,
+    /// Filling the cache of a new region.
+    Growing,
     /// Opening a database whose users all died.
     Recovering,
     /// Being the last to close.
@@ -41,6 +43,7 @@ const POINTS: &[(&str, Stage)] = &[
     ("checkpoint.returning_space", Working),
     ("close.finished", Closing),
     ("close.last", Closing),
+    ("close.leaving", Joining),
     ("commit.installed", Working),
     ("create.drafted", Creating),
     ("create.log_made", Creating),
@@ -65,6 +68,8 @@ const POINTS: &[(&str, Stage)] = &[
     ("latch.linking", Working),
     ("latch.queued", Working),
     ("latch.waking", Working),
+    ("log.awaiting", Working),
+    ("log.beginning_epoch", Creating),
     ("log.copied", Working),
     ("log.copying", Working),
     ("log.dropping", Working),
@@ -91,6 +96,7 @@ const POINTS: &[(&str, Stage)] = &[
     ("pool.bypassed", Working),
     ("pool.copied", Working),
     ("pool.generation_closed", Working),
+    ("pool.growing", Growing),
     ("pool.listing", Working),
     ("pool.punched", Working),
     ("pool.punching", Working),
@@ -176,6 +182,10 @@ fn do_everything(site: &Site, writer: &Writer<'_>) {
     })
     .unwrap();
     contested.with_durability(latchwork::Durability::Relaxed).put("timed", "").unwrap();
+    block_on(
+        db.pipelined(|| contested.with_durability(latchwork::Durability::Durable).add("awaited", 1)).unwrap(),
+    )
+    .unwrap();
     db.reclaim().unwrap();
 }
 
@@ -214,7 +224,7 @@ fn meet_fate(site: &Site, point: &'static str, until_reached: bool, errand: impl
 fn victim(site: &Site, row: u64) {
     let (point, stage) = POINTS[row as usize];
     match stage {
-        Working => {
+        Working | Growing => {
             let writer = Writer::start(site, VICTIM);
             meet_fate(site, point, true, || do_everything(site, &writer));
             // A process that has panicked goes on, in the same slot.
@@ -315,9 +325,9 @@ fn die_while_repairing(commits: Commits) {
 }
 
 fn die_alone(commits: Commits) {
-    for case in cases(|stage| matches!(stage, Creating | Recovering | Closing)) {
+    for case in cases(|stage| matches!(stage, Creating | Growing | Recovering | Closing)) {
         let site = site_with(Sizes::Default, commits);
-        if case.stage() != Creating {
+        if !matches!(case.stage(), Creating | Growing) {
             let mut crew = Crew::start(&site, 2, 0);
             crew.wait_until("the writers commit", |crew| crew.commits() > PERIOD);
             crew.kill_all();

@@ -11,9 +11,11 @@ mod fuse;
 mod history;
 
 mod aftermath;
+mod cold_start;
 mod directories;
 mod forking;
 mod holes;
+mod in_flight;
 mod kill_points;
 mod limits;
 mod opening;

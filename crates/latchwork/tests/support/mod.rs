@@ -20,6 +20,8 @@ pub mod steps;
 
 use std::io::Write;
 use std::ops::Range;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 pub use child::Child;
@@ -64,6 +66,25 @@ pub fn lacks(need: &str, is_met: bool) -> bool {
         writeln!(std::io::stderr(), "SKIPPED {}: it needs {need}", test.name().unwrap_or("a test")).unwrap();
     }
     !is_met
+}
+
+/// Runs `future` on this thread, and polls it only when it has been woken.
+#[track_caller]
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    struct Signal(mpsc::Sender<()>);
+    impl Wake for Signal {
+        fn wake(self: Arc<Self>) {
+            let _ = self.0.send(());
+        }
+    }
+    let ((sender, woken), mut future) = (mpsc::channel(), std::pin::pin!(future));
+    let waker = Waker::from(Arc::new(Signal(sender)));
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return output;
+        }
+        woken.recv_timeout(HANG).expect("a future was never woken");
+    }
 }
 
 /// Waits until `done`, and fails the test if that never comes.

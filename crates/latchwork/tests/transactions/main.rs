@@ -14,6 +14,7 @@ mod large;
 mod limits;
 mod overlap;
 mod peer;
+mod pipelined;
 mod races;
 mod tables;
 mod timeouts;

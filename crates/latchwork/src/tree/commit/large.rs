@@ -71,7 +71,7 @@ pub struct LargeCommit<'a> {
 
 /// A position that has been taken, with a snapshot there.
 pub struct Position<'a> {
-    at: Lsn,
+    pub at: Lsn,
     _snapshot: FutureSnapshot<'a>,
 }
 

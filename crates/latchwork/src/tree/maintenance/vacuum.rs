@@ -151,8 +151,7 @@ impl Vacuum<'_> {
             match self.unless_damaged(tombstone.stamp, sweep)? {
                 Swept::OutOfBudget => return Ok(false),
                 Swept::Finished | Swept::Damaged => {}
-                Swept::Pinned if may_park => {
-                    writer.dead_versions.park(None);
+                Swept::Pinned if may_park && writer.dead_versions.park(writer.pages.client.region, None) => {
                     pass.swept_up_to.store(tombstone.stamp.0, Relaxed);
                 }
                 Swept::Pinned | Swept::Blocked => break,

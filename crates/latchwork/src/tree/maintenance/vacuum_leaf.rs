@@ -46,7 +46,9 @@ pub fn vacuum_fully(writer: &Writer<'_>, target: VersionKey<'_>, parking: Parkin
         // A snapshot that was being opened has lowered the horizon's floor for a moment.
         Some(_) if !parking.has_lasting_snapshot => writer.dead_versions.insert(id),
         Some(_) => {
-            writer.dead_versions.park(Some(id));
+            if !writer.dead_versions.park(writer.pages.client.region, Some(id)) {
+                writer.dead_versions.insert(id);
+            }
             mark_if_all_dead(writer, leaf)?;
         }
     }

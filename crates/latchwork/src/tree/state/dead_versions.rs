@@ -14,12 +14,13 @@
 //!
 //! It touches only its own words.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::Result;
 use crate::os::sync::{AtomicU32, AtomicU64};
 use crate::pool::PageId;
-use crate::shm::{CacheLine, shared_struct};
+use crate::shm::{CacheLine, Region, shared_struct};
 use crate::tree::page::address::PageNo;
 
 /// Pages this far apart share a bit.
@@ -61,6 +62,9 @@ fn bits_in(first_word: usize, words: impl Iterator<Item = u64>) -> impl Iterator
 }
 
 impl DeadVersionMap {
+    /// The bytes that are touched only while something is parked.
+    pub const DEFERRED: Range<usize> = std::mem::offset_of!(Self, parked)..size_of::<Self>();
+
     /// Has vacuum look at `page`, unless it is an allocation map.
     pub fn insert(&self, page: PageId) {
         bit_of(page).inspect(|&bit| self.set(bit));
@@ -99,8 +103,9 @@ impl DeadVersionMap {
     /// The bits that are set or parked, in order. Nobody is vacuuming.
     pub fn all_bits(&self) -> Vec<usize> {
         let in_progress = self.in_progress.load(SeqCst).checked_sub(1).map(|bit| bit as usize);
-        let words =
-            self.parked.iter().zip(&self.words).map(|(parked, set)| parked.load(SeqCst) | set.load(SeqCst));
+        let has_parked = self.has_parked();
+        let parked = self.parked.iter().map(|parked| if has_parked { parked.load(SeqCst) } else { 0 });
+        let words = parked.zip(&self.words).map(|(parked, set)| parked | set.load(SeqCst));
         let mut bits: Vec<_> = bits_in(0, words).chain(in_progress).collect();
         bits.sort_unstable();
         bits
@@ -129,12 +134,16 @@ impl DeadVersionMap {
         self.in_progress.store(0, SeqCst);
     }
 
-    /// Parks a leaf or, with `None`, only notes that something is parked.
-    pub fn park(&self, page: Option<PageId>) {
+    /// Parks a leaf or, with `None`, only notes that something is parked. False if there is no memory for that.
+    pub fn park(&self, region: &Region, page: Option<PageId>) -> bool {
+        if !self.has_parked() && !region.space.has_room_for(&self.parked) {
+            return false;
+        }
         self.has_parked.store(1, SeqCst);
         if let Some((word, mask)) = page.and_then(bit_of).map(word_and_mask) {
             self.parked[word].fetch_or(mask, SeqCst);
         }
+        true
     }
 
     pub fn has_parked(&self) -> bool {
@@ -143,6 +152,7 @@ impl DeadVersionMap {
 
     /// Has vacuum look again at all that is parked.
     pub fn unpark(&self) {
+        assert!(self.has_parked(), "the parked bits may have no space");
         self.request_pass();
         for (parked, set) in
             self.parked.iter().zip(&self.words).filter(|(parked, _)| parked.load(SeqCst) != 0)

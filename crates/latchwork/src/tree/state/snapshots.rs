@@ -12,6 +12,7 @@
 //! It touches its own words and the reader slots, and reads the log's end. It takes no
 //! latch but its own.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::error::Commas;
@@ -26,6 +27,8 @@ use crate::{Error, Result};
 
 /// With more positions than this, the floor comes down instead.
 const MOST_LISTED: usize = 8192;
+/// The same, in a small region that finds no memory for more.
+const FIRST_LISTED: usize = 256;
 /// So much log pays for reading one reader slot.
 const LOG_BYTES_PER_SLOT: u64 = 4;
 
@@ -59,6 +62,12 @@ shared_struct! {
         count: AtomicU64,
         positions: [AtomicU64; MOST_LISTED],
     }
+}
+
+impl SnapshotList {
+    /// The bytes that only a long list touches.
+    pub const DEFERRED: Range<usize> =
+        std::mem::offset_of!(Self, positions) + FIRST_LISTED * size_of::<u64>()..size_of::<Self>();
 }
 
 /// The list as it is being read. Relaxed: `with_horizon` validates it afterwards.
@@ -246,9 +255,12 @@ impl Snapshots<'_> {
         }
         positions.sort_unstable();
         positions.dedup();
-        if let Some(&first_unlisted) = positions.get(MOST_LISTED) {
+        let has_room =
+            positions.len() <= FIRST_LISTED || client.region.space.has_room_for(&self.list.positions);
+        let most_listed = if has_room { MOST_LISTED } else { FIRST_LISTED };
+        if let Some(&first_unlisted) = positions.get(most_listed) {
             floor = floor.min(first_unlisted);
-            positions.truncate(MOST_LISTED);
+            positions.truncate(most_listed);
         }
         self.publish(floor, oldest_transaction.min(floor), &positions);
         Ok(())

@@ -41,7 +41,7 @@ pub enum Call {
 }
 
 impl Call {
-    fn changes_anything(self) -> bool {
+    pub fn changes_anything(self) -> bool {
         !matches!(self, Self::Open | Self::List | Self::Read | Self::Measure)
     }
 }

@@ -1,13 +1,14 @@
 //! A background thread that starts when it is first needed, and sleeps until it is needed again.
 
+use std::ops::RangeInclusive;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use crate::os::blocking;
-use crate::os::fork::Generation;
-use crate::os::thread::Thread;
+use super::blocking;
+use super::fork::Generation;
+use super::thread::Thread;
 
 /// What a worker does.
 pub trait Job: Send + Sync {
@@ -40,6 +41,7 @@ struct Plan {
     /// False once the thread has left its loop, though it may not have ended.
     is_running: bool,
     is_stopped: bool,
+    is_in_users_code: bool,
 }
 
 impl Plan {
@@ -123,6 +125,14 @@ impl Worker {
         plan.is_running
     }
 
+    /// For the last step of a run, which calls the user's code and does not panic. [`stop`](Self::stop) does not wait
+    /// for that, since the code may be its caller, or wait for its caller.
+    pub fn call_users_code(&self, call: impl FnOnce()) {
+        self.shared.plan().is_in_users_code = true;
+        call();
+        self.shared.plan().is_in_users_code = false;
+    }
+
     /// Whether the run under way should end as soon as it can.
     pub fn should_return(&self) -> bool {
         self.shared.should_return.load(Relaxed)
@@ -154,14 +164,17 @@ impl Worker {
 
     fn end_thread(&self, longest: Duration) -> Option<Thread> {
         /// An interruption is lost on a run that is only about to sleep.
-        const INTERRUPT_EVERY: Duration = Duration::from_millis(1);
+        const INTERRUPT_EVERY: RangeInclusive<Duration> =
+            Duration::from_micros(50)..=Duration::from_millis(1);
         blocking::announce();
         let (mut plan, began) = (self.shared.plan(), Instant::now());
         self.shared.should_return.store(true, Relaxed);
         self.shared.changed.notify_all();
-        while plan.is_running && began.elapsed() < longest {
+        while plan.is_running && !(plan.is_stopped && plan.is_in_users_code) && began.elapsed() < longest {
             self.shared.job.upgrade().inspect(|job| job.interrupt());
-            plan = self.shared.wait(plan, INTERRUPT_EVERY);
+            plan = self
+                .shared
+                .wait(plan, began.elapsed().clamp(*INTERRUPT_EVERY.start(), *INTERRUPT_EVERY.end()));
         }
         if plan.is_running { None } else { plan.thread.take() }
     }
