@@ -348,3 +348,20 @@ fn check_finds_no_fault_and_counts_one_moment_while_others_write() {
         }
     });
 }
+
+#[test]
+fn a_dropped_table_leaves_no_root_with_one_child() {
+    // Each database orders its tables, and so fills its leaves, in another way.
+    for rows in (24..36).cycle().take(60) {
+        let site = Site::new();
+        let db = options().most_small_writes(2).open(site.path("db")).unwrap();
+        let names = ["a", "b", "c"];
+        for table in names.map(|name| db.table(name).unwrap()) {
+            (0..rows).for_each(|row: u32| table.put(row.to_be_bytes(), [0; 100]).unwrap());
+        }
+        names.into_iter().for_each(|name| assert!(db.drop_table(name).unwrap()));
+        db.reclaim().unwrap();
+        let report = db.check().unwrap();
+        assert_eq!(report.pages - report.free_pages, 2, "{rows} rows: more than a map and a root");
+    }
+}

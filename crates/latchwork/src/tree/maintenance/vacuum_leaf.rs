@@ -71,7 +71,10 @@ pub fn merge_in_passing(writer: &Writer<'_>, target: VersionKey<'_>) -> Result<(
     if Node::new(read.view()).is_sparse() {
         // First, so that no death leaves it for good. The bit of a page that is freed costs little.
         writer.dead_versions.insert(read.id);
-        merge_into_previous(writer, target)?;
+        if merge_into_previous(writer, target)? {
+            // The parent may now be sparse too, and vacuum reaches it only through a leaf that is still there.
+            writer.dead_versions.insert(find_cold_leaf(writer, target)?.id);
+        }
     }
     Ok(())
 }

@@ -55,9 +55,9 @@ pub fn merge_around(writer: &Writer<'_>, target: VersionKey<'_>) -> Result<bool>
     Ok(false)
 }
 
-/// Merges the leaf of `target` with the one before it, if it can.
-pub fn merge_into_previous(writer: &Writer<'_>, target: VersionKey<'_>) -> Result<()> {
-    merge(writer, target, LEAF, Neighbour::Previous).map(drop)
+/// Merges the leaf of `target` with the one before it, if it can. True if it did.
+pub fn merge_into_previous(writer: &Writer<'_>, target: VersionKey<'_>) -> Result<bool> {
+    merge(writer, target, LEAF, Neighbour::Previous)
 }
 
 /// Merges the node of `target` at `level` with a neighbour. True if it did.
