@@ -19,6 +19,10 @@ pub struct Awaited {
 }
 
 impl Awaited {
+    pub fn add(&mut self, other: Self) {
+        *self = Self { end: self.end.max(other.end), position: self.position.max(other.position) };
+    }
+
     /// What a failure to wait means for that work.
     pub fn explain(self, error: Error) -> Error {
         if self.position.is_some() { error.outcome_unknown() } else { error }

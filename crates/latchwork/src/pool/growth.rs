@@ -29,7 +29,7 @@ pub struct Growth<'a> {
     pub client: Client<'a>,
 }
 
-impl Growth<'_> {
+impl<'a> Growth<'a> {
     /// A frame that has never been used, while the pool may still grow.
     pub fn fresh_frame(self) -> Result<Option<usize>> {
         let (pool, state) = (self.pool, &self.pool.state);
@@ -45,12 +45,13 @@ impl Growth<'_> {
                 }
                 continue;
             }
-            let wait = Wait::new(self.client, POOL_GROWTH).within(Some(LONGEST_WAIT));
-            let _held = match state.growth_latch.acquire_or_wait(wait) {
+            let held = match state.growth_latch.acquire_or_wait(self.wait_for_grower()) {
                 Ok(None) => continue,
                 Err(Error::Timeout { .. }) => None,
                 held => held?,
             };
+            // Relaxed: it only decides whether to wait.
+            state.is_grower_stuck.store(held.is_none().into(), Relaxed);
             if used >= pool.frames_backed()
                 && let Err(error) = self.back_up_to(used + self.client.region.most_clients_so_far())
                 && used >= pool.frames_backed()
@@ -59,6 +60,13 @@ impl Growth<'_> {
                 return Ok(None);
             }
         }
+    }
+
+    fn wait_for_grower(self) -> Wait<'a> {
+        let is_stuck = self.pool.state.is_grower_stuck.load(Relaxed) != 0;
+        let longest = if is_stuck { Duration::ZERO } else { LONGEST_WAIT };
+        let timeout = self.client.region.timeout().map_or(longest, |timeout| timeout.min(longest));
+        Wait::new(self.client, POOL_GROWTH).within(Some(timeout))
     }
 
     /// Keeps a little space ahead of a growing pool, so that no client waits for memory to be zeroed.
@@ -79,6 +87,7 @@ impl Growth<'_> {
         let pages = pool.file.data().disk_use().unwrap_or(0) as usize / BLOCK;
         // A chunk at a time, so that nobody waits for all. If this fails, clients see to it as they need frames.
         while pool.frames_backed() < pages.min(pool.capacity())
+            && !self.client.region.is_interrupted()
             && let Ok(Some(_held)) = latch.try_acquire(self.client, Mode::Exclusive, POOL_GROWTH)
             && self.back_up_to(pool.frames_backed() + 1).is_ok()
         {}
@@ -131,7 +140,8 @@ impl Growth<'_> {
         // Any other cause may be this process's alone, such as its `ulimit -f`.
         let causes = [StorageFull, QuotaExceeded, OutOfMemory, Unsupported];
         if matches!(error, Error::Limit { .. }) || causes.into_iter().any(|cause| error.is_io(cause)) {
-            let how_long = if self.client.region.space.is_small() { FOR_NOW } else { FOR_GOOD };
+            let may_pass = self.client.region.space.is_small() || self.pool.frames_backed() < CHUNK;
+            let how_long = if may_pass { FOR_NOW } else { FOR_GOOD };
             if self.pool.state.sizes.starved.swap(how_long, Relaxed) != how_long {
                 tracing::warn!(%error, "the cache stays smaller than was asked");
             }

@@ -102,6 +102,8 @@ shared_struct! {
         pub partitions: [CacheLine<RawLatch>; PARTITIONS],
         /// Held to give frames space.
         pub growth_latch: RawLatch,
+        /// Not zero from when a wait for that has timed out until someone next gets it.
+        pub is_grower_stuck: AtomicU32,
         /// Held to sync the page file.
         pub sync_latch: RawLatch,
         /// Not zero from before such a sync until it is known to have succeeded.

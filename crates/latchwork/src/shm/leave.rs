@@ -3,7 +3,7 @@
 //! Rules:
 //! 1. A leaver says that it is leaving, and then looks for a live process that has not. If it finds one, it is not
 //!    the last, and leaves beside any number of others. It shares the open lock until it has gone. If that
-//!    process then dies, or fails to finish opening, nobody is last, and the next to open recovers.
+//!    process then dies, fails to finish opening, or gives its own wait up, nobody is last, and the next to open recovers.
 //! 2. Any other leaver holds the open lock alone, so those have gone, and it can tell whether it is the last.
 //! 3. The last holds it until the files are in order and the region is gone.
 

@@ -10,7 +10,7 @@ use super::close::close;
 use super::commit::{self, Request};
 use super::engine::Engine;
 use super::open::open;
-use super::scopes::{self, Kind, Scope};
+use super::scopes::{Kind, Scope};
 use super::{CheckReport, Options, Snapshot, Stats, Table, Transaction, backup, catalog, inspect, keys};
 use crate::log::{Lsn, Pending};
 use crate::os::fork::PerProcess;
@@ -192,8 +192,7 @@ impl Db {
         drop(scope);
         // Only now, since `work` may have forked.
         let engine = self.engine().map_err(|error| awaited.explain(error))?;
-        // An enclosing call waits for these too.
-        if !scopes::put_off(&engine.region, awaited.end, awaited.position) && outcome.is_err() {
+        if outcome.is_err() {
             engine.wait_for_sync(awaited.end).map_err(|error| awaited.explain(error))?;
         }
         outcome.map(|value| Pending::new(value, awaited, &engine.syncer, self.0.clone()))

@@ -4,6 +4,7 @@ use std::fmt;
 use std::iter::FusedIterator;
 use std::sync::Arc;
 
+use super::engine::Engine;
 use super::keys::{Bounds, PREFIX};
 use super::transaction::Reads;
 use super::write_set::{WriteSet, Written};
@@ -60,16 +61,29 @@ impl End {
                     continue;
                 }
             };
-            if self.cursor.sync_needed > Lsn(0) {
-                let end = self.cursor.sync_needed;
-                reads.map_or_else(|| engine.wait_for_sync(end), |reads| reads.need_sync(engine, end))?;
-                // A wait that was put off covers only this call. The next may be made where none can be.
-                if end <= engine.tree.log.durable() {
-                    self.cursor.sync_needed = Lsn(0);
-                }
-            }
-            return Ok(found);
+            return self.wait_for_sync(engine, reads).map(|()| found);
         }
+    }
+
+    /// The same, unless it is at one that has not been yielded.
+    fn look_ahead(&mut self, snapshot: &Snapshot, reads: Option<&Reads>) -> Result<()> {
+        if self.is_ahead {
+            return self.wait_for_sync(snapshot.engine()?, reads);
+        }
+        self.advance(snapshot, reads).map(|found| self.is_ahead = found)
+    }
+
+    #[inline(always)]
+    fn wait_for_sync(&mut self, engine: &Engine, reads: Option<&Reads>) -> Result<()> {
+        let end = self.cursor.sync_needed;
+        if end > Lsn(0) {
+            reads.map_or_else(|| engine.wait_for_sync(end), |reads| reads.need_sync(engine, end))?;
+            // A wait that was put off covers only this call. The next may be made where none can be.
+            if end <= engine.tree.log.durable() {
+                self.cursor.sync_needed = Lsn(0);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -180,7 +194,7 @@ impl Iter {
             spans.push(Span { start: from.clone(), end: Some(from.clone()) });
         }
         let found = loop {
-            end.is_ahead = end.is_ahead || end.advance(snapshot, reads)?;
+            end.look_ahead(snapshot, reads)?;
             let remaining = bounds.start.as_slice()..bounds.end.as_slice();
             let stored = end.is_ahead.then(|| end.cursor.key()).filter(|key| remaining.contains(key));
             let own = writes.and_then(|writes| writes.first_in(remaining, direction));

@@ -63,10 +63,13 @@ impl Scope {
 
 impl Drop for Scope {
     fn drop(&mut self) {
+        let awaited = self.awaited();
         let _ = SCOPES.try_with(|scopes| {
             let mut scopes = scopes.borrow_mut();
             scopes.iter().rposition(|(caller, _)| *caller == self.0).map(|index| scopes.remove(index))
         });
+        // An enclosing call waits for these too, even if this one ends in a panic.
+        with_innermost(self.0, |enclosing| enclosing.add(awaited));
         COUNTS.with(|counts| counts[self.0.kind as usize].update(|count| count - 1));
     }
 }
@@ -97,8 +100,6 @@ pub fn is_inside_transact(region: &Region) -> bool {
 /// has just made, if any. False if it is not inside one.
 #[inline]
 pub fn put_off(region: &Region, end: Lsn, position: Option<Lsn>) -> bool {
-    let add = |awaited: &mut Awaited| {
-        *awaited = Awaited { end: awaited.end.max(end), position: awaited.position.max(position) }
-    };
+    let add = |awaited: &mut Awaited| awaited.add(Awaited { end, position });
     has_any(Kind::Pipelined) && with_innermost(Caller::of(region, Kind::Pipelined), add).is_some()
 }

@@ -1,5 +1,6 @@
 //! Commits that return at once, with a handle for their sync.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -191,7 +192,12 @@ fn an_enclosing_call_waits_for_the_commits_of_one_inside_it() {
         db.pipelined(|| Ok::<_, Error>(inner().is_ok())).unwrap()
     });
     assert!(waits.iter().all(|pending| pending.position().is_some() && !pending.is_done()));
+    let panicking = || db.pipelined(|| table.put("k", "").inspect(|()| panic!("as this test wants")));
+    let survived =
+        db.pipelined(|| Ok::<_, Error>(catch_unwind(AssertUnwindSafe(panicking)).is_err())).unwrap();
+    assert!(!survived.is_done());
     resume(leader);
+    assert!(survived.wait().unwrap());
     assert_eq!(
         waits.map(|pending| std::thread::spawn(|| pending.wait()).join().unwrap().unwrap()),
         [true, false]
@@ -211,6 +217,12 @@ fn neither_a_backup_nor_an_iterator_carries_an_unsynced_commit_out_of_the_closur
 
     let mut entries = its_table.iter();
     let _first = impatient.pipelined(|| entries.next().unwrap()).unwrap();
+    assert!(matches!(entries.next(), Some(Err(Error::Timeout { .. }))));
+    // A transaction's iterator reads one stored entry ahead of its own writes.
+    let (_written, mut tx) = (db.pipelined(|| table.put("y", "")).unwrap(), impatient.begin().unwrap());
+    tx.put(&its_table, "x", "").unwrap();
+    let mut entries = tx.range(&its_table, "x"..);
+    let _own = impatient.pipelined(|| entries.next().unwrap()).unwrap();
     assert!(matches!(entries.next(), Some(Err(Error::Timeout { .. }))));
     assert!(matches!(
         impatient.pipelined(|| impatient.backup(site.path("copy"))),
