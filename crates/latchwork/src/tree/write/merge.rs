@@ -5,7 +5,8 @@
 //! 2. One mini-transaction moves the cells, unlinks the emptied page and frees it. It also makes that
 //!    page a free one, so that a reader who still has its number finds no node there.
 //! 3. The merged node is marked all dead only if both were.
-//! 4. Merging is never needed, so on meeting any change it gives up and leaves a page sparse.
+//! 4. Merging is never needed, so on meeting any change it gives up and leaves a page sparse. But a log that had
+//!    no room is no reason to: each function gives true if it merged, or should be called again for that reason.
 //!
 //! It touches two nodes, their parent, and one allocation map.
 
@@ -34,7 +35,7 @@ enum Neighbour {
     Next,
 }
 
-/// Merges the lowest sparse node on the way to `target` that it can. True if there was one.
+/// Merges the lowest sparse node on the way to `target` that it can.
 pub fn merge_around(writer: &Writer<'_>, target: VersionKey<'_>) -> Result<bool> {
     for level in LEAF..u8::MAX {
         let read = descend(writer.pages, target, level, Side::From, Heat::Cold)?;
@@ -55,12 +56,12 @@ pub fn merge_around(writer: &Writer<'_>, target: VersionKey<'_>) -> Result<bool>
     Ok(false)
 }
 
-/// Merges the leaf of `target` with the one before it, if it can. True if it did.
+/// Merges the leaf of `target` with the one before it, if it can.
 pub fn merge_into_previous(writer: &Writer<'_>, target: VersionKey<'_>) -> Result<bool> {
     merge(writer, target, LEAF, Neighbour::Previous)
 }
 
-/// Merges the node of `target` at `level` with a neighbour. True if it did.
+/// Merges the node of `target` at `level` with a neighbour.
 fn merge(writer: &Writer<'_>, target: VersionKey<'_>, level: u8, neighbour: Neighbour) -> Result<bool> {
     let pages = writer.pages;
     let parent_read = descend(pages, target, level + 1, Side::From, Heat::Warm)?;
@@ -125,7 +126,7 @@ fn merge(writer: &Writer<'_>, target: VersionKey<'_>, level: u8, neighbour: Neig
     mtr.redo(right).empty_image(PageKind::Free);
     mtr.free(Extent::one(right_number))?;
     kill_point!("tree.merging");
-    Ok(mtr.commit()?.is_some())
+    mtr.commit().map(|_| true)
 }
 
 /// The room that the merger of two nodes must leave. `None` if it is not worth trying.
@@ -139,7 +140,7 @@ fn needed_slack(left: Node<'_>, right: Node<'_>, level: u8) -> Option<usize> {
     (left.free() + right.free() >= WORTH_TRYING).then_some(SLACK)
 }
 
-/// Has a root with one child take that child's contents. True if it did.
+/// Has a root with one child take that child's contents.
 fn shrink_root(writer: &Writer<'_>) -> Result<bool> {
     let pages = writer.pages;
     let root_read = pages.read_optimistic(PageNo::ROOT.id(), Heat::Warm)?;
@@ -170,5 +171,5 @@ fn shrink_root(writer: &Writer<'_>) -> Result<bool> {
     mtr.redo(root).node_image(&contents);
     mtr.redo(child).empty_image(PageKind::Free);
     mtr.free(Extent::one(child_number))?;
-    Ok(mtr.commit()?.is_some())
+    mtr.commit().map(|_| true)
 }
