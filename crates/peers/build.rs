@@ -1,10 +1,12 @@
-//! Compiles the Berkeley DB shim, and records the versions of the Rust peers.
+//! Compiles the shims for Berkeley DB and Firebird, and records the versions of the Rust peers.
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/stores/berkeley.c");
     println!("cargo::rerun-if-changed=Cargo.lock");
-    cc::Build::new().file("src/stores/berkeley.c").compile("berkeley_shim");
-    println!("cargo::rustc-link-lib=db");
+    for (shim, library) in [("berkeley", "db"), ("firebird", "fbclient")] {
+        println!("cargo::rerun-if-changed=src/stores/{shim}.c");
+        cc::Build::new().file(format!("src/stores/{shim}.c")).compile(&format!("{shim}_shim"));
+        println!("cargo::rustc-link-lib={library}");
+    }
 
     let lock = std::fs::read_to_string("Cargo.lock").unwrap_or_default();
     let versions = ["redb", "fjall", "okaywal", "parking_lot"].map(|name| {

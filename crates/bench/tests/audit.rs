@@ -51,7 +51,7 @@ fn run(mix: Mix, lose_the_last: bool) -> anyhow::Result<()> {
 #[test]
 fn one_lost_commit_fails_verification() {
     for mix in
-        [Mix::GetPut(100), Mix::GetUpdate(100), Mix::Transfer, Mix::Add, Mix::UpdateOne, Mix::ReadLatest]
+        [Mix::GetPut(100), Mix::GetUpdate(100), Mix::Transfer, Mix::Add, Mix::UpdateOne, Mix::ShortScans]
     {
         run(mix, false).unwrap();
         let error = run(mix, true).expect_err(&format!("{mix:?}"));

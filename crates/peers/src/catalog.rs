@@ -1,10 +1,9 @@
 //! Every row that can be measured: its workload, engines, client counts and targets.
 
-use latchwork::log::SyncMethod;
 use latchwork_bench::store::plan::Mix;
 
 use crate::cold;
-use crate::postgres::pgbench::Script;
+use crate::pipelined::IN_FLIGHT;
 use crate::probes::Probe;
 use crate::values::Access;
 
@@ -14,9 +13,11 @@ pub const OPTIMISTIC: &str = "latchwork-optimistic";
 pub const POSTGRES: &str = "postgres";
 pub const PGBENCH: &str = "pgbench";
 
-/// In the order of their speed at loading, so that `--economy` knows early what there is to beat.
-const EMBEDDED: [&str; 8] =
-    [OURS, "fjall", "rocksdb", "berkeleydb", "lmdb", "sqlite", "redb", "redb-processes"];
+/// Every embedded store. Only the rows for puts have them all.
+const EMBEDDED: [&str; 9] =
+    [OURS, "fjall", "rocksdb", "berkeleydb", "lmdb", "sqlite", "redb", "redb-processes", "firebird"];
+/// The two that most users come from, and the two that come closest under a crowd.
+const USUAL: [&str; 5] = [OURS, "rocksdb", "berkeleydb", "lmdb", "sqlite"];
 
 #[derive(Clone, Copy)]
 pub enum Work {
@@ -28,18 +29,10 @@ pub enum Work {
         synced: bool,
         in_memory: bool,
     },
-    /// latchwork's log on disk, with other than the usual settings.
-    LogWith {
-        size: usize,
-        synced: bool,
-        settings: LogSettings,
-    },
-    Progress,
     /// Both in units of 128 MiB, at a million keys.
     Pool {
         data: f64,
         cache: f64,
-        huge_pages: bool,
     },
     Store {
         mix: Mix,
@@ -47,6 +40,12 @@ pub enum Work {
         durable: bool,
         cache: Cache,
     },
+    /// Durable puts, many in flight.
+    Pipelined,
+    /// Opening a small store that nobody has open, getting one key, and closing it.
+    Open,
+    /// The same, while other processes have it open.
+    Join,
     /// Values of `size` bytes, all cached.
     Values {
         size: usize,
@@ -62,7 +61,6 @@ pub enum Work {
     Size {
         sorted: bool,
     },
-    Server(Script),
     Probe(Probe),
 }
 
@@ -76,21 +74,13 @@ pub enum Cache {
     Outgrown,
 }
 
-#[derive(Clone, Copy)]
-pub struct LogSettings {
-    pub ring_size: usize,
-    pub segment_size: u64,
-    pub sync_method: SyncMethod,
-}
-
-/// The same as PostgreSQL is given.
-pub const USUAL_LOG: LogSettings =
-    LogSettings { ring_size: 16 << 20, segment_size: 16 << 20, sync_method: SyncMethod::Direct };
-
 #[derive(Clone, Copy, PartialEq)]
 pub enum Metric {
     Rate,
     P99,
+    P9999,
+    Worst,
+    LongestSync,
     Starved,
     Size,
 }
@@ -102,6 +92,10 @@ pub enum Against {
     Best,
     OwnPeak,
     OwnAt(usize),
+    /// latchwork in another row, at so many clients.
+    OwnIn(&'static str, usize),
+    /// The mean wait in the same cell.
+    OwnMean,
     /// The bytes of the keys and values.
     Raw,
     Nothing,
@@ -194,20 +188,6 @@ pub fn rows(sizes: &[usize]) -> Vec<Row> {
     rows.extend(past_the_cache().into_iter().chain(larger_values()).chain(sweep(sizes)).map(Row::long));
     rows.extend(layers());
     rows.extend(probes());
-    rows.extend(variations());
-    rows.extend(
-        [
-            ("insert", "one-row insert", Script::Insert),
-            ("message", "pg_logical_emit_message", Script::EmitMessage),
-            ("txid", "txid_current()", Script::TransactionId),
-            ("select", "select-only", Script::Builtin("select-only")),
-            ("update", "simple-update", Script::Builtin("simple-update")),
-        ]
-        .map(|(name, title, script)| {
-            let (name, title) = (format!("server-{name}"), format!("A PostgreSQL server: {title}"));
-            Row::new(&name, &title, Work::Server(script), &[PGBENCH], &[1, 64])
-        }),
-    );
     rows
 }
 
@@ -233,93 +213,50 @@ fn probes() -> Vec<Row> {
     usual.map(row).into_iter().chain(long.map(row).map(Row::long)).collect()
 }
 
-/// latchwork alone, with other mixes and settings.
-fn variations() -> Vec<Row> {
-    let row = |name, title, work| Row::new(name, title, work, &[OURS], &[1, 64]);
-    let store = |mix, zipfian, durable| Work::Store { mix, zipfian, durable, cache: Cache::Ample };
-    let mixed = |writes, zipfian| store(Mix::GetUpdate(writes), zipfian, true);
-    let unsynced = |settings| Work::LogWith { size: 4 << 10, synced: false, settings };
-    let ring = |ring_size| unsynced(LogSettings { ring_size, ..USUAL_LOG });
-    let synced = |sync_method| Work::LogWith {
-        size: 256,
-        synced: true,
-        settings: LogSettings { sync_method, ..USUAL_LOG },
-    };
-    let long_segments = unsynced(LogSettings { segment_size: 64 << 20, ..USUAL_LOG });
-    let small_pages = Work::Pool { data: 0.75, cache: 1.0, huge_pages: false };
-    vec![
-        row("mixed-95", "95% gets, 5% durable updates, uniform", mixed(5, false)),
-        row("mixed-95-zipf", "95% gets, 5% durable updates, Zipfian", mixed(5, true)),
-        row("mixed-80", "80% gets, 20% durable updates, uniform", mixed(20, false)),
-        row("mixed-80-zipf", "80% gets, 20% durable updates, Zipfian", mixed(20, true)),
-        row("incr-relaxed", "Relaxed add to one key", store(Mix::Add, false, false)),
-        Row::new("progress", "Progress values published", Work::Progress, &[OURS], &[2, 16, 256]),
-        row("log-ring-128k", "Log, 4 KiB, unsynced, ring of 128 KiB", ring(128 << 10)),
-        row("log-ring-1g", "Log, 4 KiB, unsynced, ring of 1 GiB", ring(1 << 30)),
-        row("log-segment-64m", "Log, 4 KiB, unsynced, segments of 64 MiB", long_segments),
-        row("log-fdatasync", "Log, 256 B, each synced with fdatasync", synced(SyncMethod::Fdatasync)),
-        row("log-fsync", "Log, 256 B, each synced with fsync", synced(SyncMethod::Fsync)),
-        row("pool-small", "Pool, data fits, without huge pages", small_pages),
-    ]
-}
-
 fn layers() -> Vec<Row> {
     let postgres = Against::Engine(POSTGRES);
-    let latch = |name, title, readers| {
-        let engines = [OURS, POSTGRES, "pthread", "parking_lot"];
-        Row::new(name, title, Work::Latch { readers }, &engines, &[1, 2, 16, 256])
+    let latch = |name, title, readers, clients: &[usize]| {
+        Row::new(name, title, Work::Latch { readers }, &[OURS, POSTGRES, "pthread", "parking_lot"], clients)
     };
-    let log = |name: &str, title: &str, size, synced, in_memory| {
-        Row::new(name, title, Work::Log { size, synced, in_memory }, &[OURS, POSTGRES], &[1, 64, 512])
+    let log = |name: &str, title: &str, size, synced, in_memory, clients: &[usize]| {
+        Row::new(name, title, Work::Log { size, synced, in_memory }, &[OURS, POSTGRES], clients)
     };
-    let pool = |name, title, data, cache| {
-        Row::new(
-            name,
-            title,
-            Work::Pool { data, cache, huge_pages: true },
-            &[OURS, POSTGRES, OPTIMISTIC],
-            &[1, 2, 64],
-        )
+    let pool = |name, title, data| {
+        Row::new(name, title, Work::Pool { data, cache: 1.0 }, &[OURS, POSTGRES], &[1, 2, 64])
     };
     let mut rows = vec![
-        latch("latch", "Latch, exclusive", 0)
+        latch("latch", "Latch, exclusive", 0, &[1, 2, 256])
             .rate(&[1], 1.2, postgres)
-            .rate(&[2, 16, 256], 2.5, postgres)
-            .rate(&[4096], 0.8, Against::OwnAt(16)),
-        latch("latch-read80", "Latch, 80% readers", 80),
-        latch("latch-read95", "Latch, 95% readers", 95),
-        log("log-16", "Log, 16 B, unsynced", 16, false, false).rate(&[1, 64, 512], 1.5, postgres),
-        log("log-synced", "Log, 256 B, each synced", 256, true, false)
+            .rate(&[2, 256], 2.5, postgres)
+            .rate(&[4096], 0.8, Against::OwnAt(256)),
+        latch("latch-read95", "Latch, 95% readers", 95, &[256]),
+        log("log-16", "Log, 16 B, unsynced", 16, false, false, &[1, 64]).rate(&[1, 64], 1.5, postgres),
+        log("log-synced", "Log, 256 B, each synced", 256, true, false, &[1, 64, 512])
             .with("okaywal")
             .rate(&[1], 1.0, postgres)
             .rate(&[64], 1.5, postgres)
             .rate(&[512], 2.0, postgres)
             .rate(&[4096], 0.5, Against::OwnPeak),
     ];
-    for (name, label, size) in
-        [("4k", "4 KiB", 4 << 10), ("64k", "64 KiB", 64 << 10), ("1m", "1 MiB", 1 << 20)]
-    {
+    for (name, label, size) in [("4k", "4 KiB", 4 << 10), ("1m", "1 MiB", 1 << 20)] {
         for (place, ratio) in [("disk", 1.0), ("tmpfs", 1.5)] {
             let title = format!("Log, {label}, unsynced, on {place}");
-            let row = log(&format!("log-{name}-{place}"), &title, size, false, place == "tmpfs");
-            // The target is for the whole range of sizes; its two ends stand for it.
-            rows.push(if name == "64k" { row } else { row.rate(&[1, 64, 512], ratio, postgres) });
+            let row = log(&format!("log-{name}-{place}"), &title, size, false, place == "tmpfs", &[1, 64]);
+            rows.push(row.rate(&[1, 64], ratio, postgres));
         }
     }
     rows.extend([
-        pool("pool-fits", "Pool, data fits", 0.75, 1.0).rate(&[1, 2, 64], 3.0, postgres),
-        pool("pool-10x", "Pool, 10 times too small", 10.0, 1.0)
+        pool("pool-fits", "Pool, data fits", 0.75).with(OPTIMISTIC).rate(&[1, 2, 64], 3.0, postgres),
+        pool("pool-10x", "Pool, 10 times too small", POOL_FILE)
             .rate(&[1, 2], 1.5, postgres)
             .rate(&[64], 1.3, postgres)
             .long(),
-        pool("pool-12x", "Pool, 12 times too small", POOL_FILE, 1.0),
-        pool("pool-1.5x", "Pool, 1.5 times too small", POOL_FILE, 8.0),
     ]);
     rows
 }
 
 /// The most data that a pool row reads.
-pub const POOL_FILE: f64 = 12.0;
+pub const POOL_FILE: f64 = 10.0;
 
 fn past_the_cache() -> [Row; 6] {
     let outgrown = |name, title: &str, work, clients, ratio| {
@@ -349,7 +286,7 @@ pub const SIZED: [&str; 4] = [OURS, "lmdb", "rocksdb", "sqlite"];
 fn larger_values() -> [Row; 4] {
     use Access::{DurablePut, Get, RelaxedPut};
     let row = |name, title, size, access, clients: &[usize]| {
-        Row::new(name, title, Work::Values { size, access }, &SIZED, clients)
+        Row::new(name, title, Work::Values { size, access }, &[OURS, "lmdb", "rocksdb"], clients)
     };
     let (lmdb, rocksdb) = (Against::Engine("lmdb"), Against::Engine("rocksdb"));
     [
@@ -398,75 +335,91 @@ pub fn size_label(bytes: usize) -> String {
 }
 
 fn stores() -> Vec<Row> {
-    use Against::{Best, Engine, Nothing, OwnPeak, Raw};
+    use Against::{Best, Engine, Nothing, OwnAt, OwnIn, OwnMean, OwnPeak, Raw};
     let work = |mix, zipfian, durable, cache| Work::Store { mix, zipfian, durable, cache };
-    let uniform = |name, title, mix, durable, clients: &[usize]| {
-        Row::new(name, title, work(mix, false, durable, Cache::Ample), &EMBEDDED, clients)
-    };
-    let ycsb =
-        |name, title, mix| Row::new(name, title, work(mix, true, true, Cache::Ample), &EMBEDDED, &[64]);
-    let once = |name, title, work| Row::new(name, title, work, &EMBEDDED, &[1]);
+    let uniform = |mix| work(mix, false, true, Cache::Ample);
+    let ycsb = |name, title, mix| Row::new(name, title, work(mix, true, true, Cache::Ample), &USUAL, &[64]);
+    let alone = |name, title, work| Row::new(name, title, work, &USUAL, &[1]);
     let batch = |rows, clients: &[usize]| {
         let (name, title) = (format!("batch-{rows}"), format!("Durable batches of {rows} scattered keys"));
-        let work = work(Mix::Batch(rows), false, true, Cache::Ample);
-        Row::new(&name, &title, work, &[OURS, "rocksdb"], clients).rate(clients, 2.0, Engine("rocksdb"))
+        Row::new(&name, &title, uniform(Mix::Batch(rows)), &[OURS, "rocksdb"], clients).rate(
+            clients,
+            2.0,
+            Engine("rocksdb"),
+        )
     };
     let (put, get) = (Mix::GetPut(100), Mix::GetPut(0));
+    let pipelined = format!("Durable put, {IN_FLIGHT} in flight");
     vec![
-        uniform("put-durable", "Durable put", put, true, &[1, 64, 512])
+        Row::new("put-durable", "Durable put", uniform(put), &EMBEDDED, &[1, 64, 512])
             .with(PGBENCH)
             .rate(&[1], 1.15, Best)
             .rate(&[64, 512], 2.5, Best)
-            .rate(&[64], 10.0, Engine("sqlite"))
+            .rate(&[64, 512], 3.0, Engine("rocksdb"))
             .rate(&[64, 512], 20.0, Engine("sqlite"))
-            .rate(&[4096], 0.5, OwnPeak)
-            .target(&[4096], Metric::Starved, 0.0, Nothing)
-            .target(&[64, 512], Metric::P99, 0.5, Best),
-        uniform("put-relaxed", "Relaxed put", put, false, &[1, 2, 64, 512])
-            .without("redb-processes")
-            .with(PGBENCH)
-            .rate(&[1], 3.0, Best)
-            .rate(&[2, 64, 512], 4.0, Best),
+            .rate(&[4096], 0.7, OwnPeak)
+            .target(&[64, 512], Metric::P99, 0.5, Best)
+            .target(&[64], Metric::P9999, 1.0, Engine("rocksdb"))
+            .target(&[512], Metric::Worst, 3.0, Engine("rocksdb"))
+            .target(&[4096], Metric::Worst, 15.0, OwnMean)
+            .target(&[4096], Metric::Starved, 0.0, Nothing),
+        Row::new("put-pipelined", &pipelined, Work::Pipelined, &[OURS], &[1]).rate(
+            &[1],
+            2.5,
+            OwnIn("put-durable", 64),
+        ),
+        Row::new(
+            "put-relaxed",
+            "Relaxed put",
+            work(put, false, false, Cache::Ample),
+            &EMBEDDED,
+            &[1, 64, 512],
+        )
+        .without("redb-processes")
+        .rate(&[1], 3.0, Best)
+        .rate(&[64, 512], 4.0, Best),
         batch(10, &[64]),
         batch(300, &[8, 64]),
         batch(5000, &[8]),
-        uniform("get", "Get", get, true, &[1, 2, 64]).with(PGBENCH).rate(&[1, 2, 64], 1.2, Engine("lmdb")),
+        Row::new("get", "Get", uniform(get), &USUAL, &[1, 64]).rate(&[1, 64], 1.2, Engine("lmdb")),
         // LMDB has no cache of its own to make small.
         Row::new(
             "get-12x",
             "Get, data 12 times the cache",
             work(get, false, true, Cache::Twelfth),
-            &EMBEDDED,
+            &[OURS, "sqlite", "rocksdb"],
             &[1, 64],
         )
-        .without("lmdb")
         .rate(&[1, 64], 1.5, Engine("sqlite")),
-        once("scan", "Full scan (rows)", Work::Scan).rate(&[1], 1.0, Engine("lmdb")),
-        once("load", "Durable load, batches of 10,000 random keys (rows)", Work::Load(Cache::Ample)).rate(
-            &[1],
-            1.3,
-            Best,
-        ),
+        alone("scan", "Full scan (rows)", Work::Scan).rate(&[1], 1.0, Engine("lmdb")),
+        alone("load", "Durable load, batches of 10,000 random keys (rows)", Work::Load(Cache::Ample))
+            .with("fjall")
+            .rate(&[1], 1.3, Best),
         ycsb("ycsb-a", "YCSB A, durable", Mix::GetPut(50)).rate(&[64], 2.0, Best),
         ycsb("ycsb-b", "YCSB B, durable", Mix::GetPut(5)),
-        ycsb("ycsb-c", "YCSB C", get),
-        ycsb("ycsb-d", "YCSB D, durable", Mix::ReadLatest),
         ycsb("ycsb-e", "YCSB E, durable", Mix::ShortScans),
         ycsb("ycsb-f", "YCSB F, durable", Mix::GetUpdate(50)).rate(&[64], 2.0, Best),
-        uniform("transfer", "Durable transfer", Mix::Transfer, true, &[1, 64]),
-        Row::new(
-            "incr",
-            "Durable add to one key",
-            work(Mix::Add, false, true, Cache::Ample),
-            &[OURS, "sqlite", PGBENCH],
-            &[64],
-        )
-        .rate(&[64], 8.0, Engine("sqlite")),
-        once("size-random", "Data file after a random load", Work::Size { sorted: false })
-            .without("redb-processes")
-            .target(&[1], Metric::Size, 1.35, Raw),
-        once("size-sorted", "Data file after a sorted load", Work::Size { sorted: true })
-            .without("redb-processes")
-            .target(&[1], Metric::Size, 1.25, Raw),
+        Row::new("transfer", "Durable transfer", uniform(Mix::Transfer), &USUAL, &[64]),
+        Row::new("incr", "Durable add to one key", uniform(Mix::Add), &[OURS, "sqlite", PGBENCH], &[64])
+            .rate(&[64], 8.0, Engine("sqlite")),
+        Row::new("open", "Open, get one key, close", Work::Open, &[OURS, "sqlite", "lmdb"], &[1]).rate(
+            &[1],
+            1.0,
+            Engine("sqlite"),
+        ),
+        Row::new("join", "Open, get one key, close, beside idle clients", Work::Join, &[OURS], &[4, 512])
+            .rate(&[4096], 0.8, OwnAt(4)),
+        alone("size-random", "Data file after a random load", Work::Size { sorted: false }).target(
+            &[1],
+            Metric::Size,
+            1.35,
+            Raw,
+        ),
+        alone("size-sorted", "Data file after a sorted load", Work::Size { sorted: true }).target(
+            &[1],
+            Metric::Size,
+            1.25,
+            Raw,
+        ),
     ]
 }

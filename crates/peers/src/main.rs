@@ -9,9 +9,12 @@ mod cold;
 mod fixtures;
 mod locks;
 mod machine;
+mod many_cores;
 mod measure;
 mod okay;
+mod opening;
 mod page_cache;
+mod pipelined;
 mod postgres;
 mod probes;
 mod report;
@@ -111,9 +114,6 @@ struct RunArgs {
     /// Runs of each cell, of which the median counts
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u8).range(1..))]
     repeats: u8,
-    /// Repeat only the cells that can decide a target, and give up a load that cannot be the best
-    #[arg(long)]
-    economy: bool,
     /// Begin nothing new after this many minutes; `--resume` measures the rest
     #[arg(long, value_parser = parse_minutes)]
     minutes: Option<Duration>,

@@ -5,23 +5,26 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
+use latchwork::log::SyncMethod;
 use latchwork_bench::harness::{Measurement, Workload, in_child, sweep};
-use latchwork_bench::latch::{LatchWorkload, ProgressWorkload};
+use latchwork_bench::latch::LatchWorkload;
 use latchwork_bench::log::{LogWorkload, template};
 use latchwork_bench::pool::PoolWorkload;
 use latchwork_bench::store::data::{KEY_SIZE, Key, VALUE_SIZE};
 use latchwork_bench::store::plan::{Mix, Plan};
-use latchwork_bench::store::{self, BATCH, Engine, Scanned, Settings, StoreWorkload};
+use latchwork_bench::store::{self, Engine, Scanned, Settings, StoreWorkload};
 use latchwork_bench::verify;
 
-use crate::catalog::{Cache, LogSettings, OPTIMISTIC, OURS, PGBENCH, POSTGRES, USUAL_LOG, Work};
+use crate::catalog::{Cache, OPTIMISTIC, OURS, PGBENCH, POSTGRES, Work};
 use crate::cold;
 use crate::fixtures::{Fixtures, Load, read_into_page_cache};
 use crate::locks::{ParkingLot, Pthread};
 use crate::okay::Okay;
+use crate::opening::SmallStore;
+use crate::pipelined::Pipelined;
 use crate::postgres::pgbench::{self, Script};
 use crate::postgres::{Backends, Loop};
-use crate::results::{DATA_BYTES, GIVEN_UP, RAW_BYTES};
+use crate::results::{DATA_BYTES, RAW_BYTES};
 use crate::stores::{self, DEFAULT_CACHE};
 use crate::values::{DataSet, ValuesWorkload};
 
@@ -34,16 +37,16 @@ pub struct Job<'a> {
     pub engine: &'static str,
     pub counts: &'a [usize],
     pub duration: Duration,
-    /// When to give up a load, which has no set duration.
-    pub give_up_after: Option<Duration>,
     pub report: &'a mut dyn FnMut(Measurement) -> Result<()>,
 }
 
 fn load_of(work: Work) -> Option<Load> {
     match work {
-        Work::Store { mix: Mix::ReadLatest | Mix::ShortScans, .. } => Some(Load::Growing),
+        Work::Store { mix: Mix::ShortScans, .. } => Some(Load::Growing),
         Work::Store { cache: Cache::Outgrown, .. } | Work::Cold(_) => Some(Load::Twofold),
-        Work::Store { .. } | Work::Scan | Work::Size { sorted: false } => Some(Load::Random),
+        Work::Store { .. } | Work::Pipelined | Work::Scan | Work::Size { sorted: false } => {
+            Some(Load::Random)
+        }
         Work::Size { sorted: true } => Some(Load::Sorted),
         _ => None,
     }
@@ -65,8 +68,7 @@ pub fn prepare(fixtures: &Fixtures, work: Work, engine: &str, lasting: bool) -> 
 impl Job<'_> {
     pub fn run(&mut self) -> Result<()> {
         let fixtures = self.fixtures;
-        let in_memory =
-            matches!(self.work, Work::Log { in_memory: true, .. } | Work::Latch { .. } | Work::Progress);
+        let in_memory = matches!(self.work, Work::Log { in_memory: true, .. } | Work::Latch { .. });
         let parent = if in_memory { &fixtures.scratch.memory } else { &fixtures.scratch.disk };
         let directory = parent.join("job");
         fs::create_dir(&directory)?;
@@ -79,14 +81,6 @@ impl Job<'_> {
     fn run_in(&mut self, directory: &std::path::Path) -> Result<()> {
         let fixtures = self.fixtures;
         let raw_bytes = fixtures.keys as usize * (KEY_SIZE + VALUE_SIZE);
-        let log = |size, synced, LogSettings { ring_size, segment_size, sync_method }| LogWorkload {
-            path: directory.join("log"),
-            template: template(size),
-            synced,
-            ring_size,
-            segment_size,
-            sync_method,
-        };
         let keys_and_cache = |cache| match cache {
             Cache::Ample => (fixtures.keys, None),
             Cache::Twelfth => (fixtures.keys, Some((raw_bytes / 12).max(256 << 10))),
@@ -102,10 +96,15 @@ impl Job<'_> {
             (Work::Latch { readers }, "pthread") => self.sweep(&Pthread::new(readers)?),
             (Work::Latch { readers }, _) => self.sweep(&ParkingLot { counter: 0.into(), readers }),
 
-            (Work::Progress, _) => self.sweep(&ProgressWorkload { path: directory.join("latch") }),
-
-            (Work::Log { size, synced, .. }, OURS) => self.sweep(&log(size, synced, USUAL_LOG)),
-            (Work::LogWith { size, synced, settings }, _) => self.sweep(&log(size, synced, settings)),
+            // The same sizes as PostgreSQL is given.
+            (Work::Log { size, synced, .. }, OURS) => self.sweep(&LogWorkload {
+                path: directory.join("log"),
+                template: template(size),
+                synced,
+                ring_size: 16 << 20,
+                segment_size: 16 << 20,
+                sync_method: SyncMethod::Direct,
+            }),
             (Work::Log { size, synced, in_memory }, POSTGRES) => {
                 self.backends(Loop::Log { size, synced }, in_memory, 16 << 20)
             }
@@ -113,22 +112,20 @@ impl Job<'_> {
                 self.sweep(&Okay { path: directory.join("okaywal"), template: template(size) })
             }
 
-            (Work::Pool { data, cache, .. }, POSTGRES) => self.backends(
+            (Work::Pool { data, cache }, POSTGRES) => self.backends(
                 Loop::Pool { pages: fixtures.pool_pages(data) },
                 false,
                 fixtures.pool_bytes(cache),
             ),
-            (Work::Pool { data, cache, huge_pages }, engine) => self.sweep(&PoolWorkload {
+            (Work::Pool { data, cache }, engine) => self.sweep(&PoolWorkload {
                 path: fixtures.pool_file(data).and_then(|path| read_into_page_cache(&path).map(|()| path))?,
                 pages: fixtures.pool_pages(data),
                 cache_size: fixtures.pool_bytes(cache),
-                huge_pages,
+                huge_pages: true,
                 optimistic: engine == OPTIMISTIC,
             }),
 
-            (Work::Server(script), _) => self.pgbench(script, true),
             (Work::Store { mix, durable, .. }, PGBENCH) => match mix {
-                Mix::GetPut(0) => self.pgbench(Script::Get, durable),
                 Mix::GetPut(100) => self.pgbench(Script::Put, durable),
                 Mix::Add => self.pgbench(Script::Add, durable),
                 _ => bail!("pgbench has no script for {mix:?}"),
@@ -142,8 +139,29 @@ impl Job<'_> {
                     settings: Settings { durable, cache_size, transactions, ..settings },
                     plan: Plan::new(mix, keys, zipfian),
                     fresh: false,
+                    is_cold: true,
                     audit_limit: AUDIT_LIMIT,
                 })
+            }
+            (Work::Pipelined, _) => {
+                let ((engine, settings, _), plan) =
+                    (self.loaded()?, Plan::new(Mix::GetPut(100), fixtures.keys, false));
+                self.sweep(&Pipelined(StoreWorkload {
+                    engine,
+                    settings,
+                    plan,
+                    fresh: false,
+                    is_cold: true,
+                    audit_limit: AUDIT_LIMIT,
+                }))
+            }
+            (Work::Open, name) => {
+                let (store, duration) =
+                    (SmallStore::new(name, fixtures.settings(directory.join("db")))?, self.duration);
+                self.once(|| store.measure_alone(duration))
+            }
+            (Work::Join, name) => {
+                self.sweep(&SmallStore::new(name, fixtures.settings(directory.join("db")))?)
             }
             (Work::Scan, _) => {
                 let ((engine, settings, _), duration) = (self.loaded()?, self.duration);
@@ -165,9 +183,9 @@ impl Job<'_> {
             }
             (Work::Load(cache), name) => {
                 let engine = stores::engine(name).context("not a store")?;
-                let ((keys, cache_size), limit) = (keys_and_cache(cache), self.give_up_after);
+                let (keys, cache_size) = keys_and_cache(cache);
                 let settings = Settings { cache_size, ..fixtures.settings(directory.join("db")) };
-                self.once(|| load(engine, &settings, keys, limit))
+                self.once(|| load(engine, &settings, keys))
             }
             (Work::Size { .. }, _) => self.sizes(self.loaded()?.2, raw_bytes as u64),
         }
@@ -243,21 +261,12 @@ fn scan(engine: Engine, settings: &Settings, keys: u64, duration: Duration) -> R
 }
 
 /// From an empty store until the last batch is durable.
-fn load(engine: Engine, settings: &Settings, keys: u64, limit: Option<Duration>) -> Result<Measurement> {
+fn load(engine: Engine, settings: &Settings, keys: u64) -> Result<Measurement> {
     let store = (engine.open)(settings)?;
-    let mut session = store.session()?;
-    let began = Instant::now();
-    let mut loaded = 0;
-    while loaded < keys && limit.is_none_or(|limit| began.elapsed() < limit) {
-        let end = keys.min(loaded + BATCH as u64);
-        store::put_rows(&mut *session, &store::rows(loaded..end))?;
-        loaded = end;
-    }
-    let mut measurement = Measurement::of_rate(1, keys, began.elapsed().as_secs_f64());
-    if loaded < keys {
-        measurement.extra.insert(GIVEN_UP.into(), 1.0);
-    }
-    let (found, expected) = (session.scan(&Key::default(), usize::MAX)?, Scanned::of_all(loaded));
+    let (mut session, began) = (store.session()?, Instant::now());
+    store::load(&mut *session, keys)?;
+    let measurement = Measurement::of_rate(1, keys, began.elapsed().as_secs_f64());
+    let (found, expected) = (session.scan(&Key::default(), usize::MAX)?, Scanned::of_all(keys));
     verify!(found == expected, "after the load, a scan found {found:?}, not {expected:?}");
     drop(session);
     store.close().map(|()| measurement)

@@ -8,7 +8,7 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use latchwork_bench::harness::Measurement;
+use latchwork_bench::harness::{LONGEST_SYNC, Measurement, P9999};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Metric;
@@ -18,8 +18,6 @@ pub const DATA_BYTES: &str = "data_bytes";
 pub const RAW_BYTES: &str = "raw_bytes";
 /// The mean bytes in the page cache during a cold run, against its keys and values.
 pub const CACHED_SHARE: &str = "cached_share";
-/// Marks a load that was given up: its true rate is lower than the one recorded.
-pub const GIVEN_UP: &str = "given_up";
 
 #[derive(Serialize, Deserialize)]
 pub struct Batch {
@@ -117,15 +115,30 @@ pub struct Cell<'a> {
 }
 
 impl Cell<'_> {
-    /// The median of the runs; but starvation counts if any run had it.
-    pub fn figure(&self, metric: Metric) -> Option<f64> {
-        let figures = self.runs.iter().filter_map(|run| match metric {
+    fn figures(&self, metric: Metric) -> impl Iterator<Item = f64> {
+        self.runs.iter().filter_map(move |run| match metric {
             Metric::Rate => Some(run.ops_per_second),
             Metric::P99 => run.p99_us,
+            Metric::P9999 => run.extra.get(P9999).copied(),
+            Metric::Worst => run.worst_us,
+            Metric::LongestSync => run.extra.get(LONGEST_SYNC).copied(),
             Metric::Starved => Some(run.starved as f64),
             Metric::Size => run.extra.get(DATA_BYTES).copied(),
-        });
-        if metric == Metric::Starved { figures.reduce(f64::max) } else { median(figures.collect()) }
+        })
+    }
+
+    /// The median of the runs; but of a longest time, and of starvation, the greatest.
+    pub fn figure(&self, metric: Metric) -> Option<f64> {
+        match metric {
+            Metric::Worst | Metric::LongestSync | Metric::Starved => self.figures(metric).reduce(f64::max),
+            _ => median(self.figures(metric).collect()),
+        }
+    }
+
+    /// The rates of the slowest run and of the quickest, if there are several.
+    pub fn spread(&self) -> Option<[f64; 2]> {
+        let [least, most] = [f64::min, f64::max].map(|pick| self.figures(Metric::Rate).reduce(pick));
+        Some([least?, most?]).filter(|_| self.runs.len() > 1)
     }
 
     /// The median of one of the runs' other figures.
@@ -136,10 +149,6 @@ impl Cell<'_> {
     /// A mark for a median of fewer than three runs.
     pub fn mark(&self) -> &'static str {
         ["", "¹", "²"].get(self.runs.len()).unwrap_or(&"")
-    }
-
-    pub fn given_up(&self) -> bool {
-        self.runs.iter().any(|run| run.extra.contains_key(GIVEN_UP))
     }
 }
 

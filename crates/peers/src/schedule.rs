@@ -3,20 +3,17 @@
 //! A round measures every chosen row on every engine once, so a run that is cut short still has a
 //! figure for each cell. The engines of a row follow one another, in an order that rotates.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use anyhow::{Result, ensure};
-use latchwork_bench::harness::{Measurement, check_interrupt, describe};
+use latchwork_bench::harness::{LONGEST_SYNC, Measurement, P9999, check_interrupt, describe};
 use latchwork_bench::units::{duration, grouped};
 
-use crate::catalog::{self, Against, Cache, Metric, OURS, Row, Work};
+use crate::catalog::{OURS, Row, Work};
 use crate::fixtures::{self, Fixtures};
 use crate::measure::{self, Job};
 use crate::results::{Batch, CACHED_SHARE, DATA_BYTES, Line, RAW_BYTES, Record, Results};
 use crate::{Choice, RunArgs, machine};
-
-/// With `--economy`, a peer is measured again only if it is within this factor of the best.
-const CONTENDER: f64 = 1.4;
 
 /// One row on one engine.
 struct Entry<'a> {
@@ -43,7 +40,7 @@ fn entries<'a>(rows: &'a [Row], choice: &Choice) -> Result<Vec<Vec<Entry<'a>>>> 
     let entry = |row: &'a Row, engine| {
         let own = if engine == OURS { &row.own_clients[..] } else { &[] };
         let mut counts = match row.work {
-            Work::Scan | Work::Load(_) | Work::Cold(_) | Work::Probe(_) => vec![1],
+            Work::Scan | Work::Load(_) | Work::Cold(_) | Work::Open | Work::Probe(_) => vec![1],
             Work::Size { .. } | Work::Space { .. } => vec![1],
             _ if choice.clients.is_empty() => [&row.clients, own].concat(),
             _ => choice.clients.iter().map(|&count| count.into()).collect(),
@@ -111,7 +108,6 @@ pub fn run(args: &RunArgs, results: &mut Results) -> Result<()> {
         eprintln!("[{} gone, about {} left] round {}: {row}, {engine}", clock(spent), clock(left), round + 1);
         expected += schedule.cost(entry, &counts);
 
-        let give_up_after = schedule.give_up_after(results, entry);
         let report = &mut |measurement: Measurement| {
             eprintln!("    {}", summary(entry.row.work, &measurement));
             results.append(Line::Record(Record {
@@ -122,8 +118,7 @@ pub fn run(args: &RunArgs, results: &mut Results) -> Result<()> {
             }))
         };
         let (work, duration) = (entry.row.work, args.duration(entry.row));
-        let outcome =
-            Job { fixtures: &fixtures, work, engine, counts: &counts, duration, give_up_after, report }.run();
+        let outcome = Job { fixtures: &fixtures, work, engine, counts: &counts, duration, report }.run();
         check_interrupt()?;
         if let Err(error) = outcome {
             eprintln!("    FAILED: {}", describe(&error));
@@ -160,24 +155,6 @@ struct Schedule<'a> {
 }
 
 impl Schedule<'_> {
-    fn figure(
-        &self,
-        results: &Results,
-        row: &Row,
-        engine: &str,
-        clients: usize,
-        metric: Metric,
-    ) -> Option<f64> {
-        let cell = results.cell(&row.name, engine, clients)?;
-        cell.figure(metric).filter(|_| cell.batch == self.batch && !cell.given_up())
-    }
-
-    /// The figures of the embedded peers that this batch has measured in full.
-    fn peers(&self, results: &Results, row: &Row, clients: usize, metric: Metric) -> Vec<f64> {
-        let peers = row.engines.iter().filter(|engine| catalog::is_embedded_peer(engine));
-        peers.filter_map(|engine| self.figure(results, row, engine, clients, metric)).collect()
-    }
-
     /// The client counts at which an entry still needs this round's run.
     fn due(&self, results: &Results, round: usize, entry: &Entry) -> Vec<usize> {
         let is_due = |&clients: &usize| {
@@ -185,42 +162,12 @@ impl Schedule<'_> {
             let runs = cell.filter(|cell| cell.batch == self.batch).map_or(0, |cell| cell.runs.len());
             let repeated = match entry.row.work {
                 Work::Size { .. } | Work::Space { .. } => false,
-                Work::Probe(probe) => probe.is_repeated(self.args.economy),
-                _ => !self.args.economy || self.decides_a_target(results, entry, clients),
+                Work::Probe(probe) => probe.is_repeated(),
+                _ => true,
             };
             runs <= round && (round == 0 || repeated)
         };
         entry.counts.iter().copied().filter(is_due).collect()
-    }
-
-    fn decides_a_target(&self, results: &Results, entry: &Entry, clients: usize) -> bool {
-        let Entry { row, engine, .. } = *entry;
-        let mut targets = row.targets.iter().filter(|target| target.clients == clients);
-        row.needs(engine, clients)
-            && (engine == OURS
-                || targets.any(|target| match target.against {
-                    Against::Engine(name) => name == engine,
-                    Against::Best => {
-                        self.figure(results, row, engine, clients, target.metric).is_some_and(|own| {
-                            self.peers(results, row, clients, target.metric).iter().all(|&other| match target
-                                .metric
-                            {
-                                Metric::Rate => own * CONTENDER >= other,
-                                _ => own <= other * CONTENDER,
-                            })
-                        })
-                    }
-                    _ => false,
-                }))
-    }
-
-    /// With `--economy`, a peer's load is given up once it can no longer be the best.
-    fn give_up_after(&self, results: &Results, entry: &Entry) -> Option<Duration> {
-        let applies =
-            self.args.economy && entry.engine != OURS && matches!(entry.row.work, Work::Load(Cache::Ample));
-        let first = self.figure(results, entry.row, entry.engine, 1, Metric::Rate).is_none();
-        let best = self.peers(results, entry.row, 1, Metric::Rate).into_iter().reduce(f64::max)?;
-        (applies && first).then(|| Duration::from_secs_f64(self.args.choice.keys as f64 / best * CONTENDER))
     }
 
     /// A guess at how many seconds an entry takes.
@@ -237,7 +184,7 @@ impl Schedule<'_> {
             Work::Space { .. } => scale * 2.0,
             Work::Probe(_) if entry.row.is_long => 5.0 * run(&1),
             Work::Probe(_) => scale * 8.0,
-            Work::Load(_) => scale * if self.args.economy { 4.0 } else { 12.0 },
+            Work::Load(_) => scale * 8.0,
             Work::Store { .. } | Work::Scan => scale * 1.5 + counts.iter().map(run).sum::<f64>(),
             _ => 1.0 + counts.iter().map(run).sum::<f64>(),
         }
@@ -257,11 +204,20 @@ fn summary(work: Work, measurement: &Measurement) -> String {
         let ratio = bytes / measurement.extra[RAW_BYTES];
         return format!("{} bytes, {ratio:.3} times the keys and values", grouped(bytes));
     }
-    let Measurement { clients, ops_per_second, p99_us, starved, .. } = *measurement;
-    let bound = if measurement.extra.contains_key(crate::results::GIVEN_UP) { "under " } else { "" };
-    let p99 = p99_us.map_or_else(String::new, |micros| format!(", p99 {}", duration(micros)));
+    let Measurement { clients, ops_per_second, p99_us, worst_us, starved, .. } = *measurement;
+    let extra = |name| measurement.extra.get(name).copied();
+    let waits = [
+        ("p99", p99_us),
+        ("p99.99", extra(P9999)),
+        ("worst", worst_us),
+        ("longest sync", extra(LONGEST_SYNC)),
+    ];
+    let waits: String = waits
+        .into_iter()
+        .filter_map(|(name, micros)| Some(format!(", {name} {}", duration(micros?))))
+        .collect();
     let starved = if starved > 0 { format!(", {starved} starved") } else { String::new() };
     let share = measurement.extra.get(CACHED_SHARE);
     let cached = share.map_or_else(String::new, |share| format!(", {:.0}% in the page cache", share * 100.0));
-    format!("{clients:>4} clients: {bound}{}/s{p99}{starved}{cached}", grouped(ops_per_second))
+    format!("{clients:>4} clients: {}/s{waits}{starved}{cached}", grouped(ops_per_second))
 }

@@ -37,10 +37,10 @@ fn measure(directory: &Path, arguments: &str) -> Vec<String> {
 #[test]
 fn every_store_passes_its_verification() {
     let directory = directory();
-    let engines = "latchwork,sqlite,lmdb,berkeleydb,rocksdb,redb,redb-processes,fjall";
-    let rows = "put-relaxed,get-12x,scan,load,ycsb-e,transfer,incr,size-sorted,batch-300";
+    let engines = "latchwork,sqlite,lmdb,berkeleydb,rocksdb,redb,redb-processes,fjall,firebird";
+    let rows = "put-*,get-12x,scan,load,ycsb-e,transfer,incr,size-sorted,batch-300,open,join";
     let cells = measure(directory.path(), &format!("--repeats 1 --rows {rows} --engines {engines}"));
-    assert_eq!(cells.len(), 7 + 7 + 8 + 8 + 8 + 8 + 2 + 7 + 2, "{cells:?}");
+    assert_eq!(cells.len(), (9 + 1 + 8) + 3 + 5 + 6 + 5 + 5 + 2 + 5 + 2 + 3 + 1, "{cells:?}");
 }
 
 #[test]
@@ -73,16 +73,17 @@ fn cold_rows_say_how_much_was_cached() {
     let directory = directory();
     assert_eq!(measure(directory.path(), "--repeats 1 --rows cold-*,probe-cold").len(), 3 * 3 + 1);
     let page = fs::read_to_string(directory.path().join("performance.md")).unwrap();
-    assert_eq!(page.matches("Page cache, against").count(), 3, "{page}");
+    assert_eq!(page.matches("In the page cache").count(), 3, "{page}");
     assert!(page.contains("Cold data: recovery"), "{page}");
 }
 
 #[test]
 fn every_layer_runs_beside_postgres_which_is_stopped_afterwards() {
     let directory = directory();
-    let cells =
-        measure(directory.path(), "--repeats 1 --rows latch,log-synced,log-1m-tmpfs,pool-10x,server-insert");
-    assert_eq!(cells.len(), 4 + 3 + 2 + 3 + 1, "{cells:?}");
+    let cells = measure(directory.path(), "--repeats 1 --rows latch,log-synced,log-1m-tmpfs,pool-fits");
+    assert_eq!(cells.len(), 4 + 3 + 2 + 3, "{cells:?}");
+    let cells = measure(directory.path(), "--repeats 1 --rows put-durable,incr --engines pgbench");
+    assert_eq!(cells[12..], ["put-durable pgbench", "incr pgbench"]);
     let cluster = directory.path().join("data/postgres-10000");
     assert!(cluster.exists() && !cluster.join("postmaster.pid").exists());
 }
@@ -169,6 +170,16 @@ fn the_report_takes_medians_of_the_last_batch_and_keeps_the_prose() {
     assert!(text.contains("| 1 | 130M/s | PostgreSQL, 100M/s¹ | 1.30× | ≥ 1.2× | met |"), "{text}");
     assert!(text.contains("| 2.49× † | ≥ 2.5× | **missed** |"), "{text}");
     assert!(directory.path().join("plots/latch.svg").exists());
+
+    fs::remove_file(&page).unwrap();
+    assert!(peers(directory.path(), "report").status.success());
+    let text = fs::read_to_string(&page).unwrap();
+    assert!(text.contains("| latchwork | 1 | 130M/s | 100M to 900M |"), "{text}");
+    // An add is bounded by one transfer for each record.
+    assert!(
+        text.lines().any(|line| line.starts_with("| Add | 100 ns |") && line.ends_with(" 10.0M |")),
+        "{text}"
+    );
 }
 
 #[test]

@@ -43,7 +43,10 @@ impl Clock {
         self.ready.fetch_add(1, Relaxed);
         os::wait_until(&self.phase, WAKING);
         if self.awake.fetch_add(1, Relaxed) + 1 == self.clients.load(Relaxed) {
-            self.enter(WARMING, &self.woke, os::now());
+            match self.warm_up.load(Relaxed) {
+                0 => self.enter(MEASURING, &self.began, os::now()),
+                _ => self.enter(WARMING, &self.woke, os::now()),
+            }
         }
         // Early risers that began work would keep the others off the processors.
         while self.phase.load(Relaxed) == WAKING {
@@ -72,6 +75,10 @@ impl Clock {
         let _ = time.compare_exchange(0, now, Relaxed, Relaxed);
         // Pairs with the load in `advance`.
         self.phase.fetch_max(phase, Release);
+    }
+
+    pub fn skip_warm_up(&self) {
+        self.warm_up.store(0, Relaxed);
     }
 
     pub fn all_ready(&self) -> bool {

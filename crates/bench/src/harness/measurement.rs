@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::board::{Board, Score};
 use super::histogram::quantiles;
 
+/// Names in [`Measurement::extra`].
+pub const P9999: &str = "p99.99_us";
+pub const LONGEST_SYNC: &str = "longest_sync_us";
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Measurement {
     pub clients: usize,
@@ -44,5 +48,13 @@ impl Measurement {
             starved: counts().filter(|&count| count == 0).count(),
             ..Self::of_rate(board.scores().len(), counts().sum(), seconds)
         }
+    }
+
+    /// Adds the far tail of a board's latencies.
+    pub fn with_far_tail(mut self, board: &Board) -> Self {
+        let [nanos] = quantiles(board.scores().iter().map(|score| &score.latencies), [0.9999]);
+        let micros = nanos.zip(self.worst_us).map(|(nanos, worst)| worst.min(nanos as f64 / 1e3));
+        self.extra.extend(micros.map(|micros| (P9999.into(), micros)));
+        self
     }
 }

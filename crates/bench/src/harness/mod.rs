@@ -1,7 +1,7 @@
 //! The harness: runs a workload from many processes, with a common start and stop.
 //!
 //! Three kinds of process take part. The *parent* conducts and opens nothing. The *host* opens
-//! what is measured, keeps it warm from run to run, and verifies each run. *Clients* are forked
+//! what is measured, keeps it warm from run to run unless each is to start cold, and verifies each run. *Clients* are forked
 //! afresh from the parent for each run and attach as unrelated processes would; for a peer that
 //! allows only one process, they are threads of the host.
 
@@ -24,7 +24,7 @@ pub use board::{Board, Score};
 pub use client::Client;
 use family::{Family, Mailbox};
 pub use family::{describe, in_child};
-pub use measurement::Measurement;
+pub use measurement::{LONGEST_SYNC, Measurement, P9999};
 pub use os::{Mapping, check_interrupt, interruptibly, now};
 pub use scratch::Scratch;
 
@@ -63,6 +63,11 @@ pub trait Workload: Sync {
 
     /// Whether clients must be threads of the host.
     fn threaded(&self) -> bool {
+        false
+    }
+
+    /// Whether each run has a new host, and is timed from its first operation.
+    fn starts_cold(&self) -> bool {
         false
     }
 
@@ -112,8 +117,21 @@ pub fn sweep<W: Workload>(
     duration: Duration,
     report: &mut dyn FnMut(Measurement) -> Result<()>,
 ) -> Result<()> {
+    let runs_per_host = if workload.starts_cold() { 1 } else { usize::MAX };
+    counts
+        .chunks(runs_per_host)
+        .try_for_each(|counts| sweep_with_one_host(workload, counts, duration, report))
+}
+
+fn sweep_with_one_host<W: Workload>(
+    workload: &W,
+    counts: &[usize],
+    duration: Duration,
+    report: &mut dyn FnMut(Measurement) -> Result<()>,
+) -> Result<()> {
     let boards = counts.iter().map(|&count| Board::new(count, duration, workload.board_directory()));
     let boards = boards.collect::<Result<Vec<_>>>()?;
+    boards.iter().filter(|_| workload.starts_cold()).for_each(|board| board.clock().skip_warm_up());
     let mailbox = Mailbox::new()?;
     let mut family = Family::new(&mailbox);
     family.spawn(|| host(workload, &boards, &mailbox))?;

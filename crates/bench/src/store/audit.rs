@@ -30,9 +30,7 @@ pub fn verify(session: &mut dyn Session, plan: &Plan, board: &Board, limit: usiz
             verify!(added == done as i64, "{done} adds were acknowledged, but {added} are there");
             Ok(())
         }
-        Mix::GetPut(_) | Mix::Batch(_) | Mix::ReadLatest | Mix::ShortScans => {
-            puts(session, plan, board, limit)
-        }
+        Mix::GetPut(_) | Mix::Batch(_) | Mix::ShortScans => puts(session, plan, board, limit),
         Mix::GetUpdate(_) | Mix::Transfer | Mix::UpdateOne => sums(session, plan, board, limit),
     }
 }

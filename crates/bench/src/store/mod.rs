@@ -7,10 +7,12 @@ pub mod ours;
 pub mod plan;
 
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::harness::{Board, Client, Workload, now};
+use super::harness::{Board, Client, LONGEST_SYNC, Measurement, Workload, now};
 use super::random::{below, draw};
 use crate::verify;
 use data::{Fields, Key, Value, key};
@@ -55,6 +57,10 @@ pub trait Store: Sync {
     /// Finishes the background work that a load left.
     fn settle(&self) -> Result<()> {
         Ok(())
+    }
+    /// The longest that one sync of its log has taken since it was opened, if it knows.
+    fn longest_sync(&self) -> Result<Option<Duration>> {
+        Ok(None)
     }
     /// Runs the store's own check of its structure.
     fn check(&self) -> Result<()> {
@@ -180,18 +186,36 @@ pub struct StoreWorkload {
     pub plan: Plan,
     /// Whether the host loads the keys first, and has the store check itself at the end.
     pub fresh: bool,
+    /// Whether each run begins with the store just opened, and nothing in its cache.
+    pub is_cold: bool,
     /// The most keys to read back after a run.
     pub audit_limit: usize,
 }
 
+/// The note of the board that holds the longest sync, in nanoseconds.
+const LONGEST_SYNC_NOTE: usize = 3;
+
 impl StoreWorkload {
+    /// Loads the store unless an earlier host has, and leaves it closed.
+    fn load_if_empty(&self, settings: &Settings) -> Result<()> {
+        let store = (self.engine.open)(settings)?;
+        if !store.session()?.get(&key(0), &mut Vec::new())? {
+            load(&mut *store.session()?, self.plan.keys)?;
+        }
+        store.close()
+    }
+
     fn work(&self, session: &mut dyn Session, client: &Client) -> Result<()> {
         let (stamp, id) = (client.board.stamp(), client.id);
         let mut buffer = Vec::new();
         // A new process takes a page fault for each part of a shared mapping that it touches.
         let clients = client.board.scores().len() as u64;
         let is_quick = self.plan.only_reads() && self.settings.cache_size.is_none();
-        let budget = if is_quick { 1_024_000 } else { 256_000 };
+        let budget = match self.is_cold {
+            true => 0,
+            false if is_quick => 1_024_000,
+            false => 256_000,
+        };
         for number in 0..(budget / clients).min(16_000).min(self.plan.keys) {
             read(session, below(draw(!stamp, id, number), self.plan.keys), &mut buffer)?;
         }
@@ -209,8 +233,17 @@ impl Workload for StoreWorkload {
         self.engine.threaded
     }
 
+    fn starts_cold(&self) -> bool {
+        self.is_cold
+    }
+
     fn open(&self) -> Result<Self::Host> {
-        let store = (self.engine.open)(&Settings { host: true, ..self.settings.clone() })?;
+        let settings = Settings { host: true, ..self.settings.clone() };
+        if self.is_cold {
+            self.fresh.then(|| self.load_if_empty(&settings)).transpose()?;
+            return (self.engine.open)(&settings);
+        }
+        let store = (self.engine.open)(&settings)?;
         let mut session = store.session()?;
         if self.fresh {
             load(&mut *session, self.plan.keys)?;
@@ -244,7 +277,20 @@ impl Workload for StoreWorkload {
     }
 
     fn verify(&self, store: &Self::Host, board: &Board) -> Result<()> {
+        let longest_sync = store.longest_sync()?.unwrap_or_default();
+        board.note(LONGEST_SYNC_NOTE).store(longest_sync.as_nanos() as u64, Relaxed);
         audit::verify(&mut *store.session()?, &self.plan, board, self.audit_limit)
+    }
+
+    fn measure(&self, board: &Board) -> Measurement {
+        let mut measurement = Measurement::of_scores(board, board.scores());
+        if !self.is_cold {
+            return measurement;
+        }
+        if let nanos @ 1.. = board.note(LONGEST_SYNC_NOTE).load(Relaxed) {
+            measurement.extra.insert(LONGEST_SYNC.into(), nanos as f64 / 1e3);
+        }
+        measurement.with_far_tail(board)
     }
 
     fn close(&self, store: Self::Host) -> Result<()> {

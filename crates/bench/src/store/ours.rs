@@ -1,5 +1,7 @@
 //! latchwork behind the interface of the store workloads.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use latchwork::{Db, Durability, Options, Table};
 
@@ -40,6 +42,10 @@ impl Store for Ours {
 
     fn settle(&self) -> Result<()> {
         Ok(self.db.sync()?)
+    }
+
+    fn longest_sync(&self) -> Result<Option<Duration>> {
+        Ok(Some(self.db.stats()?.longest_sync))
     }
 
     fn check(&self) -> Result<()> {

@@ -17,8 +17,6 @@ pub enum Mix {
     Add,
     /// Adds one to a single key, in a read-modify-write transaction.
     UpdateOne,
-    /// YCSB D: 5% inserts, and reads that favour the client's latest inserts.
-    ReadLatest,
     /// YCSB E: 5% inserts, and scans of 1 to 100 rows.
     ShortScans,
 }
@@ -46,7 +44,7 @@ pub enum Operation {
     },
 }
 
-/// One operation in this many is an insert, in the mixes that insert.
+/// One operation in this many is an insert, in the mix that inserts.
 const INSERT_EVERY: u64 = 20;
 
 #[derive(Clone, Copy)]
@@ -71,9 +69,6 @@ impl Plan {
     pub fn operation(&self, stamp: u64, client: usize, number: u64) -> Operation {
         let random = draw(stamp, client, number);
         let (index, other) = (self.pick(random), mix(random));
-        let inserts = number / INSERT_EVERY;
-        // The top bit keeps new keys apart from loaded ones.
-        let inserted = |nth| draw(!stamp, client, nth) | 1 << 63;
         match self.mix {
             Mix::GetPut(writes) if below(other, 100) < writes => Operation::Put(index),
             Mix::GetUpdate(writes) if below(other, 100) < writes => Operation::Update(index),
@@ -86,11 +81,10 @@ impl Plan {
             Mix::Batch(rows) => Operation::Batch { seed: random, rows },
             Mix::Add => Operation::Add,
             Mix::UpdateOne => Operation::Update(0),
-            Mix::ReadLatest | Mix::ShortScans if (number + 1).is_multiple_of(INSERT_EVERY) => {
-                Operation::Put(inserted(inserts))
+            Mix::ShortScans if (number + 1).is_multiple_of(INSERT_EVERY) => {
+                // The top bit keeps new keys apart from loaded ones.
+                Operation::Put(draw(!stamp, client, number) | 1 << 63)
             }
-            Mix::ReadLatest if index < inserts => Operation::Get(inserted(inserts - 1 - index)),
-            Mix::ReadLatest => Operation::Get(self.keys - 1 - (index - inserts)),
             Mix::ShortScans => Operation::Scan { from: index, rows: 1 + below(other, 100) as usize },
         }
     }

@@ -40,11 +40,15 @@ pub enum Choice {
     Put {
         #[command(flatten)]
         store: Store,
+        #[command(flatten)]
+        start: Start,
     },
     /// Read one random key
     Get {
         #[command(flatten)]
         store: Store,
+        #[command(flatten)]
+        start: Start,
     },
     /// Add one to a single hot key
     Incr {
@@ -62,6 +66,8 @@ pub enum Choice {
     Mixed {
         #[command(flatten)]
         store: Store,
+        #[command(flatten)]
+        start: Start,
         /// The share of operations that only read
         #[arg(long, value_name = "PERCENT", default_value_t = 95, value_parser = value_parser!(u64).range(..=100))]
         reads: u64,
@@ -131,6 +137,13 @@ pub struct Store {
     /// The size of the shared cache [default: 256M]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub cache_size: Option<usize>,
+}
+
+#[derive(Clone, Copy, Default, clap::Args)]
+pub struct Start {
+    /// Begin each run with the database closed, and time it from its first operation
+    #[arg(long)]
+    pub cold: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

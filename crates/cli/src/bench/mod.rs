@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use crate::{closed, output};
 pub use args::Args;
-use args::{Choice, Distribution, Durability, SyncMethod};
+use args::{Choice, Distribution, Durability, Start, SyncMethod};
 use table::Table;
 
 /// Runs the benchmark. The process must have only one thread.
@@ -51,17 +51,27 @@ impl Bench<'_> {
     fn run(&self) -> Result<()> {
         let (disk, memory) = (&self.scratch.disk, &self.scratch.memory);
         match self.args.workload {
-            Choice::Put { ref store } => self.store("put", store, Mix::GetPut(100), false, vec![]),
-            Choice::Get { ref store } => self.store("get", store, Mix::GetPut(0), false, vec![]),
+            Choice::Put { ref store, start } => {
+                self.store("put", store, start, (Mix::GetPut(100), false), vec![])
+            }
+            Choice::Get { ref store, start } => {
+                self.store("get", store, start, (Mix::GetPut(0), false), vec![])
+            }
             Choice::Incr { durability, cache_size, transact } => {
                 let store = args::Store { durability, cache_size, keys: 1 };
                 let mix = if transact { Mix::UpdateOne } else { Mix::Add };
-                self.store("incr", &store, mix, false, vec![("transact", transact.into())])
+                self.store(
+                    "incr",
+                    &store,
+                    Start::default(),
+                    (mix, false),
+                    vec![("transact", transact.into())],
+                )
             }
-            Choice::Mixed { ref store, reads, distribution } => {
+            Choice::Mixed { ref store, start, reads, distribution } => {
                 let labels = vec![("reads", reads.into()), ("distribution", name(distribution))];
                 let zipfian = distribution == Distribution::Zipfian;
-                self.store("mixed", store, Mix::GetUpdate(100 - reads), zipfian, labels)
+                self.store("mixed", store, start, (Mix::GetUpdate(100 - reads), zipfian), labels)
             }
             Choice::Chaos { ref store, kill_every } => {
                 let (settings, mut labels) = self.settings(store);
@@ -137,11 +147,26 @@ impl Bench<'_> {
         (settings, labels)
     }
 
-    fn store(&self, name: &str, store: &args::Store, mix: Mix, zipfian: bool, more: Labels) -> Result<()> {
-        let (settings, labels) = self.settings(store);
+    fn store(
+        &self,
+        name: &str,
+        store: &args::Store,
+        start: Start,
+        (mix, zipfian): (Mix, bool),
+        more: Labels,
+    ) -> Result<()> {
+        let (settings, mut labels) = self.settings(store);
+        labels.extend(start.cold.then(|| ("cold", true.into())));
         let plan = Plan::new(mix, store.keys, zipfian);
         let engine = store::ours::ENGINE;
-        let workload = StoreWorkload { engine, settings, plan, fresh: true, audit_limit: usize::MAX };
+        let workload = StoreWorkload {
+            engine,
+            settings,
+            plan,
+            fresh: true,
+            is_cold: start.cold,
+            audit_limit: usize::MAX,
+        };
         self.sweep(name, [labels, more].concat(), &workload, 0)
     }
 

@@ -95,13 +95,9 @@ impl Probe {
         }
     }
 
-    pub fn is_repeated(self, economy: bool) -> bool {
-        match self {
-            Self::Stall | Self::Recovery => true,
-            Self::Scale | Self::Neighbours | Self::Queue | Self::Cold | Self::Outgrow => !economy,
-            // These take many samples in one run, or give the same answer each time.
-            Self::Chaos | Self::Idle | Self::Command | Self::Churn | Self::Overwrite => false,
-        }
+    /// The others take many samples in one run, or give the same answer each time.
+    pub fn is_repeated(self) -> bool {
+        !matches!(self, Self::Chaos | Self::Idle | Self::Command | Self::Churn | Self::Overwrite)
     }
 
     pub fn prepare(self, fixtures: &Fixtures) -> Result<()> {

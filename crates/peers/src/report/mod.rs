@@ -1,5 +1,6 @@
 //! Turns results into Markdown and plots, and puts the Markdown between a page's markers.
 
+mod many_cores;
 mod plot;
 mod probes;
 mod sweep;
@@ -55,6 +56,7 @@ pub fn write(results: &Results, output: &Output) -> Result<()> {
         ("headline", "At a glance", tables::headline(results, &rows)),
         ("targets", "Targets", targets::table(results, &rows)),
         ("probes", "Stalls, memory, growth and recovery", probes::table(results, &rows).unwrap_or_default()),
+        ("cores", "Many cores: an estimate", many_cores::table()),
         ("rows", "Every figure", tables::all(results, &rows)),
     ];
     for page in pages {
@@ -128,6 +130,7 @@ fn label(engine: &str) -> &str {
         "rocksdb" => "RocksDB (threads)",
         "redb" => "redb (threads)",
         "redb-processes" => "redb (processes)",
+        "firebird" => "Firebird",
         "fjall" => "fjall (threads)",
         other => other,
     }

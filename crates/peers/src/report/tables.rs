@@ -36,7 +36,7 @@ pub fn provenance(results: &Results) -> String {
 pub fn headline(results: &Results, rows: &[Row]) -> String {
     let mut lines = Vec::new();
     for row in rows.iter().filter(|row| {
-        matches!(row.work, Work::Store { .. } | Work::Values { .. } | Work::Scan | Work::Load(_))
+        matches!(row.work, Work::Store { .. } | Work::Values { .. } | Work::Scan | Work::Load(_) | Work::Open)
     }) {
         let mut seen = BTreeSet::new();
         for target in
@@ -48,10 +48,9 @@ pub fn headline(results: &Results, rows: &[Row]) -> String {
             let own = cell(OURS).and_then(|cell| cell.figure(Metric::Rate));
             if let (Some(own), Some(rival), true) = (own, rival, seen.insert(target.clients)) {
                 let mut line = vec![row.title.clone(), grouped(target.clients as f64)];
-                line.extend(
-                    [OURS, "sqlite", "lmdb"]
-                        .map(|engine| cell(engine).map_or_else(String::new, |cell| bounded_rate(&cell))),
-                );
+                line.extend([OURS, "sqlite", "lmdb"].map(|engine| {
+                    cell(engine).and_then(|cell| cell.figure(Metric::Rate)).map_or_else(String::new, rate)
+                }));
                 line.push(format!("{}, {}", rival.name, rate(rival.figure)));
                 // Rounded down, as in the table of targets.
                 line.push(format!("{:.2}×", (own / rival.figure * 100.0).floor() / 100.0));
@@ -65,41 +64,12 @@ pub fn headline(results: &Results, rows: &[Row]) -> String {
     )
 }
 
-fn bounded_rate(cell: &Cell) -> String {
-    let figure = cell.figure(Metric::Rate).map_or_else(String::new, rate);
-    if cell.given_up() { format!("< {figure}") } else { figure }
-}
-
 /// A section for each row that has results.
 pub fn all(results: &Results, rows: &[Row]) -> String {
-    let mut text = String::from(
-        "Each figure is a median. `¹` and `²` mark those that rest on only one run or two, and `<` a \
-         load that was given up.\n",
-    );
+    let mut text = String::from("`¹` and `²` mark the figures that rest on only one run or two.\n");
     let has_section = |row: &Row| !matches!(row.work, Work::Probe(_)) && sweep_size(&row.name).is_none();
     for row in rows.iter().filter(|row| has_section(row) && !results.counts(&row.name).is_empty()) {
-        text += &format!("\n### {}\n\n", row.title);
-        if let Work::Size { .. } = row.work {
-            text +=
-                &figures(results, row, "Size", |cell| Some(show(Metric::Size, cell.figure(Metric::Size)?)));
-            continue;
-        }
-        text += &figures(results, row, "Operations a second", |cell| Some(bounded_rate(cell) + cell.mark()));
-        if row.targets.iter().any(|target| target.metric == Metric::P99) {
-            for (title, metric) in [("p99 latency", Metric::P99), ("Clients starved", Metric::Starved)] {
-                text += "\n";
-                // Only an engine that the harness timed has either figure.
-                text += &figures(results, row, title, |cell| {
-                    cell.figure(Metric::P99).and(Some(show(metric, cell.figure(metric)?)))
-                });
-            }
-        }
-        if let Work::Cold(_) = row.work {
-            text += "\n";
-            text += &figures(results, row, "Page cache, against the keys and values", |cell| {
-                Some(format!("{:.0}%", cell.extra(CACHED_SHARE)? * 100.0))
-            });
-        }
+        text += &format!("\n### {}\n\n{}", row.title, figures(results, row));
         if plot::draw(results, row).is_some() {
             text += &format!("\n![{}: throughput against clients](plots/{}.svg)\n", row.title, row.name);
         }
@@ -107,20 +77,40 @@ pub fn all(results: &Results, rows: &[Row]) -> String {
     text + &sweep::all(results).iter().map(sweep::Sweep::section).collect::<String>()
 }
 
-/// Engines down, client counts across.
-fn figures(results: &Results, row: &Row, title: &str, show: impl Fn(&Cell) -> Option<String>) -> String {
-    let counts = results.counts(&row.name);
-    let mut heading = vec![title.to_owned()];
-    heading.extend(
-        counts
+type Column = (&'static str, fn(&Cell) -> Option<String>);
+
+fn shown(cell: &Cell, metric: Metric) -> Option<String> {
+    cell.figure(metric).filter(|&figure| figure > 0.0).map(|figure| show(metric, figure))
+}
+
+const COLUMNS: [Column; 9] = [
+    ("Size", |cell| shown(cell, Metric::Size)),
+    ("Rate", |cell| Some(shown(cell, Metric::Rate)? + cell.mark())),
+    ("Spread", |cell| cell.spread().map(|[least, most]| format!("{} to {}", rate(least), rate(most)))),
+    ("p99", |cell| shown(cell, Metric::P99)),
+    ("p99.99", |cell| shown(cell, Metric::P9999)),
+    ("Worst wait", |cell| shown(cell, Metric::Worst)),
+    ("Longest sync", |cell| shown(cell, Metric::LongestSync)),
+    ("Starved", |cell| shown(cell, Metric::Starved)),
+    ("In the page cache", |cell| Some(format!("{:.0}%", cell.extra(CACHED_SHARE)? * 100.0))),
+];
+
+/// A line for each cell, with the columns that any of them has.
+fn figures(results: &Results, row: &Row) -> String {
+    let cells_at = |clients| {
+        row.engines
             .iter()
-            .map(|&count| format!("{} client{}", grouped(count as f64), if count == 1 { "" } else { "s" })),
+            .filter_map(move |engine| Some((engine, clients, results.cell(&row.name, engine, clients)?)))
+    };
+    let cells = Vec::from_iter(results.counts(&row.name).into_iter().flat_map(cells_at));
+    let columns = Vec::from_iter(
+        COLUMNS.iter().filter(|(_, show)| cells.iter().any(|(.., cell)| show(cell).is_some())),
     );
-    let lines = row.engines.iter().filter_map(|engine| {
-        let cells = counts.iter().map(|&clients| show(&results.cell(&row.name, engine, clients)?));
-        let mut line = vec![label(engine).to_owned()];
-        line.extend(cells.map(Option::unwrap_or_default));
-        line[1..].iter().any(|cell| !cell.is_empty()).then_some(line)
+    let heading =
+        Vec::from_iter(["Engine", "Clients"].into_iter().chain(columns.iter().map(|(title, _)| *title)));
+    let lines = cells.iter().map(|(engine, clients, cell)| {
+        let figures = columns.iter().map(|(_, show)| show(cell).unwrap_or_default());
+        [label(engine).to_owned(), grouped(*clients as f64)].into_iter().chain(figures).collect()
     });
-    markdown(&heading, &lines.collect::<Vec<_>>())
+    markdown(&heading, &Vec::from_iter(lines))
 }

@@ -43,6 +43,17 @@ pub fn rival(results: &Results, row: &Row, target: &Target) -> Option<Rival> {
             best(results.counts(&row.name).into_iter().filter_map(own_at).collect())
         }
         Against::OwnAt(clients) => own_at(clients),
+        Against::OwnIn(row, clients) => {
+            let cell = results.cell(row, OURS, clients)?;
+            let name = format!("latchwork in `{row}` at {clients}");
+            Some(Rival { name, figure: cell.figure(target.metric)?, batch: cell.batch, mark: cell.mark() })
+        }
+        Against::OwnMean => {
+            // Each client waits for one operation at a time.
+            let cell = results.cell(&row.name, OURS, target.clients)?;
+            let figure = target.clients as f64 / cell.figure(Metric::Rate)? * 1e6;
+            Some(Rival { name: "the mean".into(), figure, batch: cell.batch, mark: cell.mark() })
+        }
         Against::Raw => {
             let cell = results.cell(&row.name, OURS, target.clients)?;
             let figure = *cell.runs[0].extra.get(RAW_BYTES)?;
@@ -55,7 +66,7 @@ pub fn rival(results: &Results, row: &Row, target: &Target) -> Option<Rival> {
 pub fn show(metric: Metric, figure: f64) -> String {
     match metric {
         Metric::Rate => format!("{}/s", rate(figure)),
-        Metric::P99 => duration(figure),
+        Metric::P99 | Metric::P9999 | Metric::Worst | Metric::LongestSync => duration(figure),
         Metric::Starved => grouped(figure),
         Metric::Size => format!("{:.0} MB", figure / 1e6),
     }
@@ -82,6 +93,8 @@ pub fn table(results: &Results, rows: &[Row]) -> String {
         let mut line = vec![
             match target.metric {
                 Metric::P99 => format!("{}, p99 latency", row.title),
+                Metric::P9999 => format!("{}, p99.99 latency", row.title),
+                Metric::Worst => format!("{}, worst wait", row.title),
                 Metric::Starved => format!("{}, clients starved", row.title),
                 _ => row.title.clone(),
             },

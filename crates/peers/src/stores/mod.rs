@@ -1,11 +1,12 @@
 //! The embedded peers, each behind the interface that the store workloads use.
 
 mod berkeley;
+mod firebird;
 mod fjall;
 mod lmdb;
 mod redb;
 mod rocksdb;
-mod sqlite;
+pub mod sqlite;
 
 use std::path::Path;
 
@@ -24,6 +25,7 @@ pub fn engine(name: &str) -> Option<Engine> {
         "rocksdb" => rocksdb::ENGINE,
         "redb" => redb::THREADS,
         "redb-processes" => redb::PROCESSES,
+        "firebird" => firebird::ENGINE,
         "fjall" => fjall::ENGINE,
         _ => return None,
     })
@@ -31,8 +33,8 @@ pub fn engine(name: &str) -> Option<Engine> {
 
 pub fn versions() -> String {
     let (sqlite, lmdb, berkeley) = (rusqlite::version(), lmdb::version(), berkeley::version());
-    let rocksdb = rocksdb::version();
-    format!("SQLite {sqlite}, LMDB {lmdb}, Berkeley DB {berkeley}, RocksDB {rocksdb}")
+    let (rocksdb, firebird) = (rocksdb::version(), firebird::version());
+    format!("SQLite {sqlite}, LMDB {lmdb}, Berkeley DB {berkeley}, RocksDB {rocksdb}, Firebird {firebird}")
 }
 
 fn cache_size(settings: &Settings) -> usize {

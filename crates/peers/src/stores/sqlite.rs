@@ -41,6 +41,12 @@ fn open(settings: &Settings) -> Result<Box<dyn Store>> {
     Ok(Box::new(Sqlite { connection, directory: settings.path.clone() }))
 }
 
+/// Opens, gets one value and closes, with none of the settings and statements that a longer use needs.
+pub fn get_once(settings: &Settings, key: &Key) -> Result<Vec<u8>> {
+    let connection = Connection::open(settings.path.join("data.sqlite"))?;
+    Ok(connection.query_row("SELECT value FROM rows WHERE key = ?", [key], |row| row.get(0))?)
+}
+
 impl Store for Sqlite {
     fn session(&self) -> Result<Box<dyn Session + '_>> {
         let prepare = |sql| self.connection.prepare(sql);
