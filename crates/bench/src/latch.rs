@@ -26,7 +26,11 @@ pub fn contend(
     read()?;
     let mut reads = 0;
     if readers == 0 {
-        client.run(STRIDE, |_| add_one())?;
+        client.run(
+            STRIDE,
+            #[inline(always)]
+            |_| add_one(),
+        )?;
     } else {
         client.run(STRIDE, |number| {
             if below(draw(stamp, id, number), 100) >= readers {
@@ -68,11 +72,17 @@ impl Workload for LatchWorkload {
 
     fn client(&self, _: Option<&Self::Host>, client: &Client) -> Result<()> {
         let counter = self.open()?;
-        let add_one = || {
-            *counter.write()? += 1;
-            Ok(())
-        };
-        contend(client, self.readers, || Ok(*counter.read()?), add_one)
+        // Inlined, as in a program that takes the latch in a loop, and as the peers' locks are.
+        contend(
+            client,
+            self.readers,
+            || Ok(*counter.read()?),
+            #[inline(always)]
+            || {
+                *counter.write()? += 1;
+                Ok(())
+            },
+        )
     }
 
     fn verify(&self, counter: &Self::Host, board: &Board) -> Result<()> {

@@ -14,10 +14,9 @@ pub const POSTGRES: &str = "postgres";
 pub const PGBENCH: &str = "pgbench";
 
 /// Every embedded store. Only the rows for puts have them all.
-const EMBEDDED: [&str; 9] =
-    [OURS, "fjall", "rocksdb", "berkeleydb", "lmdb", "sqlite", "redb", "redb-processes", "firebird"];
-/// The two that most users come from, and the two that come closest under a crowd.
-const USUAL: [&str; 5] = [OURS, "rocksdb", "berkeleydb", "lmdb", "sqlite"];
+const EMBEDDED: [&str; 8] = [OURS, "fjall", "rocksdb", "berkeleydb", "lmdb", "sqlite", "redb", "firebird"];
+/// The stores that most users come from.
+pub const USUAL: [&str; 4] = [OURS, "lmdb", "rocksdb", "sqlite"];
 
 #[derive(Clone, Copy)]
 pub enum Work {
@@ -58,9 +57,8 @@ pub enum Work {
     Cold(cold::Task),
     Scan,
     Load(Cache),
-    Size {
-        sorted: bool,
-    },
+    /// The data file after a load of the usual keys in order.
+    SortedSpace,
     Probe(Probe),
 }
 
@@ -182,10 +180,11 @@ pub fn is_embedded_peer(engine: &str) -> bool {
     EMBEDDED[1..].contains(&engine)
 }
 
-/// `sizes` are those of the sweep's values.
+/// `sizes` are those of the sweeps' values. Without any, each sweep has its usual ones.
 pub fn rows(sizes: &[usize]) -> Vec<Row> {
     let mut rows = stores();
-    rows.extend(past_the_cache().into_iter().chain(larger_values()).chain(sweep(sizes)).map(Row::long));
+    rows.extend(past_the_cache().into_iter().chain(larger_values()).map(Row::long));
+    rows.extend(cold_data().into_iter().chain(sweeps(sizes)));
     rows.extend(layers());
     rows.extend(probes());
     rows
@@ -199,7 +198,6 @@ fn probes() -> Vec<Row> {
         ("chaos", "Kills among 64 writers", Probe::Chaos),
         ("idle", "An idle process", Probe::Idle),
         ("command", "`latchwork get` on a small closed database", Probe::Command),
-        ("scale", "Time for each operation", Probe::Scale),
         ("recovery", "Recovery", Probe::Recovery),
         ("neighbours", "A small relaxed put", Probe::Neighbours),
         ("churn", "Loading and deleting for ever", Probe::Churn),
@@ -215,50 +213,40 @@ fn probes() -> Vec<Row> {
 
 fn layers() -> Vec<Row> {
     let postgres = Against::Engine(POSTGRES);
-    let latch = |name, title, readers, clients: &[usize]| {
-        Row::new(name, title, Work::Latch { readers }, &[OURS, POSTGRES, "pthread", "parking_lot"], clients)
-    };
-    let log = |name: &str, title: &str, size, synced, in_memory, clients: &[usize]| {
+    let log = |name, title, size, synced, in_memory, clients: &[usize]| {
         Row::new(name, title, Work::Log { size, synced, in_memory }, &[OURS, POSTGRES], clients)
     };
-    let pool = |name, title, data| {
-        Row::new(name, title, Work::Pool { data, cache: 1.0 }, &[OURS, POSTGRES], &[1, 2, 64])
+    let unsynced = |name, title, size, in_memory, ratio| {
+        log(name, title, size, false, in_memory, &[1, 64]).rate(&[1, 64], ratio, postgres)
     };
-    let mut rows = vec![
-        latch("latch", "Latch, exclusive", 0, &[1, 2, 256])
+    let pool = |name, title, data, clients: &[usize], ratio| {
+        Row::new(name, title, Work::Pool { data, cache: 1.0 }, &[OURS, POSTGRES], clients)
+            .rate(clients, ratio, postgres)
+    };
+    let latches = [OURS, POSTGRES, "pthread", "parking_lot"];
+    vec![
+        Row::new("latch-read95", "Latch, 95% readers", Work::Latch { readers: 95 }, &latches[..3], &[256]),
+        Row::new("latch", "Latch, exclusive", Work::Latch { readers: 0 }, &latches, &[1, 256])
             .rate(&[1], 1.2, postgres)
-            .rate(&[2, 256], 2.5, postgres)
+            .rate(&[256], 2.5, postgres)
             .rate(&[4096], 0.8, Against::OwnAt(256)),
-        latch("latch-read95", "Latch, 95% readers", 95, &[256]),
-        log("log-16", "Log, 16 B, unsynced", 16, false, false, &[1, 64]).rate(&[1, 64], 1.5, postgres),
-        log("log-synced", "Log, 256 B, each synced", 256, true, false, &[1, 64, 512])
+        log("log-synced", "Log, 256 B, each synced", 256, true, false, &[1, 512])
             .with("okaywal")
             .rate(&[1], 1.0, postgres)
-            .rate(&[64], 1.5, postgres)
-            .rate(&[512], 2.0, postgres)
-            .rate(&[4096], 0.5, Against::OwnPeak),
-    ];
-    for (name, label, size) in [("4k", "4 KiB", 4 << 10), ("1m", "1 MiB", 1 << 20)] {
-        for (place, ratio) in [("disk", 1.0), ("tmpfs", 1.5)] {
-            let title = format!("Log, {label}, unsynced, on {place}");
-            let row = log(&format!("log-{name}-{place}"), &title, size, false, place == "tmpfs", &[1, 64]);
-            rows.push(row.rate(&[1, 64], ratio, postgres));
-        }
-    }
-    rows.extend([
-        pool("pool-fits", "Pool, data fits", 0.75).with(OPTIMISTIC).rate(&[1, 2, 64], 3.0, postgres),
-        pool("pool-10x", "Pool, 10 times too small", POOL_FILE)
-            .rate(&[1, 2], 1.5, postgres)
-            .rate(&[64], 1.3, postgres)
-            .long(),
-    ]);
-    rows
+            .rate(&[512], 2.0, postgres),
+        unsynced("log-16", "Log, 16 B, unsynced", 16, false, 1.5),
+        unsynced("log-4k-disk", "Log, 4 KiB, unsynced, on disk", 4 << 10, false, 1.0),
+        unsynced("log-4k-tmpfs", "Log, 4 KiB, unsynced, on tmpfs", 4 << 10, true, 1.5),
+        unsynced("log-1m-tmpfs", "Log, 1 MiB, unsynced, on tmpfs", 1 << 20, true, 1.5),
+        pool("pool-fits", "Pool, data fits", 0.75, &[1, 64], 3.0).with(OPTIMISTIC),
+        pool("pool-10x", "Pool, 10 times too small", POOL_FILE, &[1, 2], 1.5).long(),
+    ]
 }
 
 /// The most data that a pool row reads.
 pub const POOL_FILE: f64 = 10.0;
 
-fn past_the_cache() -> [Row; 6] {
+fn past_the_cache() -> [Row; 3] {
     let outgrown = |name, title: &str, work, clients, ratio| {
         let title = format!("Past the cache: {title}");
         Row::new(name, &title, work, &[OURS, "rocksdb"], &[clients]).rate(
@@ -269,61 +257,71 @@ fn past_the_cache() -> [Row; 6] {
     };
     let put =
         |durable| Work::Store { mix: Mix::GetPut(100), zipfian: false, durable, cache: Cache::Outgrown };
-    let cold = |name, title, task| Row::new(name, title, Work::Cold(task), &[OURS, "rocksdb", "lmdb"], &[1]);
     [
         outgrown("past-load", "durable load (rows)", Work::Load(Cache::Outgrown), 1, 1.0),
         outgrown("past-durable", "durable put", put(true), 64, 2.0),
         outgrown("past-relaxed", "relaxed put", put(false), 2, 1.2),
+    ]
+}
+
+fn cold_data() -> [Row; 3] {
+    let cold = |name, title, task| Row::new(name, title, Work::Cold(task), &[OURS, "rocksdb", "lmdb"], &[1]);
+    [
         cold("cold-get", "Cold data: get", cold::Task::Get),
         cold("cold-put", "Cold data: relaxed put", cold::Task::Put),
         cold("cold-scan", "Cold data: full scan (rows)", cold::Task::Scan),
     ]
 }
 
-/// The engines that are given values of every size.
-pub const SIZED: [&str; 4] = [OURS, "lmdb", "rocksdb", "sqlite"];
-
 fn larger_values() -> [Row; 4] {
     use Access::{DurablePut, Get, RelaxedPut};
-    let row = |name, title, size, access, clients: &[usize]| {
-        Row::new(name, title, Work::Values { size, access }, &[OURS, "lmdb", "rocksdb"], clients)
+    let row = |name, title, size, access, clients, ratio, peer| {
+        Row::new(name, title, Work::Values { size, access }, &[OURS, peer], &[clients]).rate(
+            &[clients],
+            ratio,
+            Against::Engine(peer),
+        )
     };
-    let (lmdb, rocksdb) = (Against::Engine("lmdb"), Against::Engine("rocksdb"));
     [
-        row("value-3k-put", "3 KB values: relaxed put", 3000, RelaxedPut, &[1]).rate(&[1], 1.5, rocksdb),
-        row("value-3k-get", "3 KB values: get", 3000, Get, &[1]).rate(&[1], 0.9, lmdb),
-        row("value-1m-put", "1 MB values: durable put", 1_000_000, DurablePut, &[8]).rate(&[8], 1.0, lmdb),
-        row("value-1m-get", "1 MB values: get", 1_000_000, Get, &[1]).rate(&[1], 0.7, lmdb),
+        row("value-3k-put", "3 KB values: relaxed put", 3000, RelaxedPut, 1, 1.5, "rocksdb"),
+        row("value-3k-get", "3 KB values: get", 3000, Get, 1, 0.9, "lmdb"),
+        row("value-1m-put", "1 MB values: durable put", 1_000_000, DurablePut, 8, 1.0, "lmdb"),
+        row("value-1m-get", "1 MB values: get", 1_000_000, Get, 1, 0.7, "lmdb"),
     ]
 }
 
 /// Several lie just above a power of two, where a store that rounds up to pages wastes most.
-pub const USUAL_SIZES: [usize; 14] =
+const SIZES_FOR_SPACE: [usize; 14] =
     [16, 100, 300, 1000, 2000, 3000, 4100, 8200, 33_000, 100_000, 300_000, 1_000_000, 10_000_000, 64_000_000];
+/// One for each way in which latchwork keeps a value.
+const SIZES_FOR_SPEED: [usize; 5] = [16, 3000, 100_000, 1_000_000, 64_000_000];
 
 /// The size of the values in the row of this name, if it belongs to the sweep.
 pub fn sweep_size(row: &str) -> Option<usize> {
     row.strip_prefix("sweep-")?.split_once('-')?.1.parse().ok()
 }
 
-fn sweep(sizes: &[usize]) -> impl Iterator<Item = Row> {
-    sizes.iter().flat_map(|&size| {
-        let row = |name, title, work| {
-            let title = format!("{} values: {title}", size_label(size));
-            Row::new(&format!("sweep-{name}-{size}"), &title, work, &SIZED, &[1])
-        };
-        let space = row("space", "data file after a random load", Work::Space { size });
-        [
-            row("put", "relaxed put", Work::Values { size, access: Access::RelaxedPut }),
-            row("get", "get", Work::Values { size, access: Access::Get }),
-            match size {
-                ..100 => space,
-                100 => space.target(&[1], Metric::Size, 1.35, Against::Raw),
-                101..=2048 => space.target(&[1], Metric::Size, 1.45, Against::Raw),
-                _ => space.target(&[1], Metric::Size, 1.25, Against::Raw),
-            },
-        ]
-    })
+fn sweeps(sizes: &[usize]) -> Vec<Row> {
+    let row = |name, title, size, work| {
+        let title = format!("{} values: {title}", size_label(size));
+        Row::new(&format!("sweep-{name}-{size}"), &title, work, &USUAL, &[1])
+    };
+    let speed = |&size| {
+        [("put", "relaxed put", Access::RelaxedPut), ("get", "get", Access::Get)]
+            .map(|(name, title, access)| row(name, title, size, Work::Values { size, access }))
+    };
+    let space = |&size| {
+        let space = row("space", "data file after a random load", size, Work::Space { size });
+        match size {
+            ..100 => space,
+            100 => space.target(&[1], Metric::Size, 1.35, Against::Raw),
+            101..=2048 => space.target(&[1], Metric::Size, 1.45, Against::Raw),
+            _ => space.target(&[1], Metric::Size, 1.25, Against::Raw),
+        }
+    };
+    let (for_speed, for_space) =
+        if sizes.is_empty() { (&SIZES_FOR_SPEED[..], &SIZES_FOR_SPACE[..]) } else { (sizes, sizes) };
+    for_speed.iter().flat_map(speed).chain(for_space.iter().map(space)).collect()
 }
 
 pub fn size_label(bytes: usize) -> String {
@@ -368,38 +366,27 @@ fn stores() -> Vec<Row> {
             2.5,
             OwnIn("put-durable", 64),
         ),
-        Row::new(
-            "put-relaxed",
-            "Relaxed put",
-            work(put, false, false, Cache::Ample),
-            &EMBEDDED,
-            &[1, 64, 512],
-        )
-        .without("redb-processes")
-        .rate(&[1], 3.0, Best)
-        .rate(&[64, 512], 4.0, Best),
+        // Without syncs, a kill can lose redb's commits, and Firebird's whole file.
+        Row::new("put-relaxed", "Relaxed put", work(put, false, false, Cache::Ample), &EMBEDDED, &[1, 512])
+            .without("redb")
+            .without("firebird")
+            .rate(&[1], 3.0, Best)
+            .rate(&[512], 4.0, Best),
         batch(10, &[64]),
-        batch(300, &[8, 64]),
+        batch(300, &[8]),
         batch(5000, &[8]),
         Row::new("get", "Get", uniform(get), &USUAL, &[1, 64]).rate(&[1, 64], 1.2, Engine("lmdb")),
         // LMDB has no cache of its own to make small.
-        Row::new(
-            "get-12x",
-            "Get, data 12 times the cache",
-            work(get, false, true, Cache::Twelfth),
-            &[OURS, "sqlite", "rocksdb"],
-            &[1, 64],
-        )
-        .rate(&[1, 64], 1.5, Engine("sqlite")),
+        alone("get-12x", "Get, data 12 times the cache", work(get, false, true, Cache::Twelfth))
+            .without("lmdb")
+            .rate(&[1], 1.5, Engine("sqlite")),
         alone("scan", "Full scan (rows)", Work::Scan).rate(&[1], 1.0, Engine("lmdb")),
         alone("load", "Durable load, batches of 10,000 random keys (rows)", Work::Load(Cache::Ample))
             .with("fjall")
             .rate(&[1], 1.3, Best),
         ycsb("ycsb-a", "YCSB A, durable", Mix::GetPut(50)).rate(&[64], 2.0, Best),
-        ycsb("ycsb-b", "YCSB B, durable", Mix::GetPut(5)),
         ycsb("ycsb-e", "YCSB E, durable", Mix::ShortScans),
-        ycsb("ycsb-f", "YCSB F, durable", Mix::GetUpdate(50)).rate(&[64], 2.0, Best),
-        Row::new("transfer", "Durable transfer", uniform(Mix::Transfer), &USUAL, &[64]),
+        Row::new("transfer", "Durable transfer", uniform(Mix::Transfer), &USUAL, &[64]).with("berkeleydb"),
         Row::new("incr", "Durable add to one key", uniform(Mix::Add), &[OURS, "sqlite", PGBENCH], &[64])
             .rate(&[64], 8.0, Engine("sqlite")),
         Row::new("open", "Open, get one key, close", Work::Open, &[OURS, "sqlite", "lmdb"], &[1]).rate(
@@ -407,15 +394,12 @@ fn stores() -> Vec<Row> {
             1.0,
             Engine("sqlite"),
         ),
-        Row::new("join", "Open, get one key, close, beside idle clients", Work::Join, &[OURS], &[4, 512])
-            .rate(&[4096], 0.8, OwnAt(4)),
-        alone("size-random", "Data file after a random load", Work::Size { sorted: false }).target(
-            &[1],
-            Metric::Size,
-            1.35,
-            Raw,
+        Row::new("join", "Open, get one key, close, beside idle clients", Work::Join, &[OURS], &[4]).rate(
+            &[4096],
+            0.8,
+            OwnAt(4),
         ),
-        alone("size-sorted", "Data file after a sorted load", Work::Size { sorted: true }).target(
+        alone("size-sorted", "Data file after a sorted load", Work::SortedSpace).target(
             &[1],
             Metric::Size,
             1.25,

@@ -137,8 +137,6 @@ impl Fixtures {
 
     /// A loaded store, and the size that its data had after the load.
     pub fn store(&self, name: &str, load: Load) -> Result<(PathBuf, u64)> {
-        // Both of redb's modes use one format.
-        let name = name.trim_end_matches("-processes");
         let engine = stores::engine(name).context("not a store")?;
         let parent = if load == Load::Growing { &self.scratch.disk } else { &self.directory };
         let path = parent.join(store_name(name, load, self.keys));

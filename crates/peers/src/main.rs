@@ -69,7 +69,7 @@ struct Choice {
     /// Keys in each store; the pool rows scale with it
     #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(10_000..=1_000_000_000))]
     keys: u64,
-    /// The sizes of the values in the `sweep-*` rows, in bytes [default: 14, from 16 B to 64 MB]
+    /// The sizes of the values in the `sweep-*` rows, in bytes [default: from 16 B to 64 MB]
     #[arg(long, value_delimiter = ',', value_parser = value_parser!(u32).range(16..=100_000_000))]
     sizes: Vec<u32>,
     /// Where loaded data is kept from run to run
@@ -86,7 +86,7 @@ struct Choice {
 impl Choice {
     fn catalog(&self) -> Vec<catalog::Row> {
         let sizes: Vec<usize> = self.sizes.iter().map(|&size| size as usize).collect();
-        catalog::rows(if sizes.is_empty() { &catalog::USUAL_SIZES } else { &sizes })
+        catalog::rows(&sizes)
     }
 
     fn fixtures(&self) -> Result<Fixtures> {
@@ -155,7 +155,7 @@ fn parse_minutes(text: &str) -> Result<Duration, &'static str> {
 fn run(command: Command) -> Result<()> {
     match command {
         Command::List => {
-            for row in catalog::rows(&catalog::USUAL_SIZES) {
+            for row in catalog::rows(&[]) {
                 let clients = [row.clients, row.own_clients].concat();
                 println!("{:<20} {}\n{:<20} {clients:?} {}", row.name, row.title, "", row.engines.join(" "));
             }

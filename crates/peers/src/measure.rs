@@ -44,10 +44,8 @@ fn load_of(work: Work) -> Option<Load> {
     match work {
         Work::Store { mix: Mix::ShortScans, .. } => Some(Load::Growing),
         Work::Store { cache: Cache::Outgrown, .. } | Work::Cold(_) => Some(Load::Twofold),
-        Work::Store { .. } | Work::Pipelined | Work::Scan | Work::Size { sorted: false } => {
-            Some(Load::Random)
-        }
-        Work::Size { sorted: true } => Some(Load::Sorted),
+        Work::Store { .. } | Work::Pipelined | Work::Scan => Some(Load::Random),
+        Work::SortedSpace => Some(Load::Sorted),
         _ => None,
     }
 }
@@ -187,7 +185,7 @@ impl Job<'_> {
                 let settings = Settings { cache_size, ..fixtures.settings(directory.join("db")) };
                 self.once(|| load(engine, &settings, keys))
             }
-            (Work::Size { .. }, _) => self.sizes(self.loaded()?.2, raw_bytes as u64),
+            (Work::SortedSpace, _) => self.sizes(self.loaded()?.2, raw_bytes as u64),
         }
     }
 

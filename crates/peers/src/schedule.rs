@@ -41,7 +41,7 @@ fn entries<'a>(rows: &'a [Row], choice: &Choice) -> Result<Vec<Vec<Entry<'a>>>> 
         let own = if engine == OURS { &row.own_clients[..] } else { &[] };
         let mut counts = match row.work {
             Work::Scan | Work::Load(_) | Work::Cold(_) | Work::Open | Work::Probe(_) => vec![1],
-            Work::Size { .. } | Work::Space { .. } => vec![1],
+            Work::SortedSpace | Work::Space { .. } => vec![1],
             _ if choice.clients.is_empty() => [&row.clients, own].concat(),
             _ => choice.clients.iter().map(|&count| count.into()).collect(),
         };
@@ -161,7 +161,7 @@ impl Schedule<'_> {
             let cell = results.cell(&entry.row.name, entry.engine, clients);
             let runs = cell.filter(|cell| cell.batch == self.batch).map_or(0, |cell| cell.runs.len());
             let repeated = match entry.row.work {
-                Work::Size { .. } | Work::Space { .. } => false,
+                Work::SortedSpace | Work::Space { .. } => false,
                 Work::Probe(probe) => probe.is_repeated(),
                 _ => true,
             };
@@ -180,7 +180,7 @@ impl Schedule<'_> {
         };
         match entry.row.work {
             _ if counts.is_empty() => 0.0,
-            Work::Size { .. } => 0.0,
+            Work::SortedSpace => 0.0,
             Work::Space { .. } => scale * 2.0,
             Work::Probe(_) if entry.row.is_long => 5.0 * run(&1),
             Work::Probe(_) => scale * 8.0,

@@ -37,10 +37,10 @@ fn measure(directory: &Path, arguments: &str) -> Vec<String> {
 #[test]
 fn every_store_passes_its_verification() {
     let directory = directory();
-    let engines = "latchwork,sqlite,lmdb,berkeleydb,rocksdb,redb,redb-processes,fjall,firebird";
+    let engines = "latchwork,sqlite,lmdb,berkeleydb,rocksdb,redb,fjall,firebird";
     let rows = "put-*,get-12x,scan,load,ycsb-e,transfer,incr,size-sorted,batch-300,open,join";
     let cells = measure(directory.path(), &format!("--repeats 1 --rows {rows} --engines {engines}"));
-    assert_eq!(cells.len(), (9 + 1 + 8) + 3 + 5 + 6 + 5 + 5 + 2 + 5 + 2 + 3 + 1, "{cells:?}");
+    assert_eq!(cells.len(), (8 + 1 + 6) + 3 + 4 + 5 + 4 + 5 + 2 + 4 + 2 + 3 + 1, "{cells:?}");
 }
 
 #[test]
@@ -91,15 +91,14 @@ fn every_layer_runs_beside_postgres_which_is_stopped_afterwards() {
 #[test]
 fn probes_fill_their_table() {
     let directory = directory();
-    let rows = "probe-stall,probe-chaos,probe-idle,probe-scale,probe-recovery,probe-neighbours,probe-churn,probe-queue";
+    let rows = "probe-stall,probe-chaos,probe-idle,probe-recovery,probe-neighbours,probe-churn,probe-queue";
     let rows = format!("{rows},probe-outgrow,probe-overwrite");
-    assert_eq!(measure(directory.path(), &format!("--repeats 1 --rows {rows}")).len(), 10);
+    assert_eq!(measure(directory.path(), &format!("--repeats 1 --rows {rows}")).len(), 9);
     let page = fs::read_to_string(directory.path().join("performance.md")).unwrap();
     for figure in [
         "longest durable commit",
         "median pause",
         "private memory",
-        "get, ratio",
         "Recovery: ratio",
         "private memory, growth",
         "relaxed, whole directory",
@@ -152,8 +151,8 @@ fn the_report_takes_medians_of_the_last_batch_and_keeps_the_prose() {
         (2, "latchwork", 1, 130e6),
         (2, "latchwork", 1, 900e6),
         (2, "postgres", 1, 100e6),
-        (2, "latchwork", 2, 24.99e6),
-        (1, "postgres", 2, 10e6),
+        (2, "latchwork", 256, 24.99e6),
+        (1, "postgres", 256, 10e6),
     ];
     let lines = runs.map(|(batch, engine, clients, rate)| {
         let line = json!({"batch": batch, "row": "latch", "engine": engine, "clients": clients,

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use latchwork_bench::harness::now;
-use latchwork_bench::store::data::{Fields, Key, key};
+use latchwork_bench::store::data::{Fields, key};
 use latchwork_bench::store::ours::Ours;
 use latchwork_bench::store::plan::{Mix, Plan};
 use latchwork_bench::store::{Session, Settings, Store, perform, read};
@@ -15,42 +15,10 @@ use super::{Figure, Unit, apart, micros};
 use crate::catalog::OURS;
 use crate::fixtures::{Fixtures, Load, read_into_page_cache};
 
-/// Room in the cache for each key, so that all of them fit even after every leaf has split.
-const CACHE_PER_KEY: usize = 300;
-
 fn relaxed(fixtures: &Fixtures, load: Load) -> Result<Settings> {
     let (path, _) = fixtures.store(OURS, load)?;
     read_into_page_cache(&path)?;
     Ok(Settings { durable: false, ..fixtures.settings(path) })
-}
-
-pub const SCALE: [Figure; 6] = [
-    Figure::new("get_us", "get", Unit::Micros),
-    Figure::new("tenfold_get_us", "get, ten times the keys", Unit::Micros),
-    Figure::new("get_ratio", "get, ratio", Unit::Ratio),
-    Figure::new("put_us", "relaxed put", Unit::Micros),
-    Figure::new("tenfold_put_us", "relaxed put, ten times the keys", Unit::Micros),
-    Figure::new("put_ratio", "relaxed put, ratio", Unit::Ratio),
-];
-
-/// The mean time of one client's operations, with a cache that holds all the keys.
-pub fn scale(fixtures: &Fixtures, duration: Duration) -> Result<[f64; 6]> {
-    let measure = |load: Load| {
-        let keys = load.keys(fixtures.keys);
-        let cache_size = Some(keys as usize * CACHE_PER_KEY);
-        let settings = Settings { cache_size, ..relaxed(fixtures, load)? };
-        apart(|| {
-            let mut store = Ours::open(&settings)?;
-            // Twice, since scanned pages are kept only if they are reused.
-            (0..2).try_for_each(|_| store.scan(&Key::default(), usize::MAX).map(drop))?;
-            let mut time =
-                |writes| mean_time(&mut store, &Plan::new(Mix::GetPut(writes), keys, false), duration);
-            let figures = [time(0)?, time(100)?];
-            Box::new(store).close().map(|()| figures)
-        })
-    };
-    let ([get, put], [tenfold_get, tenfold_put]) = (measure(Load::Sorted)?, measure(Load::Tenfold)?);
-    Ok([get, tenfold_get, tenfold_get / get, put, tenfold_put, tenfold_put / put])
 }
 
 /// What the allocator and the threads' stacks add or leave out from one run to the next.

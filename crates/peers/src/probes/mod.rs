@@ -23,7 +23,6 @@ pub enum Probe {
     Chaos,
     Idle,
     Command,
-    Scale,
     Recovery,
     Neighbours,
     Churn,
@@ -84,7 +83,6 @@ impl Probe {
             Self::Chaos => &commits::CHAOS,
             Self::Idle => &footprint::IDLE,
             Self::Command => &footprint::COMMAND,
-            Self::Scale => &growth::SCALE,
             Self::Recovery => &growth::RECOVERY,
             Self::Neighbours => &neighbours::FIGURES,
             Self::Churn => &garbage::CHURN,
@@ -104,7 +102,7 @@ impl Probe {
         let loads: &[Load] = match self {
             Self::Stall | Self::Idle => &[Load::Random],
             Self::Cold => &[Load::Twofold],
-            Self::Scale | Self::Recovery | Self::Outgrow => &[Load::Sorted, Load::Tenfold],
+            Self::Recovery | Self::Outgrow => &[Load::Sorted, Load::Tenfold],
             Self::Chaos | Self::Command | Self::Neighbours | Self::Churn | Self::Queue | Self::Overwrite => {
                 &[]
             }
@@ -119,7 +117,6 @@ impl Probe {
             Self::Chaos => commits::chaos(fixtures, directory, duration)?.to_vec(),
             Self::Idle => footprint::idle(fixtures)?.to_vec(),
             Self::Command => footprint::command(fixtures, directory)?.to_vec(),
-            Self::Scale => growth::scale(fixtures, duration)?.to_vec(),
             Self::Recovery => growth::recovery(fixtures)?.to_vec(),
             Self::Neighbours => neighbours::measure(directory, fixtures.keys, duration)?,
             Self::Churn => garbage::churn(directory, duration)?,

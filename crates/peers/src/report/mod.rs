@@ -17,11 +17,15 @@ use crate::Output;
 use crate::catalog;
 use crate::results::Results;
 
-/// The catalog, with the usual sizes in its sweep and any others that have results.
+/// The catalog, with each size that has results in its sweeps.
 fn rows(results: &Results) -> Vec<catalog::Row> {
-    let measured = results.records.iter().filter_map(|record| catalog::sweep_size(&record.row));
-    let sizes: BTreeSet<usize> = measured.chain(catalog::USUAL_SIZES).collect();
-    catalog::rows(&Vec::from_iter(sizes))
+    let sizes: BTreeSet<usize> =
+        results.records.iter().filter_map(|record| catalog::sweep_size(&record.row)).collect();
+    let (mut rows, usual) = (catalog::rows(&Vec::from_iter(sizes)), catalog::rows(&[]));
+    rows.retain(|row| {
+        usual.iter().any(|usual| usual.name == row.name) || !results.counts(&row.name).is_empty()
+    });
+    rows
 }
 
 /// Prints the targets, the probes and the sweeps that have results.
@@ -128,8 +132,6 @@ fn label(engine: &str) -> &str {
         "lmdb" => "LMDB",
         "berkeleydb" => "Berkeley DB",
         "rocksdb" => "RocksDB (threads)",
-        "redb" => "redb (threads)",
-        "redb-processes" => "redb (processes)",
         "firebird" => "Firebird",
         "fjall" => "fjall (threads)",
         other => other,

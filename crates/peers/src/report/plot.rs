@@ -22,7 +22,7 @@ fn colour(engine: &str) -> &'static str {
         "berkeleydb" | "latchwork-optimistic" => "#e69f00",
         "rocksdb" => "#cc79a7",
         "redb" => "#56b4e9",
-        "redb-processes" => "#999999",
+        "firebird" => "#999999",
         "fjall" => "#7b3294",
         _ => "#222222",
     }

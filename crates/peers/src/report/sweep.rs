@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::plot::{self, Line, Tick};
 use super::{label, markdown, rate};
-use crate::catalog::{Metric, SIZED, size_label, sweep_size};
+use crate::catalog::{Metric, USUAL, size_label, sweep_size};
 use crate::results::{RAW_BYTES, Results};
 
 const SPACE: &str = "sweep-space";
@@ -43,7 +43,7 @@ impl Sweep {
             (figure > 0.0).then_some((size as f64, figure))
         };
         let lines =
-            SIZED.map(|engine| (engine, sizes.iter().filter_map(|&size| point(engine, size)).collect()));
+            USUAL.map(|engine| (engine, sizes.iter().filter_map(|&size| point(engine, size)).collect()));
         Self { name, title, sizes: Vec::from_iter(sizes), lines: lines.into() }
     }
 
@@ -63,7 +63,7 @@ impl Sweep {
                 .collect()
         };
         markdown(
-            &[&[self.title][..], &SIZED.map(label)].concat(),
+            &[&[self.title][..], &USUAL.map(label)].concat(),
             &self.sizes.iter().map(line).collect::<Vec<_>>(),
         )
     }

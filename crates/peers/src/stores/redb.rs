@@ -1,4 +1,4 @@
-//! redb: in its default mode with threads, and in its multi-writer mode with processes.
+//! redb, in the mode that lets several processes write.
 
 use std::path::PathBuf;
 
@@ -7,10 +7,7 @@ use latchwork_bench::store::data::Key;
 use latchwork_bench::store::{Change, Engine, Scanned, Session, Settings, Store};
 use redb::{ConcurrencyMode, Database, Durability, ReadableDatabase, ReadableTable, Table, TableDefinition};
 
-pub const THREADS: Engine =
-    Engine { threaded: true, open: |settings| open(settings, ConcurrencyMode::ExclusiveWriter) };
-pub const PROCESSES: Engine =
-    Engine { threaded: false, open: |settings| open(settings, ConcurrencyMode::MultiWriter) };
+pub const ENGINE: Engine = Engine { threaded: false, open };
 
 const ROWS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
 
@@ -20,11 +17,11 @@ struct Redb {
     directory: PathBuf,
 }
 
-fn open(settings: &Settings, mode: ConcurrencyMode) -> Result<Box<dyn Store>> {
+fn open(settings: &Settings) -> Result<Box<dyn Store>> {
     std::fs::create_dir_all(&settings.path)?;
     let db = Database::builder()
         .set_cache_size(super::cache_size(settings))
-        .set_concurrency_mode(mode)
+        .set_concurrency_mode(ConcurrencyMode::MultiWriter)
         .create(settings.path.join("data.redb"))?;
     Ok(Box::new(Redb { db, durable: settings.durable, directory: settings.path.clone() }))
 }
