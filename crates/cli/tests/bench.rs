@@ -51,6 +51,14 @@ fn put_runs_in_both_durability_modes() {
 }
 
 #[test]
+fn only_a_cold_start_reports_the_longest_sync() {
+    let cold = results("put --keys 2000 --cold");
+    assert!(cold["longest_sync_us"].is_number() && cold["cold"] == true, "{cold}");
+    let warm = results("put --keys 2000");
+    assert!(warm.get("longest_sync_us").is_none(), "{warm}");
+}
+
+#[test]
 fn get_runs_with_data_larger_than_the_cache() {
     assert_eq!(results("get --keys 25000 --cache-size 256K")["cache_size"], 256 << 10);
 }

@@ -118,9 +118,9 @@ fn the_command_probe_says_how_to_make_a_missing_command() {
 #[test]
 fn targets_and_extras_are_the_two_halves_of_a_row() {
     let directory = directory();
-    let choice = "--repeats 1 --rows get --engines latchwork,sqlite,lmdb";
-    assert_eq!(measure(directory.path(), &format!("{choice} --targets")), ["get latchwork", "get lmdb"]);
-    assert_eq!(measure(directory.path(), &format!("{choice} --extras"))[2..], ["get sqlite"]);
+    let choice = "--repeats 1 --rows scan --engines latchwork,sqlite,lmdb";
+    assert_eq!(measure(directory.path(), &format!("{choice} --targets")), ["scan latchwork", "scan lmdb"]);
+    assert_eq!(measure(directory.path(), &format!("{choice} --extras"))[2..], ["scan sqlite"]);
     assert_eq!(measure(directory.path(), &format!("{choice} --no-save")).len(), 3);
 }
 
