@@ -1,6 +1,6 @@
 //! The list of commands, and the help that goes with each.
 
-use crate::commands::{dump, keys, load, maintenance, restore, scan, stat};
+use crate::commands::{dump, jobs, keys, load, lock, maintenance, restore, scan, stat};
 use crate::database::Database;
 use crate::{bench, top};
 
@@ -24,6 +24,7 @@ pub enum Command {
     #[command(after_help = "\
 Examples:
   latchwork put app.db greeting hello
+  latchwork put app.db session:42 alice --ttl 3600
   latchwork put app.db logo --table images < logo.png")]
     Put(keys::Put),
 
@@ -64,6 +65,34 @@ Examples:
   latchwork scan app.db --from 2024-01 --to 2024-02 --format csv > january.csv")]
     Scan(scan::Args),
 
+    /// Add a job to a queue
+    #[command(after_help = "\
+Examples:
+  latchwork push app.db photos cat.jpg
+  latchwork push app.db mail --delay 60 --priority 5 < message.json")]
+    Push(jobs::Push),
+
+    /// Take a job from a queue, and print it or have a program do it
+    #[command(after_help = "\
+It waits for a job, for as long as --timeout allows, and exits with 1 if none comes. A job that is \
+printed is done. A program gets the value as its standard input, and the job is done if it exits \
+with 0. Otherwise the job is given back, and the exit status is the program's.
+
+Examples:
+  latchwork claim app.db photos --no-wait
+  latchwork claim app.db photos --timeout 30 -- xargs -0 ./resize")]
+    Claim(jobs::Claim),
+
+    /// Run a program under a lock
+    #[command(after_help = "\
+It waits for the lock, for as long as --timeout allows, and exits with 1 if it does not get it. \
+Otherwise the exit status is the program's, which finds its fencing number in LATCHWORK_FENCE.
+
+Examples:
+  latchwork lock app.db nightly --no-wait -- ./report --all
+  latchwork lock app.db builds --limit 4 -- make")]
+    Lock(lock::Args),
+
     /// Store the rows of a CSV, TSV, JSON Lines or JSON file
     #[command(after_help = "\
 Each row is stored under its key, as a JSON object. A repeated key keeps its last row. A bad file \
@@ -77,6 +106,8 @@ Examples:
 
     /// Write every table as text, in the format of mdb_dump and db_dump
     #[command(after_help = "\
+The format has no place for deadlines, queues or caches. A backup keeps those.
+
 Examples:
   latchwork dump app.db > app.dump
   latchwork dump app.db | mdb_load -n app.mdb

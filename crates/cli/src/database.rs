@@ -23,6 +23,28 @@ pub struct Database {
     timeout: Option<Duration>,
 }
 
+/// How long to wait for a job or a lock.
+#[derive(clap::Args)]
+pub struct Patience {
+    /// Give up at once if it is not to be had
+    #[arg(long)]
+    no_wait: bool,
+}
+
+impl Patience {
+    pub fn with(&self, database: &Database) -> Duration {
+        if self.no_wait { Duration::ZERO } else { database.timeout.unwrap_or(Duration::MAX) }
+    }
+}
+
+/// Reads the name of a queue or a lock, before a database is made for it.
+pub fn parse_name(name: &str) -> Result<String, String> {
+    match name.len() {
+        1..=255 => Ok(name.into()),
+        length => Err(format!("a name is 1 to 255 bytes, and this is {length}")),
+    }
+}
+
 /// Reads the path of a database. Whoever writes `-` means a pipe, unless there is such a directory.
 pub fn directory_parser() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(|path| match path.as_os_str() == "-" && !path.exists() {

@@ -14,6 +14,8 @@ pub enum Kind {
     Interrupted,
     /// Whoever was reading the output has seen enough.
     ClosedPipe,
+    /// The user's program has ended with this status.
+    Program(u8),
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +69,7 @@ impl Failure {
             Kind::Error => 2,
             Kind::OutcomeUnknown => 3,
             Kind::Interrupted => 130,
+            Kind::Program(status) => status,
         }
     }
 }

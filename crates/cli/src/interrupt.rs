@@ -38,6 +38,16 @@ pub fn ignore_file_size_signal() {
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }
 
+/// Undoes that, for a child that is about to become another program.
+pub fn heed_file_size_signal() {
+    // SAFETY: the default action needs no handler, and touches no memory.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_DFL) };
+}
+
+pub fn arrived() -> Option<rustix::process::Signal> {
+    rustix::process::Signal::from_named_raw(SIGNAL.load(Relaxed))
+}
+
 pub fn requested() -> bool {
     SIGNAL.load(Relaxed) != 0
 }

@@ -12,9 +12,11 @@ mod import;
 mod input;
 mod interrupt;
 mod output;
+mod program;
 mod progress;
 mod repeats;
 mod spelling;
+mod structures;
 mod top;
 mod units;
 
@@ -23,7 +25,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use args::{Cli, Command};
-use commands::{dump, keys, load, maintenance, restore, scan, stat};
+use commands::{dump, jobs, keys, load, lock, maintenance, restore, scan, stat};
 use failure::Result;
 
 fn main() -> ExitCode {
@@ -39,6 +41,9 @@ fn main() -> ExitCode {
         Command::Del(args) => run(keys::del, args),
         Command::Incr(args) => run(keys::incr, args),
         Command::Scan(args) => run(scan::run, args),
+        Command::Push(args) => run(jobs::push, args),
+        Command::Claim(args) => run(jobs::claim, args),
+        Command::Lock(args) => run(lock::run, args),
         Command::Load(args) => run(load::run, args),
         Command::Dump(args) => run(dump::run, args),
         Command::Restore(args) => run(restore::run, args),

@@ -4,6 +4,11 @@ use std::time::Duration;
 
 pub use latchwork_bench::units::{grouped, parse_seconds};
 
+/// [`parse_seconds`], for a time that may be 0.
+pub fn parse_time(text: &str) -> Result<Duration, String> {
+    if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { parse_seconds(text) }
+}
+
 /// Reads `4096`, `512K`, `128MB` or `1.5GiB`. Every unit is a power of 1,024.
 pub fn parse_size(text: &str) -> Result<usize, String> {
     let text = text.trim();

@@ -77,6 +77,12 @@ pub enum Error {
     )]
     Forked,
 
+    /// A [`Job`](crate::Job) was acknowledged, given back or extended, but its claim had ended. Nothing was written.
+    #[error(
+        "the claim on this job has ended, and another consumer may have the job; extend a lease before it runs out, and finish a job only once"
+    )]
+    ClaimLost,
+
     /// For a hook of yours to fail with, such as [`pool::Options::sync_log_with`](crate::pool::Options::sync_log_with).
     #[error(transparent)]
     Hook(Box<dyn std::error::Error + Send + Sync>),
@@ -144,6 +150,7 @@ impl Error {
             Self::ReadOnly { path } => Self::ReadOnly { path: path.clone() },
             Self::AlreadyHeld { path } => Self::AlreadyHeld { path: path.clone() },
             Self::Forked => Self::Forked,
+            Self::ClaimLost => Self::ClaimLost,
             Self::Hook(source) => Self::Hook(source.to_string().into()),
         }
     }

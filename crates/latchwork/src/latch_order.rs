@@ -16,50 +16,63 @@ const fn kind(index: u8, name: &'static str, rank: Rank) -> WaitGroup {
 
 /// The user's own code runs under it, and may do anything.
 pub const TURN: WaitGroup = kind(9, "turn", Rank::single(1));
+/// Held for one commit to a cache, a queue or the locks. Such a commit defers to no turn.
+pub const STRUCTURE: WaitGroup = kind(10, "structure", Rank::single(2));
 /// An entry of the commit table. Its owner changes pages, helps with upkeep, and waits for other entries
 /// in an order of its own, which `tree/read/outcomes.rs` and `tree/write/resolve.rs` give.
-pub const LARGE_COMMIT: WaitGroup = kind(6, "large commit", Rank::repeatable(2));
+pub const LARGE_COMMIT: WaitGroup = kind(6, "large commit", Rank::repeatable(3));
 /// Its holder vacuums, and takes checkpoints.
-pub const UPKEEP: WaitGroup = kind(8, "checkpoint", Rank::single(3));
+pub const UPKEEP: WaitGroup = kind(8, "checkpoint", Rank::single(4));
 /// Held for one step of vacuum, which changes pages.
-pub const VACUUM: WaitGroup = kind(8, "checkpoint", Rank::single(4));
+pub const VACUUM: WaitGroup = kind(8, "checkpoint", Rank::single(5));
 /// The tree waits for a page only while it holds none. Users of the pool choose an order of their own.
-pub const PAGE: WaitGroup = kind(3, "page", Rank::repeatable(5));
+pub const PAGE: WaitGroup = kind(3, "page", Rank::repeatable(6));
 /// Taken with pages held. Its holder waits only for the new page, which nobody else can name yet.
 pub const PAGE_COUNT: WaitGroup = PAGE;
 /// Pruning refreshes the list while it holds its leaf.
-pub const SNAPSHOT_LIST: WaitGroup = kind(7, "snapshot list", Rank::single(6));
+pub const SNAPSHOT_LIST: WaitGroup = kind(7, "snapshot list", Rank::single(7));
 /// Held to sync the page file. A page's holder may need a free frame, so the holder of this, or of any
 /// of the next four, never waits for a page.
-pub const PAGE_FILE_SYNC: WaitGroup = kind(5, "write-back", Rank::single(7));
+pub const PAGE_FILE_SYNC: WaitGroup = kind(5, "write-back", Rank::single(8));
 /// Shared for each write of the page file that syncs itself.
-pub const DURABLE_WRITES: WaitGroup = kind(5, "write-back", Rank::single(8));
+pub const DURABLE_WRITES: WaitGroup = kind(5, "write-back", Rank::single(9));
 /// Held to make copies of pages.
-pub const WRITE_BACK: WaitGroup = kind(5, "write-back", Rank::single(9));
+pub const WRITE_BACK: WaitGroup = kind(5, "write-back", Rank::single(10));
 /// Shared by all who write pages in place.
-pub const IN_PLACE: WaitGroup = kind(5, "write-back", Rank::single(10));
+pub const IN_PLACE: WaitGroup = kind(5, "write-back", Rank::single(11));
 /// Held to write some pages in place. Nobody holds two.
-pub const STRIPE: WaitGroup = kind(5, "write-back", Rank::single(11));
+pub const STRIPE: WaitGroup = kind(5, "write-back", Rank::single(12));
 /// Taken under a frame's latch, or under write-back to verify a page. Nobody holds two.
-pub const PARTITION: WaitGroup = kind(4, "page table", Rank::single(12));
+pub const PARTITION: WaitGroup = kind(4, "page table", Rank::single(13));
 /// Held to give frames space. Its holder waits only for the kernel.
 pub const POOL_GROWTH: WaitGroup = PARTITION;
 /// Held while each fragment of a long record is appended.
-pub const LOG_CHAIN: WaitGroup = kind(0, "log lane", Rank::single(13));
+pub const LOG_CHAIN: WaitGroup = kind(0, "log lane", Rank::single(14));
 /// Its holder waits for a group commit to free some of the ring.
-pub const LOG_ROOM: WaitGroup = kind(1, "log sync", Rank::single(14));
+pub const LOG_ROOM: WaitGroup = kind(1, "log sync", Rank::single(15));
 /// Its holder waits only for the disk.
-pub const LOG_SPACE: WaitGroup = kind(2, "log space", Rank::single(15));
+pub const LOG_SPACE: WaitGroup = kind(2, "log space", Rank::single(16));
 /// So does the holder of this.
 pub const RESERVE: WaitGroup = LOG_SPACE;
 /// The leader of a group commit. Waiting for the group counts as waiting for this.
-pub const LOG_WRITE: WaitGroup = kind(1, "log sync", Rank::single(16));
+pub const LOG_WRITE: WaitGroup = kind(1, "log sync", Rank::single(17));
 /// An appender waits for nothing while it holds one. Padding holes takes them all, first to last.
-pub const LOG_LANE: WaitGroup = kind(0, "log lane", Rank::repeatable(17));
+pub const LOG_LANE: WaitGroup = kind(0, "log lane", Rank::repeatable(18));
 
 /// The groups that waits are counted in, each at its own index.
-pub const COUNTED: [WaitGroup; 10] =
-    [LOG_LANE, LOG_WRITE, LOG_SPACE, PAGE, PARTITION, WRITE_BACK, LARGE_COMMIT, SNAPSHOT_LIST, UPKEEP, TURN];
+pub const COUNTED: [WaitGroup; 11] = [
+    LOG_LANE,
+    LOG_WRITE,
+    LOG_SPACE,
+    PAGE,
+    PARTITION,
+    WRITE_BACK,
+    LARGE_COMMIT,
+    SNAPSHOT_LIST,
+    UPKEEP,
+    TURN,
+    STRUCTURE,
+];
 
 const _: () = {
     let mut index = 0;

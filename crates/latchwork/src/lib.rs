@@ -22,6 +22,8 @@
 //! # Ok::<(), latchwork::Error>(())
 //! ```
 //!
+//! Keys can [expire](Table::with_ttl), and a database also has [caches](Cache), [queues](Queue) and [locks](Lock).
+//!
 //! The store stands on three libraries that can be used without it: [`latch`], [`log`] and [`pool`].
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -40,6 +42,7 @@ mod position;
 mod seeds;
 mod shm;
 mod store;
+mod structures;
 #[cfg(feature = "internal-testing")]
 #[doc(hidden)]
 pub mod testing;
@@ -51,10 +54,13 @@ pub use log::Pending;
 pub use os::blocking::before_blocking;
 pub use store::{
     Blocked, CheckReport, Db, Durability, Iter, KeyRange, MAX_KEY_SIZE, MAX_TRANSACTION_SIZE, MAX_VALUE_SIZE,
-    Options, Snapshot, SnapshotHolder, Stats, Table, TableSize, Transaction, Watcher,
+    Options, Snapshot, SnapshotHolder, Stats, Table, TableSize, Transaction, Ttl, Watcher,
 };
 #[doc(hidden)]
 pub use store::{
-    identify_tasks,
+    Waiting, identify_tasks,
     process::{pause_threads, resume_threads, sync_before_exit},
+};
+pub use structures::{
+    Cache, CacheStats, FailedJob, Job, Lock, LockGuard, LockStats, NewJob, Queue, QueueStats,
 };

@@ -1,6 +1,7 @@
 //! What this crate's own tests need from inside it. Not a stable API.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::disk::Files;
 pub use crate::disk::format::{Features, checksum, checksum_at};
@@ -18,6 +19,8 @@ pub trait TestOptions: Sized {
     fn without_threads(self) -> Self;
     /// Does not stand for election, so that no thread of this process finishes another's work.
     fn without_supervisor(self) -> Self;
+    /// Has those who wait for a job or a lock look only when they are woken.
+    fn without_own_looks(self) -> Self;
     /// Commits without checking what was read, to show that the checker notices.
     fn without_validation(self) -> Self;
     /// Makes a large commit of any with more keys than `count`, and a range tombstone of any such range.
@@ -46,6 +49,11 @@ impl TestOptions for Options {
 
     fn without_supervisor(mut self) -> Self {
         self.tuning.supervisor = false;
+        self
+    }
+
+    fn without_own_looks(mut self) -> Self {
+        self.tuning.own_looks = false;
         self
     }
 
@@ -80,6 +88,14 @@ pub fn log_on(mut options: log::Options, disk: Arc<dyn Disk>) -> log::Options {
 pub fn pool_on(mut options: pool::Options, disk: Arc<dyn Disk>) -> pool::Options {
     options.disk = Some(Files(disk));
     options
+}
+
+/// Puts the clock of deadlines on. It then stands still until the wall clock catches up, which must be within a minute.
+pub fn advance_clock(db: &Db, time: Duration) -> Result<()> {
+    let clock = &db.engine()?.clock;
+    let then = clock.after(time);
+    clock.has_passed(then, then);
+    Ok(())
 }
 
 /// Takes a checkpoint now, and nothing else.

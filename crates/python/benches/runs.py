@@ -5,8 +5,9 @@ import multiprocessing
 import random
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from multiprocessing.connection import Connection as Pipe
+from typing import TypeVar
 
 from stores import Connection, Store
 
@@ -20,6 +21,8 @@ Contents = dict[bytes, bytes]
 """What a store should hold."""
 Loop = Callable[[float], int]
 """Works until a deadline, and returns how many operations it finished before then."""
+_Client = TypeVar("_Client")
+_Result = TypeVar("_Result")
 
 
 class AuditError(Exception):
@@ -49,7 +52,7 @@ def time_puts(store: Store, contents: Contents, processes: int, seconds: float) 
 
         return loop
 
-    counts = race(store, False, prepare, processes, seconds)
+    counts = race(store.name, store.connect, prepare, processes, seconds)
     written = {}
     for share, late in zip(shares, counts, strict=True):
         # The put that ended after the deadline is not counted, but it too must be there.
@@ -81,7 +84,7 @@ def time_gets(store: Store, contents: Contents, processes: int, seconds: float, 
 
         return loop
 
-    return sum(race(store, in_snapshot, prepare, processes, seconds)) / seconds
+    return sum(race(store.name, lambda: store.connect(in_snapshot), prepare, processes, seconds)) / seconds
 
 
 def audit(store: Store, expected: Contents) -> None:
@@ -91,16 +94,16 @@ def audit(store: Store, expected: Contents) -> None:
 
 
 def race(
-    store: Store,
-    in_snapshot: bool,
-    prepare: Callable[[Connection, int], Loop],
+    name: str,
+    connect: Callable[[], AbstractContextManager[_Client]],
+    prepare: Callable[[_Client, int], Callable[[float], _Result]],
     processes: int,
     seconds: float,
-) -> list[int]:
-    """Each process's count of operations, over one span that begins when all have prepared."""
+) -> list[_Result]:
+    """What each process's loop returns, for one span that begins when all have prepared."""
 
     def work(index: int, pipe: Pipe) -> None:
-        with store.connect(in_snapshot) as connection:
+        with connect() as connection:
             loop = prepare(connection, index)
             pipe.send("ready")
             start = pipe.recv()
@@ -122,14 +125,14 @@ def race(
         start = time.monotonic() + NOTICE
         for pipe in pipes:
             pipe.send(start)
-        counts: list[int] = [pipe.recv() for pipe in pipes]
+        results: list[_Result] = [pipe.recv() for pipe in pipes]
         for worker in workers:
             worker.join()
         if any(worker.exitcode for worker in workers):
-            raise AuditError(f"a process failed as it closed {store.name}")
-        return counts
+            raise AuditError(f"a process failed as it closed {name}")
+        return results
     except (EOFError, ConnectionError):
-        raise AuditError(f"a process that used {store.name} failed") from None
+        raise AuditError(f"a process that used {name} failed") from None
     finally:
         for worker in workers:
             worker.kill()

@@ -12,6 +12,7 @@ use crate::imports::imports;
 use crate::path::AnyPath;
 use crate::scope::Scope;
 use crate::snapshot::Snapshot;
+use crate::structures::{Cache, Lock, Queue, QueueSettings};
 use crate::table::Table;
 use crate::transaction::{self, Transaction};
 use crate::{callback, gil, reports};
@@ -68,6 +69,12 @@ pub struct Database {
     main: Table,
 }
 
+impl Database {
+    pub fn handle(&self) -> &Arc<Handle> {
+        &self.main.handle
+    }
+}
+
 #[pymethods]
 impl Database {
     /// The database's directory, as an absolute path.
@@ -94,6 +101,80 @@ impl Database {
             gil::release();
             Ok(db.drop_table(name)?)
         })
+    }
+
+    /// Return the cache `name`, which is made if it is missing.
+    ///
+    /// max_bytes: its bound, for all processes. None leaves it as it is; that of a new cache is 64 MiB.
+    /// values: "bytes", "text" or "json", as for a table.
+    /// durability: that of its writes, in place of the database's.
+    #[pyo3(signature = (name, /, max_bytes=None, *, values="bytes", durability=None))]
+    fn cache(
+        this: &Bound<'_, Self>,
+        name: &str,
+        max_bytes: Option<i128>,
+        values: &str,
+        durability: Option<&str>,
+    ) -> PyResult<Cache> {
+        Cache::open(this, name, max_bytes, values, durability)
+    }
+
+    /// Return the queue `name`, which is made if it is missing. The options are this object's own.
+    ///
+    /// values: "bytes", "text" or "json", as for a table.
+    /// lease: the seconds after which a claim ends by itself, by default 600. That is for a consumer
+    ///     that hangs: the job of one that dies returns at once.
+    /// max_attempts: a job that is unfinished after so many claims is kept aside; by default 10.
+    /// durability: that of its pushes and acknowledgements, in place of the database's.
+    #[pyo3(signature = (name, /, *, values="bytes", lease=None, max_attempts=None, durability=None))]
+    fn queue(
+        this: &Bound<'_, Self>,
+        name: &str,
+        values: &str,
+        lease: Option<Py<PyAny>>,
+        max_attempts: Option<i128>,
+        durability: Option<String>,
+    ) -> PyResult<Queue> {
+        Queue::open(this, name, QueueSettings { values: values.into(), lease, max_attempts, durability })
+    }
+
+    /// Return the lock `name`, not yet acquired. `with` raises WaitTimeoutError after `timeout` seconds.
+    #[pyo3(signature = (name, /, timeout=None))]
+    fn lock(this: &Bound<'_, Self>, name: &str, timeout: Option<f64>) -> PyResult<Lock> {
+        Lock::open(this, name, 1, timeout)
+    }
+
+    /// As `lock`, but `limit` may hold it at once. All who use it at one time must give the same limit.
+    #[pyo3(signature = (name, /, limit, timeout=None))]
+    fn semaphore(this: &Bound<'_, Self>, name: &str, limit: i128, timeout: Option<f64>) -> PyResult<Lock> {
+        Lock::open(this, name, limit, timeout)
+    }
+
+    /// Return the names of the caches, in order.
+    fn caches(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.main.handle.call(py, |db| Ok(db.caches()?))
+    }
+
+    /// Return the names of the queues, in order.
+    fn queues(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.main.handle.call(py, |db| Ok(db.queues()?))
+    }
+
+    /// Return who holds each lock that is held now.
+    fn locks<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        self.main.handle.long_call(py, |db| db.locks())?.iter().map(|lock| reports::lock(py, lock)).collect()
+    }
+
+    /// Delete a cache, and return whether it existed.
+    #[pyo3(signature = (name, /))]
+    fn drop_cache(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
+        self.main.handle.write(py, |db| Ok(db.drop_cache(name)?))
+    }
+
+    /// Delete a queue with all its jobs, and return whether it existed.
+    #[pyo3(signature = (name, /))]
+    fn drop_queue(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
+        self.main.handle.write(py, |db| Ok(db.drop_queue(name)?))
     }
 
     /// Begin a transaction, for `with db.transaction() as tx:`. Its commit may raise ConflictError.
@@ -140,6 +221,7 @@ impl Database {
     }
 
     /// Sync and close, along with all its tables, iterators, snapshots, transactions and watchers.
+    /// Its locks are released, and its claims end.
     ///
     /// Calls under way in other threads go on to their end, and are not waited for. Later calls
     /// raise ClosedError. Closing again does nothing.

@@ -15,6 +15,7 @@ pub enum Failure {
     Reentered,
     Invalid(String),
     Limit(String),
+    TimedOut(String),
     Damaged(Vec<String>),
     /// Python code raised an exception, which is kept where the lock guards it.
     Abandoned,
@@ -48,6 +49,7 @@ impl Failure {
             Self::Library(error) => return (class_of(error), error.to_string()),
             Self::Invalid(reason) => ("InvalidError", reason.as_str()),
             Self::Limit(reason) => ("LimitError", reason.as_str()),
+            Self::TimedOut(reason) => ("WaitTimeoutError", reason.as_str()),
             Self::Damaged(problems) => return ("DamagedError", problems.join("\n")),
             Self::Closed => ("ClosedError", "the database is closed; open it again"),
             Self::Ended => ("ClosedError", "this transaction or snapshot has ended; begin a new one"),
@@ -88,6 +90,7 @@ fn class_of(error: &Error) -> &'static str {
         Error::Limit { .. } => "LimitError",
         Error::Invalid { .. } => "InvalidError",
         Error::ReadOnly { .. } => "ReadOnlyError",
+        Error::ClaimLost => "ClaimLostError",
         Error::Forked => "ForkedError",
         _ => "Error",
     }

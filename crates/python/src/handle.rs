@@ -47,18 +47,8 @@ pub struct Settings {
 
 impl Settings {
     fn options(&self, py: Python<'_>) -> PyResult<Options> {
-        let durability = match self.durability.as_str() {
-            "durable" => Durability::Durable,
-            "relaxed" => Durability::Relaxed,
-            other => {
-                return Err(invalid(
-                    py,
-                    format!("`durability` is {other:?}; use \"durable\" or \"relaxed\""),
-                ));
-            }
-        };
         let mut options = Options::new()
-            .durability(durability)
+            .durability(parse_durability(py, &self.durability)?)
             .read_only(self.read_only)
             .region_in_directory(self.region_in_directory)
             .interrupt_when(gil::is_interrupted);
@@ -79,6 +69,14 @@ impl Settings {
             options = options.owner(uid, gid);
         }
         Ok(options)
+    }
+}
+
+pub fn parse_durability(py: Python<'_>, name: &str) -> PyResult<Durability> {
+    match name {
+        "durable" => Ok(Durability::Durable),
+        "relaxed" => Ok(Durability::Relaxed),
+        other => Err(invalid(py, format!("`durability` is {other:?}; use \"durable\" or \"relaxed\""))),
     }
 }
 

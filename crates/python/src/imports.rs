@@ -24,6 +24,8 @@ pub struct Imports {
     pub mapping: Py<PyAny>,
     pub path: Py<PyAny>,
     pub reopen: Py<PyAny>,
+    pub reopen_structure: Py<PyAny>,
+    pub timedelta: Py<PyAny>,
     /// `sys.modules`.
     pub modules: Py<PyDict>,
 }
@@ -47,6 +49,8 @@ pub fn load(py: Python<'_>) -> PyResult<()> {
         mapping: get("collections.abc", "Mapping")?,
         path: get("pathlib", "Path")?,
         reopen: get("latchwork._pickling", "reopen")?,
+        reopen_structure: get("latchwork._pickling", "reopen_structure")?,
+        timedelta: get("datetime", "timedelta")?,
         modules: get("sys", "modules")?.extract(py)?,
     };
     IMPORTS.get_or_init(py, || imports);

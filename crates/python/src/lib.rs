@@ -23,7 +23,9 @@ mod resource;
 mod scope;
 mod snapshot;
 mod source;
+mod structures;
 mod table;
+mod times;
 mod transaction;
 mod watcher;
 
@@ -38,6 +40,11 @@ fn _latchwork(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(database::open, module)?)?;
     module.add_class::<scope::Scope>()?;
     module.add_class::<snapshot::Snapshot>()?;
+    module.add_class::<structures::Cache>()?;
+    module.add_class::<structures::FailedJob>()?;
+    module.add_class::<structures::Job>()?;
+    module.add_class::<structures::Lock>()?;
+    module.add_class::<structures::Queue>()?;
     module.add_class::<table::Table>()?;
     module.add_class::<transaction::Transaction>()?;
     module.add_class::<watcher::Watcher>()?;

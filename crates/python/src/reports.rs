@@ -1,6 +1,6 @@
 //! The library's reports, as the dictionaries that `_reports.py` describes.
 
-use latchwork::{CheckReport, Stats};
+use latchwork::{CacheStats, CheckReport, LockStats, QueueStats, Stats};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -38,4 +38,16 @@ pub fn stats<'py>(py: Python<'py>, stats: &Stats) -> PyResult<Bound<'py, PyDict>
 
 pub fn check<'py>(py: Python<'py>, report: &CheckReport) -> PyResult<Bound<'py, PyDict>> {
     dict!(py, report, [pages, free_pages, entries])
+}
+
+pub fn cache<'py>(py: Python<'py>, stats: &CacheStats) -> PyResult<Bound<'py, PyDict>> {
+    dict!(py, stats, [entries, bytes, max_bytes, hits, misses, evictions])
+}
+
+pub fn queue<'py>(py: Python<'py>, stats: &QueueStats) -> PyResult<Bound<'py, PyDict>> {
+    dict!(py, stats, [ready, delayed, claimed, failed], oldest: stats.oldest.map(|age| age.as_secs_f64()))
+}
+
+pub fn lock<'py>(py: Python<'py>, stats: &LockStats) -> PyResult<Bound<'py, PyDict>> {
+    dict!(py, stats, [name, limit, holders, waiters])
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use latchwork::{Db, Iter, Snapshot, Table, Transaction};
+use latchwork::{Db, Iter, Snapshot, Table, Transaction, Ttl};
 use pyo3::prelude::*;
 
 use crate::failure::Failure;
@@ -208,20 +208,25 @@ impl Access<'_> {
     }
 
     pub fn add(self, table: &Table, key: &[u8], amount: i64) -> Result<i64, Failure> {
-        if let Self::Live = self {
-            return Ok(table.add(key, amount)?);
+        match self {
+            Self::Live => Ok(table.add(key, amount)?),
+            Self::Snapshot(_) => Err(Failure::SnapshotWritten),
+            Self::Transaction(transaction) => Ok(transaction.add(table, key, amount)?),
         }
-        let mut text = Vec::new();
-        let number = match self.get_into(table, key, &mut text)? {
-            true => str::from_utf8(&text).ok().and_then(|text| text.parse::<i64>().ok()),
-            false => Some(0),
-        };
-        let refuse = |reason: &str| Failure::Invalid(format!("cannot add: {reason}"));
-        let number = number
-            .ok_or_else(|| refuse("the value is not a 64-bit decimal integer; put a number there first"))?;
-        let sum = number
-            .checked_add(amount)
-            .ok_or_else(|| refuse(&format!("{number} + {amount} overflows a 64-bit integer")))?;
-        self.write(table, key, Some(sum.to_string().as_bytes())).map(|()| sum)
+    }
+
+    pub fn add_blind(self, table: &Table, key: &[u8], amount: i64) -> Result<(), Failure> {
+        match self {
+            Self::Transaction(transaction) => Ok(transaction.add_blind(table, key, amount)?),
+            other => other.add(table, key, amount).map(drop),
+        }
+    }
+
+    pub fn ttl(&self, table: &Table, key: &[u8]) -> Result<Ttl, Failure> {
+        Ok(match self {
+            Self::Live => table.ttl(key),
+            Self::Snapshot(snapshot) => snapshot.ttl(table, key),
+            Self::Transaction(transaction) => transaction.ttl(table, key),
+        }?)
     }
 }

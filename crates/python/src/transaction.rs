@@ -43,6 +43,15 @@ impl Transaction {
         Bound::new(py, Scope::over(main).add_subclass(Self { handle, shared, is_managed }))
     }
 
+    /// Has `work` use the library's transaction.
+    pub fn lend<T>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut latchwork::Transaction) -> PyResult<T>,
+    ) -> PyResult<T> {
+        work(&mut *self.shared.borrow(py)?)
+    }
+
     fn check_unmanaged(&self, py: Python<'_>) -> PyResult<()> {
         match self.is_managed {
             true => {

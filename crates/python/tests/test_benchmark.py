@@ -20,6 +20,16 @@ def test_the_benchmark_replaces_its_table_and_leaves_nothing_behind(tmp_path):
     assert list(tmp_path.iterdir()) == [page]
 
 
+def test_the_benchmark_of_structures_has_each_figure(tmp_path):
+    options = ["--seconds=0.05", "--repeats=1", "--keys=1000", "--consumers=4", "--depth=200", "--no-valkey"]
+    command = [sys.executable, BENCHES / "structures.py", *options, f"--dir={tmp_path}", "--no-save"]
+    rows = [
+        line for line in subprocess.check_output(command, text=True).splitlines() if line.startswith("| ")
+    ]
+    assert len(rows) == 11 and all(row.split(" | ")[1][0].isdigit() for row in rows[1:])
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_the_audit_notices_lost_puts_and_wrong_values(path, monkeypatch):
     monkeypatch.syspath_prepend(BENCHES)
     import runs

@@ -30,8 +30,9 @@ def test_the_readme_example_runs(tmp_path):
     run_readme_example(sys.executable, tmp_path)
 
 
-def test_the_examples_of_the_manual_run_and_have_the_right_types(tmp_path):
-    (tmp_path / "manual.py").write_text("\n".join(python_blocks("docs/python.md")))
+@pytest.mark.parametrize("page", ["python", "expiry", "cache", "queue", "lock"])
+def test_the_examples_of_the_manual_run_and_have_the_right_types(tmp_path, page):
+    (tmp_path / "manual.py").write_text("\n".join(python_blocks(f"docs/{page}.md")))
     run(sys.executable, "manual.py", cwd=tmp_path)
     mypy = [sys.executable, "-m", "mypy", "--strict", f"--cache-dir={ROOT / '.mypy_cache'}"]
     run(*mypy, f"--config-file={ROOT / 'pyproject.toml'}", "manual.py", cwd=tmp_path)

@@ -8,6 +8,7 @@ use crate::failure::{Failure, Kind, Result};
 use crate::output::{self, Output};
 use crate::progress::Progress;
 use crate::spelling::TableSpelling;
+use crate::units::counted;
 use crate::{escape, interrupt};
 
 #[derive(clap::Args)]
@@ -59,7 +60,7 @@ fn dump(db: &Db, table: Option<String>, args: &Args) -> Result<()> {
 
     let progress = progress("dumping", total);
     let form = if args.printable { Form::Printable } else { Form::Hex };
-    let mut output = Output::default();
+    let (mut output, mut deadlines) = (Output::default(), 0);
     for name in &names {
         let name_shown = (!args.unnamed).then_some(name.as_str());
         output.append(|out| write::header(name_shown, form, map_size, out))?;
@@ -74,10 +75,25 @@ fn dump(db: &Db, table: Option<String>, args: &Args) -> Result<()> {
                 output.append(|out| out.push(b'\n'))?;
             }
             progress.advance(key.len() + value.len());
+            deadlines += u64::from(entries.has_deadline());
         }
         output.append(|out| out.extend_from_slice(write::FOOTER))?;
     }
-    output.flush()
+    output.flush()?;
+    drop(progress);
+    let mut left_out = vec![(deadlines, "deadline")];
+    if args.table.is_none() {
+        left_out.extend([(db.queues()?.len() as u64, "queue"), (db.caches()?.len() as u64, "cache")]);
+    }
+    let left_out: Vec<_> =
+        left_out.iter().filter(|(count, _)| *count > 0).map(|&(count, noun)| counted(count, noun)).collect();
+    if !left_out.is_empty() {
+        output::remark(&format!(
+            "the dump leaves out {}; latchwork backup keeps everything",
+            left_out.join(", ")
+        ));
+    }
+    Ok(())
 }
 
 /// Counts the entries and bytes that the dump will hold.

@@ -3,8 +3,9 @@
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::path::Path;
+use std::time::Duration;
 
-use latchwork::MAX_VALUE_SIZE;
+use latchwork::{Db, MAX_VALUE_SIZE, Table};
 
 use crate::database::{Database, check_sizes};
 use crate::failure::{Failure, Kind, Result};
@@ -39,6 +40,9 @@ pub struct Put {
     /// The value [default: all of standard input]
     #[arg(allow_negative_numbers = true)]
     value: Option<OsString>,
+    /// Have the key expire after so long [default: never]
+    #[arg(long, value_name = "SECONDS", value_parser = units::parse_seconds, allow_negative_numbers = true)]
+    ttl: Option<Duration>,
 }
 
 #[derive(clap::Args)]
@@ -57,20 +61,28 @@ pub struct Incr {
     /// How much to add; it may be negative
     #[arg(default_value_t = 1, allow_negative_numbers = true)]
     by: i64,
+    /// If this makes the counter, have it expire after so long [default: never]
+    #[arg(long, value_name = "SECONDS", value_parser = units::parse_seconds, allow_negative_numbers = true)]
+    ttl: Option<Duration>,
 }
 
-pub fn put(Put { target, value }: Put) -> Result<()> {
+fn table_with(db: &Db, name: &str, ttl: Option<Duration>) -> latchwork::Result<Table> {
+    let table = db.table(name)?;
+    ttl.map_or(Ok(table.clone()), |ttl| table.with_ttl(ttl))
+}
+
+pub fn put(Put { target, value, ttl }: Put) -> Result<()> {
     let (table, key) = target.table_and_key()?;
     let value = match value {
         Some(value) => target.spelling.bytes(&value)?,
         None => read_value()?,
     };
     let db = target.database.open_or_create()?;
-    db.table(&table)?.put(key, value)?;
+    table_with(&db, &table, ttl)?.put(key, value)?;
     Ok(db.close()?)
 }
 
-fn read_value() -> Result<Vec<u8>> {
+pub fn read_value() -> Result<Vec<u8>> {
     if std::io::stdin().is_terminal() {
         output::remark("reading the value from the terminal; end it with Ctrl-D");
     }
@@ -101,11 +113,16 @@ pub fn get(Get { target, raw }: Get) -> Result<()> {
         let (key, table) = (escape::quoted(key), escape::quoted(&table));
         return Err(Failure::of_kind(Kind::Negative, format!("key {key} not found in table {table}{hint}")));
     };
+    print_value(&value, raw)
+}
+
+/// A terminal gets control codes spelt out. Unless it is `raw`, a newline follows.
+pub fn print_value(value: &[u8], raw: bool) -> Result<()> {
     let mut output = Output::default();
     if std::io::stdout().is_terminal() {
-        output.append(|out| escape::readable(&value, out))?;
+        output.append(|out| escape::readable(value, out))?;
     } else {
-        output::print(&value)?;
+        output::print(value)?;
     }
     output.append(|out| out.extend((!raw).then_some(b'\n')))?;
     output.flush()
@@ -118,10 +135,10 @@ pub fn del(target: Target) -> Result<()> {
     Ok(db.close()?)
 }
 
-pub fn incr(Incr { target, by }: Incr) -> Result<()> {
+pub fn incr(Incr { target, by, ttl }: Incr) -> Result<()> {
     let (table, key) = target.table_and_key()?;
     let db = target.database.open_or_create()?;
-    let sum = db.table(&table)?.add(key, by)?;
+    let sum = table_with(&db, &table, ttl)?.add(key, by)?;
     let done = |failure: Failure| match failure.kind {
         Kind::ClosedPipe => failure,
         _ => failure.leaving(format!("the addition was made, and gave {sum}")),

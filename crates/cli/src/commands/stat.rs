@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::database::Database;
 use crate::failure::Result;
 use crate::progress::Progress;
+use crate::structures::Structures;
 use crate::units::{self, counted, grouped, ratio, size};
 use crate::{escape, interrupt, output};
 
@@ -28,7 +29,7 @@ pub fn run(args: Args) -> Result<()> {
     // Before the scan, which would show in the cache's figures.
     let mut stats = db.stats()?;
     stats.processes.sort_unstable();
-    let mut tables = None;
+    let (structures, mut tables) = (Structures::read(&db)?, None);
     if !args.no_tables {
         let _progress = Progress::spinner("measuring");
         let measure = |name: String| {
@@ -40,8 +41,8 @@ pub fn run(args: Args) -> Result<()> {
     }
     db.close()?;
     output::print(match args.json {
-        true => without_controls(&as_json(&stats, tables.as_ref()).to_string()) + "\n",
-        false => as_text(&stats, tables.as_ref()),
+        true => without_controls(&as_json(&stats, tables.as_ref(), &structures).to_string()) + "\n",
+        false => as_text(&stats, tables.as_ref(), &structures),
     })
 }
 
@@ -49,7 +50,7 @@ fn hit_rate(stats: &Stats) -> Option<f64> {
     ratio(stats.cache_hits, stats.cache_hits + stats.cache_misses)
 }
 
-fn as_json(stats: &Stats, tables: Option<&Tables>) -> Value {
+fn as_json(stats: &Stats, tables: Option<&Tables>, structures: &Structures) -> Value {
     let table = |(name, size): &(String, TableSize)| {
         json!({
             "name": name,
@@ -69,7 +70,7 @@ fn as_json(stats: &Stats, tables: Option<&Tables>) -> Value {
         .oldest_snapshot
         .as_ref()
         .map(|holder| json!({"pid": holder.pid, "log_bytes_behind": holder.log_bytes_behind}));
-    json!({
+    let mut report = json!({
         "tables": tables.map(|tables| Value::from_iter(tables.iter().map(table))),
         "data_bytes": stats.data_bytes,
         "log_bytes": stats.log_bytes,
@@ -94,7 +95,9 @@ fn as_json(stats: &Stats, tables: Option<&Tables>) -> Value {
         "oldest_snapshot": oldest_snapshot,
         "waits": Value::from_iter(waits),
         "blocked": Value::from_iter(blocked),
-    })
+    });
+    structures.as_json().into_iter().for_each(|(kind, list)| report[kind] = list);
+    report
 }
 
 /// `serde_json` escapes only the ASCII controls, and a table's name may hold others.
@@ -106,8 +109,9 @@ fn without_controls(json: &str) -> String {
     json.chars().map(spell).collect()
 }
 
-fn as_text(stats: &Stats, tables: Option<&Tables>) -> String {
+fn as_text(stats: &Stats, tables: Option<&Tables>, structures: &Structures) -> String {
     let mut text = tables.map(tables_as_text).unwrap_or_default();
+    text.extend(structures.as_panels().iter().map(|panel| panel.join("\n") + "\n\n"));
     let mut line = |label: &str, value: String| {
         text += &format!("{label:<22}{}\n", escape::one_line(&value));
     };

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use crate::failure::Result;
+use crate::structures::Structures;
 use crate::units::ratio;
 
 /// More than any terminal has columns.
@@ -28,6 +30,7 @@ pub struct Sample {
     pub oldest_snapshot: Option<(u32, u64)>,
     pub groups: Vec<Group>,
     pub waiters: Vec<Waiter>,
+    pub structures: Structures,
 }
 
 #[derive(Clone)]
@@ -44,11 +47,12 @@ pub struct Waiter {
     pub holder: Option<u32>,
 }
 
-impl From<latchwork::Stats> for Sample {
-    fn from(stats: latchwork::Stats) -> Self {
+impl Sample {
+    pub fn of(db: &latchwork::Db) -> Result<Self> {
+        let stats = db.stats()?;
         let groups = stats.waits.into_iter();
         let waiters = stats.blocked.into_iter();
-        Self {
+        Ok(Self {
             processes: stats.processes.len() as u64,
             data_bytes: stats.data_bytes,
             log_bytes: stats.log_bytes,
@@ -65,7 +69,8 @@ impl From<latchwork::Stats> for Sample {
             oldest_snapshot: stats.oldest_snapshot.map(|it| (it.pid, it.log_bytes_behind)),
             groups: groups.map(|it| Group { name: it.name, waits: it.waits, time: it.wait_time }).collect(),
             waiters: waiters.map(|it| Waiter { pid: it.pid, group: it.group, holder: it.holder }).collect(),
-        }
+            structures: Structures::read(db)?,
+        })
     }
 }
 

@@ -29,7 +29,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut terminal = Terminal::enter()?;
     let title = args.database.path.display().to_string();
     let style = view::Style::from_environment();
-    let mut history = History::new(Sample::from(db.stats()?));
+    let mut history = History::new(Sample::of(&db)?);
     let mut sampled = Instant::now();
     loop {
         interrupt::check()?;
@@ -46,7 +46,7 @@ pub fn run(args: Args) -> Result<()> {
             None => {}
         }
         if sampled.elapsed() >= args.interval {
-            let (sample, now) = (Sample::from(db.stats()?), Instant::now());
+            let (sample, now) = (Sample::of(&db)?, Instant::now());
             history.push(sample, now - sampled);
             sampled = now;
         }

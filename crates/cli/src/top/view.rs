@@ -72,6 +72,7 @@ pub fn render(title: &str, history: &History, columns: usize, rows: usize, style
     upper.push(Line::default());
     upper.extend(rates(history, columns, style));
     upper.push(Line::default());
+    upper.extend(structures(&history.latest, rows.saturating_sub(upper.len())));
     let mut lines: Vec<_> = upper.iter().map(|line| line.draw(columns, style)).collect();
 
     let room = rows.saturating_sub(lines.len());
@@ -95,6 +96,21 @@ pub fn render(title: &str, history: &History, columns: usize, rows: usize, style
     }
     lines.truncate(rows);
     lines.iter().map(|line| line.trim_end().into()).collect()
+}
+
+/// The queues, caches and locks. They share two thirds of the `room`, but each kind gets a heading and a line.
+fn structures(sample: &Sample, room: usize) -> Vec<Line> {
+    let (panels, mut lines) = (sample.structures.as_panels(), Vec::new());
+    let rows = (2 * room / 3 / panels.len().max(1)).saturating_sub(1).max(2);
+    for panel in panels {
+        let panel = panel
+            .into_iter()
+            .enumerate()
+            .map(|(row, text)| Line { is_heading: row == 0, ..Line::plain(text) });
+        lines.extend(fit(panel.collect(), rows));
+        lines.push(Line::default());
+    }
+    lines
 }
 
 /// Shortens a panel to `rows`, saying how much is left out if there is room to.

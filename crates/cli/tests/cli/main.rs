@@ -10,5 +10,6 @@ mod load_forms;
 mod load_scale;
 mod manners;
 mod operate;
+mod structures;
 mod support;
 mod terminal;

@@ -85,6 +85,8 @@ fn top_shows_live_rates_follows_the_window_and_restores_the_terminal() {
         table.put("k", "v").unwrap();
         tmux.screen().lines().any(|line| line.contains("commits/s") && line.contains('▇'))
     });
+    scratch.run("push db photos cat.jpg").ok();
+    assert!(tmux.wait_for("photos").contains("oldest"));
     let side_by_side = |line: &str| line.contains("waited/s") && line.contains("holder");
     assert!(tmux.wait_for("holder").lines().any(side_by_side));
     tmux.run(&["resize-window", "-x", "40", "-y", "30"]);

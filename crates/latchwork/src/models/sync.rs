@@ -141,6 +141,19 @@ pub fn futex_wake(word: &AtomicU32, count: u32) -> usize {
     }
 }
 
+/// No model sleeps on a channel.
+pub fn futex_wait_channel(word: &AtomicU32, expected: u32, nanos: u64, channel: u64) {
+    real::futex_wait_channel(&word.0, expected, nanos, channel);
+}
+
+pub fn futex_wake_channel(word: &AtomicU32, channel: u64) {
+    real::futex_wake_channel(&word.0, channel);
+}
+
+pub fn futex_add_one_and_wake(word: &AtomicU32) {
+    real::futex_add_one_and_wake(&word.0);
+}
+
 pub fn spin(round: &mut u32) -> bool {
     if execution::is_running() { execution::spin(round) } else { real::spin(round) }
 }

@@ -2,6 +2,7 @@
 //!
 //! Protocol code takes these from here alone, so that `models/sync.rs` can stand in for them.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use rustix::thread::futex;
@@ -21,6 +22,28 @@ pub fn futex_wait(word: &AtomicU32, expected: u32, nanos: u64) {
 /// Wakes up to `count` sleepers on `word`, and returns how many there were.
 pub fn futex_wake(word: &AtomicU32, count: u32) -> usize {
     futex::wake(word, futex::Flags::empty(), count.min(i32::MAX as u32)).unwrap_or(0)
+}
+
+/// [`futex_wait`], for a sleeper that [`futex_wake_channel`] wakes only on its own `channel`, modulo 32.
+pub fn futex_wait_channel(word: &AtomicU32, expected: u32, nanos: u64, channel: u64) {
+    super::blocking::announce();
+    let end = now().saturating_add(nanos);
+    let deadline = Timespec { tv_sec: (end / SECOND) as _, tv_nsec: (end % SECOND) as _ };
+    let _ = futex::wait_bitset(word, futex::Flags::empty(), expected, Some(&deadline), bit_of(channel));
+}
+
+pub fn futex_wake_channel(word: &AtomicU32, channel: u64) {
+    let _ = futex::wake_bitset(word, futex::Flags::empty(), i32::MAX as u32, bit_of(channel));
+}
+
+/// Adds one to `word` and wakes all its sleepers, in one system call, so that no death comes between the two.
+pub fn futex_add_one_and_wake(word: &AtomicU32) {
+    let (add, equal) = (futex::WakeOp::Add, futex::WakeOpCmp::Eq);
+    let _ = futex::wake_op(word, futex::Flags::empty(), i32::MAX as u32, 0, word, add, equal, 1, 0);
+}
+
+fn bit_of(channel: u64) -> NonZeroU32 {
+    NonZeroU32::new(1 << (channel % u64::from(u32::BITS))).expect("one bit is set")
 }
 
 /// The round of [`spin`] that lasts about a microsecond: several moves of a cache line.

@@ -78,6 +78,22 @@ impl<'r> Client<'r> {
         work(Self::in_slot(region, spare.1))
     }
 
+    /// [`with_spare`](Self::with_spare), for a thread of the library's, which uses no other region. Meanwhile, that
+    /// slot is its [`current`](Self::current) one.
+    pub fn in_spare<T>(region: &'r Region, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        struct Restore(Recent);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                RECENT.set(self.0);
+            }
+        }
+        Self::with_spare(region, |client| {
+            let _restore = Restore(RECENT.get());
+            RECENT.set(Recent { region_id: region.id(), id: client.id, slot: client.slot });
+            work()
+        })
+    }
+
     #[inline]
     pub fn count(self, counter: Counter) {
         self.slot.count(counter);

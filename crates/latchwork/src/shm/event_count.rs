@@ -9,7 +9,9 @@ use super::layout::shared_struct;
 use super::slot::SlotId;
 use super::wait::Wait;
 use crate::Result;
-use crate::os::sync::{AtomicU32, fence, futex_wake};
+use crate::os::sync::{
+    AtomicU32, fence, futex_add_one_and_wake, futex_wait_channel, futex_wake, futex_wake_channel,
+};
 
 const HAS_WAITERS: u32 = 1;
 const ONE_EVENT: u32 = 2;
@@ -30,6 +32,12 @@ impl EventCount {
         token
     }
 
+    pub fn may_have_waiters(&self) -> bool {
+        // Pairs with the fence in `prepare_wait`: either we see its bit, or it sees our change.
+        fence(SeqCst);
+        self.word.load(SeqCst) & HAS_WAITERS != 0
+    }
+
     pub fn has_advanced_since(&self, token: u32) -> bool {
         // Pairs with the update in `advance`.
         self.word.load(SeqCst) != token
@@ -40,9 +48,22 @@ impl EventCount {
         wait.sleep(&self.word, token, holder)
     }
 
+    /// One sleep of at most `nanos`, for a waiter that needs no slot, since it waits for nobody in particular.
+    pub fn sleep_on_channel(&self, token: u32, nanos: u64, channel: u64) {
+        futex_wait_channel(&self.word, token, nanos, channel);
+    }
+
     pub fn notify_all(&self) {
         if self.notify_without_waking() {
             self.wake_all();
+        }
+    }
+
+    /// [`notify_all`](Self::notify_all), for sleepers who rely on being woken: a death cannot leave them asleep and forgotten.
+    pub fn notify_all_at_once(&self) {
+        if self.may_have_waiters() {
+            // That clears the bit and carries into the count. If another has just cleared it, that sets it, which does no harm.
+            futex_add_one_and_wake(&self.word);
         }
     }
 
@@ -61,6 +82,21 @@ impl EventCount {
         if self.advance(u32::MAX) {
             futex_wake(&self.word, 1);
         }
+    }
+
+    /// [`notify_one`](Self::notify_one) without the system call. If it returns true, a wake-up must follow.
+    #[inline]
+    pub fn notify_some_without_waking(&self) -> bool {
+        self.advance(u32::MAX)
+    }
+
+    /// False if nobody was asleep.
+    pub fn wake_one(&self) -> bool {
+        futex_wake(&self.word, 1) > 0
+    }
+
+    pub fn wake_channel(&self, channel: u64) {
+        futex_wake_channel(&self.word, channel);
     }
 
     /// Counts an event, and keeps the bits in `kept`, if there are waiters.

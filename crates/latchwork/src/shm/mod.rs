@@ -16,6 +16,7 @@
 //! | `reaper` | Recovering from a death |
 //! | `region` | One process's attachment |
 //! | `client`, `reader_slot`, `activity`, `wait`, `event_count` | What a thread does in a region |
+//! | `owner` | Naming a process in data that outlasts it |
 //! | `leave`, `open` | Joining and leaving |
 #![allow(unsafe_code)]
 
@@ -31,6 +32,7 @@ mod leave;
 mod locate;
 mod lock_file;
 mod open;
+mod owner;
 mod processes;
 mod reader_slot;
 mod reaper;
@@ -50,6 +52,7 @@ pub use layout::{Bytes, CacheLine, Layout, Mapped, Offset, Shareable, mix, mix_n
 pub use lease::LOCK_FILE_SIZE;
 pub use leave::leave;
 pub use open::{Contents, LockLocation, OpenLock, Sharing, expect_local};
+pub use owner::Owner;
 pub use reader_slot::{ReaderSlot, ReaderSlots};
 pub use region::{DEFAULT_MAX_CLIENTS, Region, Settings};
 pub use region_file::{MOST_CLIENTS, SalvageNote};

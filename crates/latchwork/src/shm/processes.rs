@@ -43,6 +43,11 @@ impl Occupant {
         Self((u64::from(arrival) << ARRIVAL_SHIFT | u64::from(std::process::id())) & !(LEAVING | DEAD))
     }
 
+    /// What tells it from every other that has had its place.
+    pub fn identity(self) -> u64 {
+        self.0 & !(LEAVING | DEAD)
+    }
+
     pub fn is_nobody(self) -> bool {
         self.0 == 0
     }

@@ -6,12 +6,17 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use super::directory::{DATA, DbDirectory, LOCK, RESERVE};
-use super::{Db, Durability, Options};
+use super::kind::Kind;
+use super::snapshot::Sight;
+use super::{Db, Durability, Options, Snapshot, Table, catalog};
 use crate::disk::Files;
+use crate::disk::format::Features;
 use crate::error::Context;
 use crate::os::{self, files::parent};
 use crate::pool::PageFile;
 use crate::shm::LOCK_FILE_SIZE;
+use crate::tree::Purpose;
+use crate::tree::features::STRUCTURES;
 use crate::{Error, Result};
 
 /// How much is copied in one commit, counting what each entry takes in memory.
@@ -41,7 +46,7 @@ pub fn write(source: &Db, destination: &Path) -> Result<()> {
 }
 
 fn copy(source: &Db, draft: &DbDirectory) -> Result<()> {
-    let (engine, snapshot) = (source.engine()?, source.snapshot()?);
+    let (engine, snapshot) = (source.engine()?, Snapshot::new(source, Purpose::Reading, Sight::Stored)?);
     // The copy is made by ordinary commits, which would not keep up what an unknown feature needs.
     let features = engine.tree.pool.file().header()?.features;
     features.expect_writable(engine.options.tuning.known_features, engine.path())?;
@@ -54,26 +59,44 @@ fn copy(source: &Db, draft: &DbDirectory) -> Result<()> {
     let mut options = Options::new().durability(Durability::Relaxed).cache_size(32 << 20).max_clients(1);
     // Through the plain disk, with a region of its own: nobody else has any business here.
     options.tuning.disk = Some(draft.files.0.clone());
+    options.is_for_backup = true;
     let target = options.open(&draft.path)?;
-    for name in snapshot.tables()? {
-        let (mut entries, to) = (snapshot.iter(&source.table(&name)?), target.create_table(&name)?);
-        let (mut batch, mut size) = (target.begin()?, 0);
-        while let Some((key, value)) = entries.next_ref().transpose()? {
-            batch.put(&to, key, value)?;
-            size += key.len() + value.len() + ENTRY_OVERHEAD;
-            if size >= BATCH {
-                batch.commit()?;
-                (batch, size) = (target.begin()?, 0);
-                if engine.region.is_interrupted() {
-                    return Err(Error::Interrupted);
-                }
-            }
-        }
-        batch.commit()?;
+    if STRUCTURES.without(features) == Features::NONE {
+        target.engine()?.access()?.pages().enable_features(STRUCTURES)?;
     }
+    for kind in Kind::NAMED {
+        for name in catalog::names(&snapshot, kind)? {
+            let to = Table::new(&target, kind, &name);
+            to.list()?;
+            copy_rows(&snapshot, &Table::new(source, kind, &name), &to)?;
+        }
+    }
+    // No lock is held in the copy, but its fencing numbers must go on growing.
+    let [from, to] = [source, &target].map(|db| Table::new(db, Kind::Locks, ""));
+    copy_rows(&snapshot, &from, &to)?;
+    drop((from, to));
     let pages = target.stats()?.pages;
     target.close()?;
     trim(draft, pages)
+}
+
+fn copy_rows(snapshot: &Snapshot, from: &Table, to: &Table) -> Result<()> {
+    let (mut entries, mut batch, mut size) = (snapshot.iter(from), to.db().begin()?, 0);
+    while let Some((key, value, deadline)) = entries.next_with_deadline()? {
+        // In a queue or a cache, other rows count on one that has expired.
+        if deadline > snapshot.time() || from.kind() != Kind::Table {
+            batch.put_until(to, key, value, deadline)?;
+            size += key.len() + value.len() + ENTRY_OVERHEAD;
+        }
+        if size >= BATCH {
+            batch.commit()?;
+            (batch, size) = (to.db().begin()?, 0);
+            if snapshot.engine()?.region.is_interrupted() {
+                return Err(Error::Interrupted);
+            }
+        }
+    }
+    batch.commit()
 }
 
 /// Takes from the closed draft all but its `pages`, and adds the files that an open would make, so

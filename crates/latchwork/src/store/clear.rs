@@ -8,17 +8,19 @@
 
 use std::cell::Cell;
 
-use super::commit::{self, COMMITS, Installed};
+use super::commit::{self, COMMITS, Installed, Request};
 use super::engine::Engine;
 use super::keys::Bounds;
+use super::snapshot::Sight;
 use super::space::Need;
-use super::{Durability, Snapshot, Table, catalog};
+use super::watches::Notice;
+use super::{Durability, Snapshot, Table, catalog, expiry};
 use crate::log::Lsn;
 use crate::os::{self, kill_point};
 use crate::tree::features::RANGE_TOMBSTONES;
 use crate::tree::{
-    Access, Attempt, Change, Copied, Cursor, Direction, EpochUse, Move, Purpose, SmallCommit, Span, Value,
-    Write, range_tombstone_keys, retry, small, stored_bound,
+    Access, Attempt, Change, Copied, Cursor, Deadline, Direction, EpochUse, Move, Purpose, SmallCommit, Span,
+    Value, Write, range_tombstone_keys, retry, small, stored_bound,
 };
 use crate::{Error, Result};
 
@@ -41,8 +43,9 @@ pub fn clear(engine: &Engine, table: &Table, range: &Bounds, goal: Goal) -> Resu
     let access = commit::admit(engine)?;
     engine.turn.defer(access.client, [(&range.start[..], &range.end[..])].into_iter())?;
     let tables = [(table, false)];
-    let notice = engine.watches.notice_for(&tables);
-    let clearing = Clearing { engine, access, table, range, goal, announce: &|| notice.announce() };
+    let notice = Notice::new(engine, &Request::blind(&[], &tables, table.durability()));
+    let time = Cell::new(engine.clock.now());
+    let clearing = Clearing { engine, access, table, range, goal, time, announce: &|| notice.announce() };
     if let Some((end, result)) = clearing.delete_key_by_key()? {
         notice.wake();
         return clearing.finish(end).map(|()| result);
@@ -55,6 +58,9 @@ pub fn clear(engine: &Engine, table: &Table, range: &Bounds, goal: Goal) -> Resu
     let just_before = before.fix_just_before(end);
     notice.wake();
     kill_point!("range.deleted");
+    if engine.alarms.may_have_deadlines() {
+        engine.chores.start_revision();
+    }
     clearing.finish(end)?;
     // It has happened, so no error may say otherwise.
     clearing.result_at(just_before).map_err(Error::outcome_unknown)
@@ -66,15 +72,20 @@ struct Clearing<'c> {
     table: &'c Table,
     range: &'c Bounds,
     goal: Goal,
+    /// When the commit had its position. A key that had expired by then is deleted, but not counted.
+    time: Cell<Deadline>,
     announce: &'c dyn Fn(),
 }
 
 impl Clearing<'_> {
     /// Returns the commit's end and its result, unless a range tombstone is needed.
     fn delete_key_by_key(&self) -> Result<Option<(Lsn, u64)>> {
-        let snapshot = Snapshot::new(self.table.db(), Purpose::Transaction)?;
-        let mut keys = Vec::new();
-        let scanned = self.scan(snapshot.position(), FEW_LEAVES, |key| keys.push(key.to_vec()))?;
+        let snapshot = Snapshot::new(self.table.db(), Purpose::Transaction, Sight::Stored)?;
+        let (mut keys, mut deadlines) = (Vec::new(), Vec::new());
+        let scanned = self.scan(snapshot.position(), FEW_LEAVES, |key, deadline| {
+            keys.push(key.to_vec());
+            deadlines.extend(Some(deadline).filter(|&deadline| deadline != Deadline::NEVER));
+        })?;
         let Some(sync_needed) =
             scanned.filter(|_| keys.len() <= self.engine.options.tuning.most_small_writes)
         else {
@@ -96,6 +107,11 @@ impl Clearing<'_> {
             match self.try_commit(&writes, (&reads, snapshot.position()), false) {
                 Ok(Attempt::Done(end)) => {
                     self.engine.wait_for_sync(sync_needed).map_err(Error::outcome_unknown)?;
+                    if self.goal == Goal::Count {
+                        result -=
+                            deadlines.iter().filter(|&&deadline| self.had_passed(deadline)).count() as u64;
+                    }
+                    expiry::help(&[(self.table, false)], deadlines.len() as u64, end);
                     return Ok(Some((end, result)));
                 }
                 Ok(Attempt::Again) => {}
@@ -144,6 +160,10 @@ impl Clearing<'_> {
                 EpochUse::Confirm(from)
             },
             on_marked: &|| {},
+            is_in_time: &|| {
+                self.time.set(self.engine.clock.now());
+                true
+            },
             announce: self.announce,
         };
         small::try_commit(&writer, &commit)
@@ -159,9 +179,11 @@ impl Clearing<'_> {
         let (result, sync_needed) = match self.goal {
             Goal::Clear => return Ok(0),
             Goal::Count => {
-                let count = Cell::new(0);
-                let sync_needed = self.scan(snapshot, usize::MAX, |_| count.update(|count| count + 1))?;
-                (count.get(), sync_needed.unwrap_or_default())
+                let mut count = 0;
+                let sync_needed = self.scan(snapshot, usize::MAX, |_, deadline| {
+                    count += u64::from(!self.had_passed(deadline))
+                })?;
+                (count, sync_needed.unwrap_or_default())
             }
             Goal::Drop => {
                 let found = self.access.get(
@@ -176,13 +198,22 @@ impl Clearing<'_> {
         self.engine.wait_for_sync(sync_needed).map(|()| result)
     }
 
-    /// Shows `visit` each key of the range, and returns what must be durable before those are acted on.
+    fn had_passed(&self, deadline: Deadline) -> bool {
+        self.engine.clock.has_passed(deadline, self.time.get())
+    }
+
+    /// Shows `visit` each key of the range and its deadline, and returns what must be durable before those are acted on.
     /// `None` if they lie in more than `most_leaves`.
-    fn scan(&self, snapshot: Lsn, most_leaves: usize, mut visit: impl FnMut(&[u8])) -> Result<Option<Lsn>> {
+    fn scan(
+        &self,
+        snapshot: Lsn,
+        most_leaves: usize,
+        mut visit: impl FnMut(&[u8], Deadline),
+    ) -> Result<Option<Lsn>> {
         let mut cursor = Cursor::new(&self.range.start..&self.range.end, Direction::Forward, snapshot);
         loop {
             match cursor.advance() {
-                Move::Entry => visit(cursor.key()),
+                Move::Entry => visit(cursor.key(), cursor.deadline()),
                 Move::NeedsLeaf if cursor.leaves_loaded() == most_leaves => return Ok(None),
                 Move::NeedsLeaf => {
                     self.access.vacuum_behind(&mut cursor);

@@ -14,13 +14,13 @@ use std::borrow::Cow;
 use super::engine::Engine;
 use super::space::Need;
 use super::watches::Notice;
-use super::{Durability, Table, catalog, scopes};
+use super::{Durability, Table, catalog, expiry, scopes};
 use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::shm::{Client, Counter};
 use crate::tree::{
-    Access, Attempt, Change, Epoch, EpochUse, LargeCommit, SmallCommit, Span, Validator, Write, Writer,
-    retry, small,
+    Access, Attempt, Change, Deadline, Epoch, EpochUse, LargeCommit, SmallCommit, Span, Validator, Write,
+    Writer, retry, small,
 };
 use crate::{Error, Result, pool};
 
@@ -41,10 +41,35 @@ pub struct Request<'r> {
     pub tables: &'r [(&'r Table, bool)],
     pub reads: &'r [Span],
     pub snapshot: Lsn,
+    /// The first deadline among those reads.
+    pub until: Deadline,
+    /// The prefixes of the queues in which it makes a job ready.
+    pub queues: &'r [u64],
+    /// The first that it gives to a key which must be swept.
+    pub first_deadline: Deadline,
+    /// Whether it leads to space being freed, though it puts something.
+    pub uses_reserve: bool,
     pub durability: Durability,
 }
 
-impl Request<'_> {
+impl<'r> Request<'r> {
+    /// One that has read nothing.
+    #[inline]
+    pub fn blind(writes: &'r [Write<'r>], tables: &'r [(&'r Table, bool)], durability: Durability) -> Self {
+        let (snapshot, until, first_deadline) = (Lsn(0), Deadline::NEVER, Deadline::NEVER);
+        Self {
+            writes,
+            tables,
+            reads: &[],
+            snapshot,
+            until,
+            queues: &[],
+            first_deadline,
+            uses_reserve: false,
+            durability,
+        }
+    }
+
     #[inline]
     fn tables_put_in(&self) -> impl Iterator<Item = &Table> {
         self.tables.iter().filter(|(_, is_put_in)| *is_put_in).map(|(table, _)| *table)
@@ -52,7 +77,7 @@ impl Request<'_> {
 
     #[inline]
     fn need(&self) -> Need {
-        if self.tables_put_in().next().is_some() { Need::Growth } else { Need::Removal }
+        if self.tables_put_in().next().is_some() && !self.uses_reserve { Need::Growth } else { Need::Removal }
     }
 }
 
@@ -70,6 +95,10 @@ impl Installed {
     pub fn at(end: Lsn) -> Self {
         Self { position: end, end }
     }
+
+    pub fn position(self) -> Lsn {
+        self.position
+    }
 }
 
 #[inline]
@@ -82,7 +111,7 @@ pub fn commit(engine: &Engine, request: &Request<'_>) -> Result<()> {
 pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Installed> {
     let access = admit(engine)?;
     engine.turn.defer(access.client, request.writes.iter().map(|write| (write.key, write.key)))?;
-    let (writer, notice) = (access.writer(), engine.watches.notice_for(request.tables));
+    let (writer, notice) = (access.writer(), Notice::new(engine, request));
     let reads = if engine.options.tuning.validation { request.reads } else { &[] };
     let request = &Request { reads, ..*request };
     let commit = Commit { engine, access, writer: &writer, request, notice: &notice };
@@ -92,12 +121,13 @@ pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Installed> {
         Err(error) => Err(error),
     };
     notice.wake();
-    match &installed {
-        Ok(_) => access.client.count(COMMITS),
-        Err(Error::Conflict) => access.client.count(CONFLICTS),
-        Err(_) => {}
+    if installed.is_ok() {
+        access.client.count(COMMITS);
     }
     engine.upkeep.reclaimer.help_vacuum(access, writer.pages_allocated.take());
+    if let (Ok(installed), stale @ 1..) = (&installed, writer.deadlines_ended.get()) {
+        expiry::help(request.tables, stale, installed.position);
+    }
     installed
 }
 
@@ -121,6 +151,14 @@ pub fn admit(engine: &Engine) -> Result<Access<'_>> {
     access.pages().check_writable()?;
     engine.upkeep.apply_back_pressure(access)?;
     Ok(access)
+}
+
+/// Fails with a conflict unless `reads` are now as they were at `snapshot`, which is open, and `until` is yet to come.
+pub fn expect_unchanged(engine: &Engine, reads: &[Span], snapshot: Lsn, until: Deadline) -> Result<()> {
+    let reader = engine.access()?.reader();
+    let range_tombstones = reader.range_tombstones()?;
+    let are_unchanged = Validator::up_to_now(&reader, &range_tombstones, snapshot).are_unchanged(reads)?;
+    if are_unchanged && engine.clock.is_before(until) { Ok(()) } else { Err(Error::Conflict) }
 }
 
 /// A commit that is under way.
@@ -147,6 +185,7 @@ impl<'c> Commit<'c> {
             match self.with_space(self.request.need(), || self.try_small())? {
                 Attempt::Done(end) => return Ok(Some(end)),
                 Attempt::Conflict => return Err(Error::Conflict),
+                Attempt::Again if !self.is_in_time() => return Err(Error::Conflict),
                 Attempt::TooLarge
                     if !matches!(writes, [Write { change: Change::ReadModifyWrite { .. }, .. }]) =>
                 {
@@ -174,9 +213,16 @@ impl<'c> Commit<'c> {
             range_tombstones: &range_tombstones,
             epoch: EpochUse::Confirm(range_tombstones.epoch),
             on_marked: &|| {},
+            is_in_time: &|| self.is_in_time(),
             announce: &|| self.notice.announce(),
         };
         small::try_commit(self.writer, &commit)
+    }
+
+    /// Whether all that it read as live still is.
+    #[inline]
+    fn is_in_time(&self) -> bool {
+        self.engine.clock.is_before(self.request.until)
     }
 
     #[cold]
@@ -206,9 +252,8 @@ impl<'c> Commit<'c> {
 
     /// It only saves writing all that a conflict would have removed again.
     fn expect_no_conflict_yet(&self) -> Result<()> {
-        let range_tombstones = self.writer.range_tombstones()?;
-        let mut validator = Validator::up_to_now(self.writer, &range_tombstones, self.request.snapshot);
-        if validator.are_unchanged(self.request.reads)? { Ok(()) } else { Err(Error::Conflict) }
+        let Request { reads, snapshot, until, .. } = *self.request;
+        expect_unchanged(self.engine, reads, snapshot, until)
     }
 
     fn write_provisionally(&self, large: &mut LargeCommit<'_>) -> Result<()> {
@@ -237,7 +282,7 @@ impl<'c> Commit<'c> {
             if !self.entries_for_unlisted(epoch)?.iter().all(|entry| entries.binary_search(entry).is_ok()) {
                 return Ok(None);
             }
-            if reads.is_empty() {
+            if reads.is_empty() && self.request.until == Deadline::NEVER {
                 if let Some(end) =
                     self.with_space(need, || large.try_commit_blind(epoch, &|| self.notice.announce()))?
                 {
@@ -247,6 +292,9 @@ impl<'c> Commit<'c> {
                 break position;
             }
         };
+        if !self.is_in_time() {
+            return Err(Error::Conflict);
+        }
         if !large.validate(&position, reads, snapshot)? {
             return Err(Error::Conflict);
         }
@@ -287,9 +335,12 @@ impl<'c> Commit<'c> {
     fn entries_for_unlisted(&self, epoch: Epoch) -> Result<Vec<catalog::Entry<'c>>> {
         let mut unlisted = Vec::new();
         for table in self.request.tables_put_in().filter(|table| !table.was_listed_in(epoch)) {
-            if catalog::is_listed(self.access, table.id(), table.name())? {
+            if !table.kind().is_named() || catalog::is_listed(self.access, table.id(), table.name())? {
                 table.note_listed_in(epoch);
             } else {
+                if !self.engine.options.is_for_backup {
+                    catalog::expect_no_other_kind(self.access, table.kind(), table.name())?;
+                }
                 unlisted.push(table);
             }
         }
@@ -305,6 +356,14 @@ impl<'c> Commit<'c> {
     }
 }
 
+/// All that need follow a commit which a power cut may take at any later time.
+#[inline]
+pub fn call_for_upkeep(engine: &Engine, Installed { end, .. }: Installed) {
+    kill_point!("commit.installed");
+    engine.upkeep.notice_growth(end);
+    engine.held_files.keep_up(engine, end);
+}
+
 /// Waits, holding nothing, until a commit is as durable as was asked; or leaves that to its `pipelined`.
 #[inline]
 pub fn make_durable(
@@ -312,10 +371,8 @@ pub fn make_durable(
     Installed { position, end }: Installed,
     durability: Durability,
 ) -> Result<()> {
-    kill_point!("commit.installed");
     let client = Client::current(&engine.region)?;
-    engine.upkeep.notice_growth(end);
-    engine.held_files.keep_up(engine, end);
+    call_for_upkeep(engine, Installed { position, end });
     match durability {
         Durability::Durable if scopes::put_off(&engine.region, end, Some(position)) => Ok(()),
         Durability::Durable => engine.tree.log.commit(client, end),

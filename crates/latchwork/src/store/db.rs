@@ -3,24 +3,24 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
 
-use super::clear::{Goal, clear};
 use super::close::close;
-use super::commit::{self, Request};
+use super::commit;
 use super::engine::Engine;
+use super::expiry::Index;
+use super::kind::Kind;
 use super::open::open;
-use super::scopes::{Kind, Scope};
-use super::{CheckReport, Options, Snapshot, Stats, Table, Transaction, backup, catalog, inspect, keys};
-use crate::log::{Lsn, Pending};
+use super::retries::Retries;
+use super::scopes::{self, Scope};
+use super::snapshot::Sight;
+use super::{Options, Snapshot, Stats, Table, Transaction, backup, catalog, inspect};
+use crate::log::Pending;
 use crate::os::fork::PerProcess;
-use crate::os::sync;
-use crate::shm::Client;
 use crate::tree::Purpose;
 use crate::{Error, Result};
 
-/// `transact` queues for a turn after this many conflicts.
-const CONFLICTS_BEFORE_TURN: u32 = 3;
+/// The bindings and the command use this table unasked, so nothing else may have its name.
+const DEFAULT_TABLE: &str = "main";
 
 /// An open database.
 ///
@@ -29,11 +29,23 @@ const CONFLICTS_BEFORE_TURN: u32 = 3;
 #[derive(Clone)]
 pub struct Db(Arc<PerProcess<Attachment>>);
 
-struct Attachment(Arc<Engine>);
+struct Attachment {
+    engine: Arc<Engine>,
+    /// False for that of a thread of the library's, which another ends.
+    is_owner: bool,
+}
+
+impl Attachment {
+    fn open(path: &Path, options: &Options) -> Result<Self> {
+        Ok(Self { engine: open(path, options)?, is_owner: true })
+    }
+}
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        if let Err(error) = close(&self.0) {
+        if self.is_owner
+            && let Err(error) = close(&self.engine)
+        {
             tracing::warn!(%error, "closing the database failed");
         }
     }
@@ -47,14 +59,19 @@ impl Db {
     }
 
     pub(super) fn open_with(path: &Path, options: &Options) -> Result<Self> {
-        Ok(Self(Arc::new(PerProcess::new(Attachment(open(path, options)?)))))
+        Ok(Self(Arc::new(PerProcess::new(Attachment::open(path, options)?))))
+    }
+
+    /// A handle that does not keep the process attached.
+    pub(super) fn borrowing(engine: &Arc<Engine>) -> Self {
+        Self(Arc::new(PerProcess::new(Attachment { engine: Arc::clone(engine), is_owner: false })))
     }
 
     #[inline]
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
-        let attach = |Attachment(inherited): &Attachment| {
-            let fresh = Attachment(open(inherited.path(), &inherited.options.clone().create(false))?);
-            if fresh.0.tree.log.identity() != inherited.tree.log.identity() {
+        let attach = |Attachment { engine: inherited, .. }: &Attachment| {
+            let fresh = Attachment::open(inherited.path(), &inherited.options.clone().create(false))?;
+            if fresh.engine.tree.log.identity() != inherited.tree.log.identity() {
                 return Err(Error::refused(
                     inherited.path(),
                     "was replaced since it was opened; open it again",
@@ -62,12 +79,12 @@ impl Db {
             }
             Ok(fresh)
         };
-        Ok(&self.0.get(attach)?.0)
+        Ok(&self.0.get(attach)?.engine)
     }
 
     /// The engine of the process that opened the handle, for what never changes.
     pub(super) fn original(&self) -> &Engine {
-        &self.0.original().0
+        &self.0.original().engine
     }
 
     /// Whether both are handles to one database.
@@ -85,25 +102,31 @@ impl Db {
     /// The table `name`, of 1 to 255 bytes. This writes nothing: a new table reads as empty, and
     /// comes to exist when a key is first put in it.
     pub fn table(&self, name: &str) -> Result<Table> {
+        self.table_of_kind(Kind::Table, name).map(|(table, _)| table)
+    }
+
+    /// Also says whether it exists.
+    pub(crate) fn table_of_kind(&self, kind: Kind, name: &str) -> Result<(Table, bool)> {
         let engine = self.engine()?;
-        catalog::check_name(engine.path(), name)?;
-        let table = Table::new(self, name);
-        engine.with_spare_access(|access| catalog::is_listed(access, table.id(), name))?;
-        Ok(table)
+        catalog::check_name(engine.path(), kind, name)?;
+        if name == DEFAULT_TABLE && kind != Kind::Table {
+            return Err(catalog::name_in_use(engine.path(), name, Kind::Table, kind));
+        }
+        let table = Table::new(self, kind, name);
+        let exists = engine.with_spare_access(|access| {
+            let exists = kind.is_named() && catalog::is_listed(access, table.id(), name)?;
+            if !exists && name != DEFAULT_TABLE {
+                catalog::expect_no_other_kind(access, kind, name)?;
+            }
+            Ok(exists)
+        })?;
+        Ok((table, exists))
     }
 
     /// [`table`](Self::table), but the table exists from now on even if it stays empty.
     pub fn create_table(&self, name: &str) -> Result<Table> {
         let table = self.table(name)?;
-        let request = Request {
-            writes: &[],
-            tables: &[(&table, true)],
-            reads: &[],
-            snapshot: Lsn(0),
-            durability: table.durability(),
-        };
-        commit::commit(self.engine()?, &request)?;
-        Ok(table)
+        table.list().map(|()| table)
     }
 
     /// The names of the tables that exist, in order.
@@ -114,13 +137,12 @@ impl Db {
     /// Deletes a table and all its keys, in one commit, and says whether it existed. Handles to it
     /// stay usable: they see an empty table. It takes no longer for a large table, whose space returns later.
     pub fn drop_table(&self, name: &str) -> Result<bool> {
-        let table = self.table(name)?;
-        Ok(clear(self.engine()?, &table, &keys::bounds(table.id(), &..), Goal::Drop)? > 0)
+        self.table(name)?.drop_whole()
     }
 
     /// The database as it is now, for as long as the snapshot is kept. It holds no writer up.
     pub fn snapshot(&self) -> Result<Snapshot> {
-        Snapshot::new(self, Purpose::Reading)
+        Snapshot::new(self, Purpose::Reading, Sight::Live)
     }
 
     /// Begins a transaction, whose [`commit`](Transaction::commit) may give [`Error::Conflict`].
@@ -131,35 +153,24 @@ impl Db {
     /// Runs `work` in a transaction, and commits if it returns `Ok`.
     ///
     /// On a conflict `work` runs again, so it should have no other effects. It always gets through
-    /// in the end. Inside it, a write to this database other than through the transaction is an error.
+    /// in the end, unless every attempt outlasts the deadline of a key that it read. Inside it, a write to this database other than through the transaction is an error.
     pub fn transact<T, E: From<Error>>(
         &self,
         mut work: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
         let engine = self.engine()?;
-        let (mut turn, mut conflicts, mut pause, mut last_reads) = (None, 0, 2, Vec::new());
-        let mut first_conflict = None;
+        let mut retries = Retries::new(engine);
         loop {
-            if conflicts > 0 && turn.is_none() {
-                let spent = first_conflict.get_or_insert_with(Instant::now).elapsed();
-                if let Some(attempts) = u32::checked_sub(conflicts, CONFLICTS_BEFORE_TURN) {
-                    turn = engine.turn.take(Client::current(&engine.region)?, attempts, spent)?;
-                }
-            }
-            turn.take_if(|turn| !turn.renew(&last_reads));
             let mut transaction = Transaction::new(self, true)?;
             let outcome = {
-                let _inside = Scope::enter(&engine.region, Kind::Transact);
+                let _inside = Scope::enter(&engine.region, scopes::Kind::Transact);
                 work(&mut transaction)
             };
-            match transaction.install(outcome.is_ok(), &mut last_reads) {
-                Err(Error::Conflict) => {
-                    conflicts = conflicts.saturating_add(1);
-                    sync::spin(&mut pause);
-                }
+            match transaction.install(outcome.is_ok(), &mut retries) {
+                Err(Error::Conflict) => retries.prepare_another()?,
                 installed => {
                     // Others need not wait while we wait for the disk.
-                    drop(turn);
+                    drop(retries);
                     installed?.wait(engine)?;
                     return outcome;
                 }
@@ -187,7 +198,7 @@ impl Db {
     /// # Ok::<(), latchwork::Error>(())
     /// ```
     pub fn pipelined<T, E: From<Error>>(&self, work: impl FnOnce() -> Result<T, E>) -> Result<Pending<T>, E> {
-        let scope = Scope::enter(&self.engine()?.region, Kind::Pipelined);
+        let scope = Scope::enter(&self.engine()?.region, scopes::Kind::Pipelined);
         let (outcome, awaited) = (work(), scope.awaited());
         drop(scope);
         // Only now, since `work` may have forked.
@@ -196,6 +207,15 @@ impl Db {
             engine.wait_for_sync(awaited.end).map_err(|error| awaited.explain(error))?;
         }
         outcome.map(|value| Pending::new(value, awaited, &engine.syncer, self.0.clone()))
+    }
+
+    /// Runs `work`, and only then waits for the disk as it would have.
+    pub(crate) fn wait_at_end<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let engine = self.engine()?;
+        let scope = Scope::enter(&engine.region, scopes::Kind::Pipelined);
+        let (outcome, awaited) = (work(), scope.awaited());
+        drop(scope);
+        engine.wait_for_sync(awaited.end).map_err(|error| awaited.explain(error)).and(outcome)
     }
 
     /// Waits until every commit so far, by any process, is on disk.
@@ -209,7 +229,7 @@ impl Db {
     /// of them to be dropped ends the attachment.
     pub fn close(self) -> Result<()> {
         match Arc::try_unwrap(self.0) {
-            Ok(last) => last.into_current().map_or(Ok(()), |attachment| close(&attachment.0)),
+            Ok(last) => last.into_current().map_or(Ok(()), |attachment| close(&attachment.engine)),
             Err(shared) => Self(shared).sync(),
         }
     }
@@ -219,23 +239,20 @@ impl Db {
         inspect::stats(self.engine()?)
     }
 
-    /// Verifies every checksum, the order of keys, every link, and that each page is used exactly
-    /// once or free. Others read and write meanwhile.
-    pub fn check(&self) -> Result<CheckReport> {
-        inspect::check(self.engine()?)
-    }
-
     /// Writes a consistent, compact copy to the new directory `destination`, while writers go on.
     /// The copy appears whole or not at all, and never in place of something else.
     pub fn backup(&self, destination: impl AsRef<Path>) -> Result<()> {
         backup::write(self, destination.as_ref())
     }
 
-    /// Gives the space of deleted data and of old log back to the filesystem now. This also happens
+    /// Gives the space of deleted and expired data and of old log back to the filesystem now. This also happens
     /// by itself, a moment after writing stops. What an open snapshot sees stays.
     pub fn reclaim(&self) -> Result<()> {
         let engine = self.engine()?;
         commit::check_writable(engine)?;
+        if engine.alarms.may_have_deadlines() {
+            Index::of(self)?.clean()?;
+        }
         engine.upkeep.reclaimer.reclaim()
     }
 }

@@ -4,28 +4,32 @@ use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::chores::Chores;
+use super::clock::Clock;
 use super::flusher::Flusher;
 use super::held_files::HeldFiles;
 use super::options::Options;
 use super::scopes;
 use super::space::Space;
 use super::storage::Storage;
+use super::structure_state::StructureState;
 use super::supervisor::Supervisor;
 use super::turn::Turn;
 use super::upkeep::Upkeep;
-use super::watches::Watches;
 use crate::disk::Sentinel;
 use crate::error::Context;
 use crate::log::{Lsn, Syncer};
 use crate::os::worker::Worker;
-use crate::shm::{Client, Mapped};
+use crate::shm::{CacheLine, Client, Mapped};
 use crate::{Error, Result};
 
 pub struct Engine {
     pub storage: Arc<Storage>,
     pub options: Options,
     pub turn: Mapped<Turn>,
-    pub watches: Mapped<Watches>,
+    pub clock: Mapped<CacheLine<Clock>>,
+    pub structures: StructureState,
+    pub chores: Arc<Chores>,
     pub flusher: Arc<Flusher>,
     pub syncer: Arc<Syncer>,
     pub upkeep: Arc<Upkeep>,
@@ -56,9 +60,10 @@ impl Engine {
     }
 
     /// The supervisor's first, since it gives the others work.
-    pub fn workers(&self) -> [&Worker; 5] {
+    pub fn workers(&self) -> [&Worker; 6] {
         [
             &self.supervisor.worker,
+            &self.chores.worker,
             &self.upkeep.worker,
             &self.upkeep.cleaner.worker,
             &self.flusher.worker,

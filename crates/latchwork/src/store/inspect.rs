@@ -6,9 +6,14 @@ use std::time::Duration;
 use super::catalog::CATALOG;
 use super::commit::{COMMITS, CONFLICTS};
 use super::engine::Engine;
+use super::expiry::Index;
+use super::kind::LAST_TABLE;
+use super::snapshot::Sight;
+use super::{Db, Snapshot};
 use crate::latch::GroupStats;
 use crate::pool::{self, HITS, MISSES};
 use crate::shm::{Activity, Sleeper};
+use crate::tree::{Counted, Purpose};
 use crate::{Result, latch_order, tree};
 
 /// A database's sizes and activity. Counters cover all processes, since the first of those now
@@ -147,9 +152,16 @@ pub fn stats(engine: &Engine) -> Result<Stats> {
     })
 }
 
-pub fn check(engine: &Engine) -> Result<CheckReport> {
+/// Checks the tree and its tables.
+pub fn check(db: &Db) -> Result<CheckReport> {
+    let engine = db.engine()?;
     let access = engine.access()?;
-    let tree::Findings { entries, problems } = access.check(&(CATALOG + 1).to_be_bytes())?;
+    let counted =
+        Counted { keys: [CATALOG + 1, LAST_TABLE + 1].map(u64::to_be_bytes), time: engine.clock.now() };
+    let tree::Findings { entries, mut problems } = access.check(counted)?;
+    if problems.is_empty() && engine.alarms.may_have_deadlines() {
+        Index::of(db)?.check(&Snapshot::new(db, Purpose::Reading, Sight::Hasty)?, &mut problems)?;
+    }
     let tree::PageCounts { spanned: pages, free: free_pages } = access
         .page_counts()
         .or_else(|error| if problems.is_empty() { Err(error) } else { Ok(Default::default()) })?;

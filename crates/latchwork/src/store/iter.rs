@@ -4,14 +4,14 @@ use std::fmt;
 use std::iter::FusedIterator;
 use std::sync::Arc;
 
-use super::engine::Engine;
 use super::keys::{Bounds, PREFIX};
-use super::transaction::Reads;
+use super::reads::Reads;
+use super::snapshot::Sight;
 use super::write_set::{WriteSet, Written};
 use super::{Entry, Snapshot};
 use crate::log::Lsn;
 use crate::tree::Direction::{self, Backward, Forward};
-use crate::tree::{Cursor, Move, Span, Value};
+use crate::tree::{Cursor, Deadline, Move, Span, Value};
 use crate::{Error, Result};
 
 /// The entries of a range, as of one moment, from either end. After an error it yields no more.
@@ -35,6 +35,9 @@ pub struct Iter {
     overflow: Vec<u8>,
 }
 
+/// A key, its value and its deadline.
+type DatedEntry<'i> = (&'i [u8], &'i [u8], Deadline);
+
 struct End {
     cursor: Cursor,
     /// Whether the cursor is at an entry that has not been yielded.
@@ -50,7 +53,14 @@ impl End {
         let engine = snapshot.engine()?;
         loop {
             let found = match self.cursor.advance() {
-                Move::Entry => true,
+                Move::Entry if self.cursor.deadline() == Deadline::NEVER => true,
+                Move::Entry if snapshot.hides(self.cursor.deadline()) => continue,
+                Move::Entry => {
+                    if let (Some(reads), Sight::Live) = (reads, snapshot.sight()) {
+                        reads.note_live_until(self.cursor.deadline());
+                    }
+                    true
+                }
                 Move::End => false,
                 Move::NeedsLeaf => {
                     let access = engine.access()?;
@@ -61,22 +71,23 @@ impl End {
                     continue;
                 }
             };
-            return self.wait_for_sync(engine, reads).map(|()| found);
+            return self.wait_for_sync(snapshot, reads).map(|()| found);
         }
     }
 
     /// The same, unless it is at one that has not been yielded.
     fn look_ahead(&mut self, snapshot: &Snapshot, reads: Option<&Reads>) -> Result<()> {
         if self.is_ahead {
-            return self.wait_for_sync(snapshot.engine()?, reads);
+            return self.wait_for_sync(snapshot, reads);
         }
         self.advance(snapshot, reads).map(|found| self.is_ahead = found)
     }
 
     #[inline(always)]
-    fn wait_for_sync(&mut self, engine: &Engine, reads: Option<&Reads>) -> Result<()> {
+    fn wait_for_sync(&mut self, snapshot: &Snapshot, reads: Option<&Reads>) -> Result<()> {
         let end = self.cursor.sync_needed;
-        if end > Lsn(0) {
+        if end > Lsn(0) && snapshot.sight() != Sight::Hasty {
+            let engine = snapshot.engine()?;
             reads.map_or_else(|| engine.wait_for_sync(end), |reads| reads.need_sync(engine, end))?;
             // A wait that was put off covers only this call. The next may be made where none can be.
             if end <= engine.tree.log.durable() {
@@ -120,26 +131,56 @@ impl Iter {
     }
 
     /// The next key, and the length of its value, which is not read.
-    pub(super) fn next_key(&mut self) -> Result<Option<(&[u8], usize)>> {
+    pub(crate) fn next_key(&mut self) -> Result<Option<(&[u8], usize)>> {
         Ok(self.step(Forward)?.then(|| match self.current(Forward) {
             (key, Value::Overflow(value), _) => (key, value.len),
             (key, _, value) => (key, value.len()),
         }))
     }
 
-    #[inline(always)]
-    fn lend(&mut self, direction: Direction) -> Result<Option<(&[u8], &[u8])>> {
-        if !self.step(direction)? {
+    /// The next key from the back, whose value is not read.
+    pub(crate) fn last_key(&mut self) -> Result<Option<&[u8]>> {
+        Ok(self.step(Backward)?.then(|| self.current(Backward).0))
+    }
+
+    /// [`next_ref`](Self::next_ref), with the entry's deadline.
+    pub(crate) fn next_with_deadline(&mut self) -> Result<Option<DatedEntry<'_>>> {
+        if !self.step(Forward)? {
             return Ok(None);
         }
+        let deadline = self.deadline();
+        self.read_current(Forward).map(|(key, value)| Some((key, value, deadline)))
+    }
+
+    /// That of the entry last yielded from the front.
+    pub(crate) fn deadline(&self) -> Deadline {
+        match (&self.own, &self.ends[Forward as usize]) {
+            (Some(own), _) => own.deadline,
+            (None, end) => end.as_ref().map_or(Deadline::NEVER, |end| end.cursor.deadline()),
+        }
+    }
+
+    /// For the command: whether that entry has a deadline.
+    #[doc(hidden)]
+    pub fn has_deadline(&self) -> bool {
+        self.deadline() != Deadline::NEVER
+    }
+
+    #[inline(always)]
+    fn lend(&mut self, direction: Direction) -> Result<Option<(&[u8], &[u8])>> {
+        if self.step(direction)? { self.read_current(direction).map(Some) } else { Ok(None) }
+    }
+
+    #[inline(always)]
+    fn read_current(&mut self, direction: Direction) -> Result<(&[u8], &[u8])> {
         if let (_, Value::Overflow(value), _) = self.current(direction) {
             let snapshot = self.snapshot.take().ok_or(Error::Forked)?;
             snapshot.engine()?.access()?.read_overflow(value, &mut self.overflow)?;
             self.snapshot = Some(snapshot);
-            return Ok(Some((self.current(direction).0, &self.overflow)));
+            return Ok((self.current(direction).0, &self.overflow));
         }
         let (key, _, value) = self.current(direction);
-        Ok(Some((key, value)))
+        Ok((key, value))
     }
 
     /// The entry that `step` found.
@@ -189,7 +230,7 @@ impl Iter {
         let (writes, reads) = self.transaction.as_ref().map(|(writes, reads)| (&**writes, &**reads)).unzip();
         if let (Some(reads), None) = (reads, end.span) {
             let from = if direction == Forward { &bounds.start } else { &bounds.end };
-            let spans = &mut reads.seen().spans;
+            let spans = &mut reads.seen().set.spans;
             end.span = Some(spans.len());
             spans.push(Span { start: from.clone(), end: Some(from.clone()) });
         }
@@ -218,7 +259,7 @@ impl Iter {
             }
         };
         if let (Some(reads), Some(span)) = (reads, end.span) {
-            let span = &mut reads.seen().spans[span];
+            let span = &mut reads.seen().set.spans[span];
             // With no entry left, all that remained has been seen to be empty.
             let reached = if found == (direction == Forward) { &bounds.start } else { &bounds.end };
             if direction == Forward { span.end.get_or_insert_default() } else { &mut span.start }

@@ -1,9 +1,12 @@
 //! What a database's region holds, and how large it is made.
 
+use super::alarms::Alarms;
 use super::cleaner::CleanerState;
+use super::clock::Clock;
 use super::flusher::Unsynced;
 use super::options::Options;
 use super::reserve::ReserveState;
+use super::structure_state::StructureOffsets;
 use super::turn::Turn;
 use super::upkeep::UpkeepState;
 use super::watches::Watches;
@@ -28,6 +31,9 @@ pub struct Offsets {
     pub reserve: Offset<ReserveState>,
     pub turn: Offset<Turn>,
     pub watches: Offset<Watches>,
+    pub alarms: Offset<CacheLine<Alarms>>,
+    pub clock: Offset<CacheLine<Clock>>,
+    pub structures: StructureOffsets,
     pub tree: Offset<tree::TreeState>,
     pub log: LogOffsets,
     pub pool: PoolOffsets,
@@ -59,9 +65,11 @@ impl Contents for Options {
         let (upkeep, upkeep_latch) = (layout.one(), layout.one());
         let (unsynced, supervisors, cleaner) = (layout.one(), layout.one(), layout.one());
         let (reserve, turn, watches) = (layout.one(), layout.one(), layout.one());
+        let (alarms, clock, structure_words) = (layout.one(), layout.one(), layout.one());
         let tree = tree::TreeState::lay_out(layout);
         let (log, note) = LogOffsets::lay_out(layout, ring_size as usize);
         let pool = PoolOffsets::lay_out(layout, CacheSize::from_words(cache_size));
+        let structures = StructureOffsets::lay_out(layout, structure_words, cache_size[0] as usize);
         (
             Offsets {
                 upkeep,
@@ -72,6 +80,9 @@ impl Contents for Options {
                 reserve,
                 turn,
                 watches,
+                alarms,
+                clock,
+                structures,
                 tree,
                 log,
                 pool,

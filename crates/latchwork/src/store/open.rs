@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::chores::Chores;
 use super::cleaner::Cleaner;
 use super::directory::{self, DATA, DbDirectory, LOCK, RESERVE};
 use super::engine::Engine;
@@ -18,6 +19,7 @@ use super::reserve::Reserve;
 use super::storage::Storage;
 use super::supervisor::Supervisor;
 use super::upkeep::Upkeep;
+use crate::disk::format::Features;
 use crate::disk::{Files, Overlay, RealDisk, Sentinel, Unchanged};
 use crate::error::Context;
 use crate::log::{ScannedLog, SharedLog, SyncMethod, Syncer};
@@ -25,6 +27,7 @@ use crate::os::directory::OpenDirectory;
 use crate::pool::{EvictionPolicy, PageFile, PageFileHeader, SharedPool};
 use crate::shm::{self, Client, LockLocation, OpenLock, Region, Sharing};
 use crate::tree::Tree;
+use crate::tree::features::DEADLINES;
 use crate::{Error, Result, latch};
 
 const SYNC_METHOD: SyncMethod = SyncMethod::Direct;
@@ -145,6 +148,9 @@ fn attach(
         let tree = attach_tree(directory, region, &offsets, (file, &header), scanned)?;
         Ok(assemble(directory, region, &offsets, tree, options, sentinel))
     })?;
+    if DEADLINES.without(header.features) == Features::NONE {
+        engine.alarms.note_deadlines();
+    }
     if engine.region.has_found_crowd() {
         // It only saves time later.
         let _ = engine.with_spare_access(|access| {
@@ -210,8 +216,13 @@ fn assemble(
     sentinel: Option<Arc<Sentinel>>,
 ) -> Arc<Engine> {
     let (mapping, tuning) = (region.mapping(), &options.tuning);
-    let supervisors = offsets.supervisors.within(mapping);
-    let storage = Arc::new(Storage { region: Arc::clone(region), tree, supervisors });
+    let storage = Arc::new(Storage {
+        region: Arc::clone(region),
+        tree,
+        supervisors: offsets.supervisors.within(mapping),
+        alarms: offsets.alarms.within(mapping),
+        watches: offsets.watches.within(mapping),
+    });
     let flusher = Flusher::new(&storage, offsets.unsynced.within(mapping), tuning.threads);
     let reserve = Reserve {
         state: offsets.reserve.within(mapping),
@@ -227,18 +238,24 @@ fn assemble(
     let cleaner = Cleaner::new(&storage, offsets.cleaner.within(mapping), tuning.threads);
     let upkeep =
         Upkeep::new(&storage, &flusher, cleaner, offsets.upkeep.within(mapping), reclaimer, tuning.threads);
-    Arc::new(Engine {
-        supervisor: Supervisor::new(&storage, &flusher, &upkeep, tuning.supervisor),
-        // A handle that only reads has no threads.
-        syncer: Syncer::new(storage.clone(), tuning.threads && !options.read_only),
-        storage,
-        options: options.clone(),
-        turn: offsets.turn.within(mapping),
-        watches: offsets.watches.within(mapping),
-        flusher,
-        upkeep,
-        sentinel,
-        held_files: HeldFiles::none(),
+    // A handle that only reads has no threads.
+    let has_threads = tuning.threads && !options.read_only;
+    Arc::new_cyclic(|this| {
+        let chores = Chores::new(this, crate::structures::DUTIES, has_threads);
+        Engine {
+            supervisor: Supervisor::new(&storage, &flusher, &upkeep, &chores, tuning.supervisor),
+            syncer: Syncer::new(storage.clone(), has_threads),
+            storage,
+            options: options.clone(),
+            turn: offsets.turn.within(mapping),
+            clock: offsets.clock.within(mapping),
+            structures: offsets.structures.within(mapping),
+            chores,
+            flusher,
+            upkeep,
+            sentinel,
+            held_files: HeldFiles::none(),
+        }
     })
 }
 

@@ -32,10 +32,12 @@ pub struct Options {
     pub(super) cache_size: Option<usize>,
     pub(super) max_clients: usize,
     pub(super) wait_limits: WaitLimits,
-    pub(super) read_only: bool,
+    pub(crate) read_only: bool,
     pub(super) create: bool,
     pub(super) region_in_directory: bool,
     pub(super) owner: Option<(u32, u32)>,
+    /// A backup keeps even a name that two kinds took at one moment.
+    pub(super) is_for_backup: bool,
     pub(crate) tuning: Tuning,
 }
 
@@ -48,6 +50,7 @@ pub(crate) struct Tuning {
     pub checkpoint_interval: RangeInclusive<u64>,
     pub threads: bool,
     pub supervisor: bool,
+    pub own_looks: bool,
     pub validation: bool,
     /// A commit of more keys is large, and a range of more gets a range tombstone, however little room they take.
     pub most_small_writes: usize,
@@ -66,12 +69,14 @@ impl Default for Options {
             create: true,
             region_in_directory: false,
             owner: None,
+            is_for_backup: false,
             tuning: Tuning {
                 ring_size: 8 << 20,
                 segment_size: 16 << 20,
                 checkpoint_interval: 16 << 20..=256 << 20,
                 threads: true,
                 supervisor: true,
+                own_looks: true,
                 validation: true,
                 most_small_writes: usize::MAX,
                 known_features: crate::tree::features::KNOWN,

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use super::engine::Engine;
 use super::keys::{self, Bounds, FullKey, KeyRange};
+use super::kind::Kind;
 use super::target::{Length, Part, Short, Target};
-use super::{Db, Entry, Iter, Table, catalog};
+use super::{Db, Entry, Iter, Table, Ttl, catalog};
 use crate::log::Lsn;
 use crate::shm::{ReaderSlot, ReaderSlots};
-use crate::tree::{Copied, Lookup, OpenSnapshot, Purpose};
+use crate::tree::{Copied, Deadline, Lookup, OpenSnapshot, Purpose, Value};
 use crate::{Error, Result};
 
-/// Every table as it was at one moment, whatever is committed afterwards.
+/// Every table as it was at one moment, whatever is committed afterwards, and whatever has expired since.
 ///
 /// It holds no writer up and no log back. The database keeps the old versions that it sees until
 /// it, its clones and its iterators are dropped. In a forked child it gives [`Error::Forked`].
@@ -23,8 +24,31 @@ struct Open {
     engine: Arc<Engine>,
     reader_slot: ReaderSlot,
     position: Lsn,
+    sight: Sight,
+    /// By which it judges deadlines.
+    time: Deadline,
     /// Keeps the process attached.
     db: Db,
+}
+
+/// What a snapshot shows.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sight {
+    /// What a user may see.
+    Live,
+    /// Also what has expired.
+    Stored,
+    /// The same, and at once, though it may not be on disk. For work whose only effect is a later commit.
+    Hasty,
+}
+
+/// What a read of one key has found.
+pub(super) struct Found {
+    pub len: Option<usize>,
+    /// `NEVER` if there is no value.
+    pub deadline: Deadline,
+    /// What must be durable before that is acted on.
+    pub sync_needed: Lsn,
 }
 
 impl Drop for Open {
@@ -34,11 +58,35 @@ impl Drop for Open {
 }
 
 impl Snapshot {
-    pub(super) fn new(db: &Db, purpose: Purpose) -> Result<Self> {
+    pub(crate) fn new(db: &Db, purpose: Purpose, sight: Sight) -> Result<Self> {
         let engine = db.engine()?;
         engine.expect_current()?;
-        let OpenSnapshot { reader_slot, position } = engine.tree.take_snapshot(&engine.region, purpose)?;
-        Ok(Self(Arc::new(Open { engine: Arc::clone(engine), reader_slot, position, db: db.clone() })))
+        loop {
+            let time = engine.clock.now();
+            let OpenSnapshot { reader_slot, position } =
+                engine.tree.take_snapshot(&engine.region, purpose)?;
+            let open =
+                Open { engine: Arc::clone(engine), reader_slot, position, sight, time, db: db.clone() };
+            // Or else it could see a commit that rests on the expiry of a key which it takes for live.
+            if !engine.clock.has_overtaken(time) {
+                return Ok(Self(Arc::new(open)));
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn sight(&self) -> Sight {
+        self.0.sight
+    }
+
+    pub(crate) fn time(&self) -> Deadline {
+        self.0.time
+    }
+
+    /// Whether it shows nothing of a version with this deadline.
+    #[inline]
+    pub(super) fn hides(&self, deadline: Deadline) -> bool {
+        self.0.engine.clock.has_passed(deadline, self.0.time) && self.0.sight == Sight::Live
     }
 
     #[inline]
@@ -76,24 +124,34 @@ impl Snapshot {
         self.0.position
     }
 
-    /// Reads a key that has its prefix. Also returns what must be durable before that is acted on.
-    pub(super) fn read(&self, key: &[u8], target: &mut impl Target) -> Result<(Option<usize>, Lsn)> {
+    /// Reads a key that has its prefix.
+    pub(super) fn read(&self, key: &[u8], target: &mut impl Target) -> Result<Found> {
         let access = self.engine()?.access()?;
-        let Lookup { value, sync_needed } =
+        let Lookup { value, deadline, sync_needed } =
             access.get(key, Some(self.position()), target.buffer(), Copied::InLeaf)?;
-        Ok((target.take(access, value)?, sync_needed))
+        let (value, deadline) =
+            if self.hides(deadline) { (Value::Absent, Deadline::NEVER) } else { (value, deadline) };
+        Ok(Found { len: target.take(access, value)?, deadline, sync_needed })
     }
 
-    pub(super) fn read_durably(
-        &self,
-        table: &Table,
-        key: &[u8],
-        target: &mut impl Target,
-    ) -> Result<Option<usize>> {
+    pub(super) fn read_durably(&self, table: &Table, key: &[u8], target: &mut impl Target) -> Result<Found> {
         let (engine, mut full) = (self.engine_for(table)?, FullKey::new());
         table.full_key(key, &mut full)?;
-        let (len, sync_needed) = self.read(&full, target)?;
-        engine.wait_for_sync(sync_needed).map(|()| len)
+        let found = self.read(&full, target)?;
+        if self.sight() != Sight::Hasty {
+            engine.wait_for_sync(found.sync_needed)?;
+        }
+        Ok(found)
+    }
+
+    /// `NEVER` if `key` has no value.
+    pub(crate) fn deadline_of(&self, table: &Table, key: &[u8]) -> Result<Deadline> {
+        self.read_durably(table, key, &mut Length::default()).map(|found| found.deadline)
+    }
+
+    /// That of a key which has its prefix, if it has a value.
+    pub(super) fn stored_deadline(&self, key: &[u8]) -> Result<Option<Deadline>> {
+        self.read(key, &mut Length::default()).map(|found| found.len.map(|_| found.deadline))
     }
 
     pub(super) fn iter_over(&self, table: &Table, bounds: Bounds) -> Iter {
@@ -102,7 +160,7 @@ impl Snapshot {
 
     /// The names of the tables that existed, in order.
     pub fn tables(&self) -> Result<Vec<String>> {
-        catalog::names(self)
+        catalog::names(self, Kind::Table)
     }
 
     /// The value of `key`.
@@ -113,7 +171,7 @@ impl Snapshot {
 
     /// Puts the value of `key` in `buffer`, and says whether there is one. If not, `buffer` is empty.
     pub fn get_into(&self, table: &Table, key: impl AsRef<[u8]>, buffer: &mut Vec<u8>) -> Result<bool> {
-        Ok(self.read_durably(table, key.as_ref(), buffer)?.is_some())
+        Ok(self.read_durably(table, key.as_ref(), buffer)?.len.is_some())
     }
 
     /// See [`Table::get_part`].
@@ -124,19 +182,24 @@ impl Snapshot {
         offset: usize,
         buffer: &mut [u8],
     ) -> Result<Option<usize>> {
-        self.read_durably(table, key.as_ref(), &mut Part::new(offset, buffer))
+        self.read_durably(table, key.as_ref(), &mut Part::new(offset, buffer)).map(|found| found.len)
     }
 
     /// For bindings: returns the value's length, and puts a short value in `buffer`. Otherwise that is empty.
     #[doc(hidden)]
     pub fn get_if_short(&self, table: &Table, key: &[u8], buffer: &mut Vec<u8>) -> Result<Option<usize>> {
         let mut short = Short(buffer);
-        self.read_durably(table, key, &mut short).map(|len| short.finish(len))
+        self.read_durably(table, key, &mut short).map(|found| short.finish(found.len))
     }
 
     /// The length of the value of `key`. A large value is not read.
     pub fn value_len(&self, table: &Table, key: impl AsRef<[u8]>) -> Result<Option<usize>> {
-        self.read_durably(table, key.as_ref(), &mut Length::default())
+        self.read_durably(table, key.as_ref(), &mut Length::default()).map(|found| found.len)
+    }
+
+    /// The time that `key` had left to live.
+    pub fn ttl(&self, table: &Table, key: impl AsRef<[u8]>) -> Result<Ttl> {
+        Ok(Ttl::of(&self.read_durably(table, key.as_ref(), &mut Length::default())?, self.time()))
     }
 
     /// Whether `key` has a value. A large value is not read.

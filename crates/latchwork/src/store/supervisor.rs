@@ -13,6 +13,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::chores::Chores;
 use super::flusher::{self, Flusher};
 use super::storage::Storage;
 use super::upkeep::Upkeep;
@@ -23,6 +24,7 @@ pub struct Supervisor {
     storage: Arc<Storage>,
     flusher: Arc<Flusher>,
     upkeep: Arc<Upkeep>,
+    chores: Arc<Chores>,
     pub worker: Worker,
 }
 
@@ -31,12 +33,14 @@ impl Supervisor {
         storage: &Arc<Storage>,
         flusher: &Arc<Flusher>,
         upkeep: &Arc<Upkeep>,
+        chores: &Arc<Chores>,
         stands: bool,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             storage: Arc::clone(storage),
             flusher: Arc::clone(flusher),
             upkeep: Arc::clone(upkeep),
+            chores: Arc::clone(chores),
             worker: Worker::new("latchwork-watch", this.clone(), stands),
         })
     }
@@ -53,7 +57,7 @@ impl Supervisor {
     /// Returns when to stand again, if ever.
     fn serve(&self, term: &Term<'_>, terms_before: u32) -> Option<Duration> {
         const STAND_ASIDE: Duration = Duration::from_millis(50);
-        let (mut last_look, mut last_taken_over) = Default::default();
+        let (mut last_look, mut last_taken_over, mut watch) = Default::default();
         while let Some(alerts) = term.alerts().filter(|_| !self.worker.should_return()) {
             // That is for good.
             self.storage.region.expect_descriptors().ok()?;
@@ -65,8 +69,11 @@ impl Supervisor {
             if self.upkeep.take_failure() {
                 return Some(STAND_ASIDE);
             }
-            let next_looks =
-                [self.flusher.supervise(&mut last_look), self.upkeep.supervise(&mut last_taken_over)];
+            let next_looks = [
+                self.flusher.supervise(&mut last_look),
+                self.upkeep.supervise(&mut last_taken_over),
+                self.storage.alarms.ring(&mut watch, &self.storage.watches, &self.chores),
+            ];
             term.sleep(alerts, next_looks.into_iter().flatten().min());
         }
         Some(Duration::ZERO)

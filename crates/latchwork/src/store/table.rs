@@ -4,22 +4,32 @@ use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use super::clear::{Goal, clear};
+use super::clock::{AT_ONCE, check_time};
 use super::commit::{self, Request};
+use super::engine::Engine;
 use super::keys::{self, FullKey, KeyRange, MAX_KEY_SIZE, MAX_VALUE_SIZE};
+use super::kind::Kind;
+use super::snapshot::Found;
 use super::target::{Length, Part, Short, Target};
-use super::{Db, Durability, Entry, Iter, Watcher, catalog, counter};
+use super::{Db, Durability, Entry, Iter, Ttl, Watcher, counter, expiry};
 use crate::log::Lsn;
-use crate::tree::{Change, Epoch, Lookup, OldValue, Value, Write};
+use crate::tree::{Change, Deadline, Epoch, Lookup, OldValue, Value, Write};
 use crate::{Error, Result};
+
+/// Beside a longer key, a counter with a deadline may not fit in its leaf.
+const LONGEST_COUNTER_KEY: usize = MAX_KEY_SIZE - Deadline::SIZE;
 
 /// An ordered map from byte strings to byte strings. Each call is a transaction of its own.
 #[derive(Clone)]
 pub struct Table {
     shared: Arc<Shared>,
     id: u64,
+    kind: Kind,
     durability: Durability,
+    ttl: Option<Duration>,
 }
 
 struct Shared {
@@ -42,29 +52,42 @@ pub struct TableSize {
 }
 
 impl Table {
-    pub(super) fn new(db: &Db, name: &str) -> Self {
+    pub(crate) fn new(db: &Db, kind: Kind, name: &str) -> Self {
         let engine = db.original();
         let shared = Arc::new(Shared { db: db.clone(), name: name.into(), listed_in: AtomicU64::new(0) });
         Self {
             shared,
-            id: catalog::table_id(engine.tree.log.identity(), name),
+            id: kind.prefix(engine.tree.log.identity(), name),
+            kind,
             durability: engine.options.durability,
+            ttl: None,
         }
     }
 
     #[inline]
-    pub(super) fn db(&self) -> &Db {
+    pub(crate) fn db(&self) -> &Db {
         &self.shared.db
     }
 
     /// The prefix of its keys.
     #[inline]
-    pub(super) fn id(&self) -> u64 {
+    pub(crate) fn id(&self) -> u64 {
         self.id
     }
 
-    pub(super) fn durability(&self) -> Durability {
+    #[inline]
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub(crate) fn durability(&self) -> Durability {
         self.durability
+    }
+
+    /// That of a key which is put now through this handle.
+    #[inline]
+    pub(super) fn deadline(&self, engine: &Engine) -> Deadline {
+        self.ttl.map_or(Deadline::NEVER, |ttl| engine.clock.after(ttl))
     }
 
     #[inline]
@@ -102,6 +125,43 @@ impl Table {
     #[must_use]
     pub fn with_durability(&self, durability: Durability) -> Self {
         Self { durability, ..self.clone() }
+    }
+
+    /// A handle to the same table whose puts expire after `ttl`, as do the counters that it makes. That holds in a
+    /// transaction too. A put through any other handle leaves its key with no deadline.
+    ///
+    /// An expired key is absent for every call, and its space returns by itself. A `ttl` over 100 years is [`Error::Invalid`].
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # let directory = tempfile::tempdir().unwrap();
+    /// # let db = latchwork::Db::open(directory.path().join("app.db"))?;
+    /// let requests = db.table("requests")?.with_ttl(Duration::from_secs(60))?;
+    /// let count = requests.add("alice", 1)?; // of this minute, which the first began
+    /// assert_eq!(count, 1);
+    /// # Ok::<(), latchwork::Error>(())
+    /// ```
+    pub fn with_ttl(&self, ttl: Duration) -> Result<Self> {
+        Ok(Self { ttl: Some(check_time(self.db().path(), "time to live", ttl)?), ..self.clone() })
+    }
+
+    /// The time that `key` has left to live.
+    pub fn ttl(&self, key: impl AsRef<[u8]>) -> Result<Ttl> {
+        self.db().snapshot()?.ttl(self, key)
+    }
+
+    /// Gives `key` a new time to live, or with `None` no deadline, and says whether it has a value. The value is
+    /// written again.
+    pub fn set_ttl(&self, key: impl AsRef<[u8]>, ttl: Option<Duration>) -> Result<bool> {
+        self.transact(|transaction| transaction.set_ttl(self, key.as_ref(), ttl))
+    }
+
+    fn transact<T>(&self, mut work: impl FnMut(&mut super::Transaction) -> Result<T>) -> Result<T> {
+        commit::check_writable(self.db().engine()?)?;
+        self.db().transact(|transaction| {
+            transaction.set_durability(self.durability);
+            work(transaction)
+        })
     }
 
     /// The value of `key`.
@@ -146,19 +206,35 @@ impl Table {
         let engine = self.db().engine()?;
         engine.expect_current()?;
         let access = engine.access()?;
-        let Lookup { value, sync_needed } = access.get(&full, None, target.buffer(), T::COPIED)?;
+        let mut expired = None;
+        let Lookup { value, sync_needed, .. } = loop {
+            let found = access.get(&full, None, target.buffer(), T::COPIED)?;
+            if expired == Some(found.deadline) {
+                break Lookup { value: Value::Absent, ..found };
+            }
+            if found.deadline == Deadline::NEVER
+                || !engine.clock.has_passed(found.deadline, engine.clock.now())
+            {
+                break found;
+            }
+            // It may have been extended before its deadline, and after our look.
+            expired = Some(found.deadline);
+        };
         if matches!(value, Value::Overflow(value) if target.wants_overflow(value.len)) {
             // Only a snapshot keeps its pages from being reused as we read them.
-            return self.db().snapshot()?.read_durably(self, key, target);
+            return self.db().snapshot()?.read_durably(self, key, target).map(|Found { len, .. }| len);
         }
         engine.wait_for_sync(sync_needed)?;
         target.take(access, value)
     }
 
-    /// Sets the value of `key`.
+    /// Sets the value of `key`. It has no deadline, unless this handle is [`with_ttl`](Self::with_ttl).
     pub fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<()> {
         self.check_value(value.as_ref())?;
-        self.write(key.as_ref(), Change::Put(value.as_ref()))
+        match self.deadline(self.db().engine()?) {
+            AT_ONCE => self.delete(key),
+            deadline => self.write(key.as_ref(), Change::put(value.as_ref(), deadline)),
+        }
     }
 
     /// Removes `key`, if it is there.
@@ -168,33 +244,58 @@ impl Table {
 
     /// Adds `amount` to the value of `key`, which is decimal text, and returns the sum.
     ///
-    /// A missing key counts as 0. However many clients add to one key, none conflicts or runs again.
-    /// A value that is no 64-bit integer, or a sum that overflows one, is [`Error::Invalid`].
+    /// A missing key counts as 0, and one that is there keeps its deadline. However many clients add to one key, none
+    /// conflicts. A value that is no 64-bit integer, or a sum that overflows one, is [`Error::Invalid`].
     pub fn add(&self, key: impl AsRef<[u8]>, amount: i64) -> Result<i64> {
-        let (sum, sync_needed) = (Cell::new(0), Cell::new(Lsn(0)));
+        let key = key.as_ref();
+        match if key.len() <= LONGEST_COUNTER_KEY { self.add_in_place(key, amount)? } else { None } {
+            Some(sum) => Ok(sum),
+            None => self.transact(|transaction| transaction.add(self, key, amount)),
+        }
+    }
+
+    /// Adds under the latch of the key's leaf. `None`, with nothing written, if its deadline would have to change.
+    fn add_in_place(&self, key: &[u8], amount: i64) -> Result<Option<i64>> {
+        let engine = self.db().engine()?;
+        let (sum, sync_needed) = (Cell::new(None), Cell::new(Lsn(0)));
         let modify = |old: OldValue<'_>, old_sync_needed| {
-            sum.set(counter::add(self.db().path(), old, amount)?);
+            sum.set(match old {
+                OldValue::Absent if self.ttl.is_none() => Some(amount),
+                OldValue::Inline(old, deadline) if engine.clock.is_before(deadline) => {
+                    Some(counter::add(engine.path(), Some(old), amount)?)
+                }
+                _ => None,
+            });
             sync_needed.set(old_sync_needed);
-            Ok(counter::to_value(sum.get()))
+            Ok(sum.get().map(counter::to_value))
         };
-        self.write(key.as_ref(), Change::ReadModifyWrite { modify: &modify, max_len: counter::MAX_LEN })?;
-        self.db().engine()?.wait_for_sync(sync_needed.get()).map_err(Error::outcome_unknown)?;
+        let mut full = FullKey::new();
+        self.full_key(key, &mut full)?;
+        let change =
+            Change::ReadModifyWrite { modify: &modify, max_len: counter::MAX_LEN + Deadline::SIZE as u8 };
+        let (writes, tables) = ([Write { key: &full, change }], [(self, true)]);
+        let installed = commit::install(engine, &Request::blind(&writes, &tables, self.durability))?;
+        if sum.get().is_none() {
+            // The transaction that follows will wait for the disk.
+            commit::call_for_upkeep(engine, installed);
+            return Ok(None);
+        }
+        commit::make_durable(engine, installed, self.durability)?;
+        engine.wait_for_sync(sync_needed.get()).map_err(Error::outcome_unknown)?;
         Ok(sum.get())
     }
 
     fn write(&self, key: &[u8], change: Change<'_>) -> Result<()> {
         let mut full = FullKey::new();
         self.full_key(key, &mut full)?;
-        commit::commit(
-            self.db().engine()?,
-            &Request {
-                writes: &[Write { key: &full, change }],
-                tables: &[(self, !matches!(change, Change::Delete))],
-                reads: &[],
-                snapshot: Lsn(0),
-                durability: self.durability,
-            },
-        )
+        let (engine, writes) = (self.db().engine()?, [Write { key: &full, change }]);
+        let tables = [(self, !matches!(change, Change::Delete))];
+        let request = Request::blind(&writes, &tables, self.durability);
+        let installed = match change {
+            Change::PutUntil(..) => expiry::install(engine, &request)?,
+            _ => commit::install(engine, &request)?,
+        };
+        commit::make_durable(engine, installed, self.durability)
     }
 
     /// Sets `key` to `new` if its value is `expected`, and says whether it was. `None` is no value.
@@ -205,9 +306,7 @@ impl Table {
         new: Option<&[u8]>,
     ) -> Result<bool> {
         let key = key.as_ref();
-        commit::check_writable(self.db().engine()?)?;
-        self.db().transact(|transaction| {
-            transaction.set_durability(self.durability);
+        self.transact(|transaction| {
             if transaction.get(self, key)?.as_deref() != expected {
                 return Ok(false);
             }
@@ -229,6 +328,21 @@ impl Table {
     /// Removes every key, in one commit and in a time that does not depend on their number.
     pub fn clear(&self) -> Result<()> {
         clear(self.db().engine()?, self, &keys::bounds(self.id, &..), Goal::Clear).map(drop)
+    }
+
+    /// [`clear`](Self::clear), for a range.
+    pub(crate) fn clear_range(&self, range: impl KeyRange) -> Result<()> {
+        clear(self.db().engine()?, self, &keys::bounds(self.id, &range), Goal::Clear).map(drop)
+    }
+
+    /// Removes every key, and its entry in the catalog. False if it had none.
+    pub(crate) fn drop_whole(&self) -> Result<bool> {
+        Ok(clear(self.db().engine()?, self, &keys::bounds(self.id, &..), Goal::Drop)? > 0)
+    }
+
+    /// Enters it in the catalog.
+    pub(crate) fn list(&self) -> Result<()> {
+        commit::commit(self.db().engine()?, &Request::blind(&[], &[(self, true)], self.durability))
     }
 
     /// Every entry, in key order, as of now. Use `.rev()` for the other direction.

@@ -77,6 +77,26 @@ impl Target for Length {
     }
 }
 
+/// All of a value that may be a counter.
+#[derive(Default)]
+pub struct Number(pub Vec<u8>);
+
+impl Target for Number {
+    fn buffer(&mut self) -> &mut Vec<u8> {
+        &mut self.0
+    }
+
+    fn take_bytes(&mut self, value: &[u8]) {
+        if self.wants_overflow(value.len()) {
+            value.clone_into(&mut self.0);
+        }
+    }
+
+    fn wants_overflow(&self, len: usize) -> bool {
+        len <= super::counter::MAX_READ_LEN
+    }
+}
+
 /// All of a value, unless it is so long that the caller would rather choose where it goes.
 pub struct Short<'b>(pub &'b mut Vec<u8>);
 

@@ -1,105 +1,74 @@
 //! Transactions: reads from a snapshot, and writes that stay private until the commit.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::commit::{self, Installed, Request};
-use super::engine::Engine;
+use super::clock::{AT_ONCE, check_time};
+use super::commit::{self, CONFLICTS, Installed, Request};
 use super::keys::{self, Bounds, FullKey, KeyRange, MAX_TRANSACTION_SIZE, PREFIX};
-use super::target::{Length, Part, Short, Target};
+use super::late_steps::{BlindAdd, LateSteps, Requirement};
+use super::reads::{ReadSet, Reads};
+use super::retries::Retries;
+use super::snapshot::{Found, Sight};
+use super::target::{Length, Number, Part, Short, Target};
 use super::write_set::WriteSet;
-use super::{Db, Durability, Entry, Iter, Snapshot, Table};
+use super::{Db, Durability, Ended, Entry, Iter, Snapshot, Table, Ttl, counter, expiry};
 use crate::log::Lsn;
-use crate::tree::{Change, Purpose, Span, Write};
+use crate::tree::{Deadline, Purpose, Span, Write};
 use crate::{Error, Result};
-
-/// What a transaction and its iterators have read.
-pub struct Reads {
-    /// Never held through a wait: a binding may lock it while it holds its interpreter's lock.
-    seen: Mutex<Seen>,
-}
-
-pub struct Seen {
-    pub spans: Vec<Span>,
-    /// The wait for what is not yet on disk, for as long as that is put off. An iterator may
-    /// outlive its transaction, and must then wait by itself.
-    deferred_sync: Option<Lsn>,
-}
-
-impl Reads {
-    pub fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Sees to it that the log is durable up to `end` before the user acts on what was read.
-    pub fn need_sync(&self, engine: &Engine, end: Lsn) -> Result<()> {
-        if end <= engine.tree.log.durable() {
-            return Ok(());
-        }
-        if let Some(deferred) = &mut self.seen().deferred_sync {
-            *deferred = end.max(*deferred);
-            return Ok(());
-        }
-        engine.wait_for_sync(end)
-    }
-}
 
 /// Reads and writes, over any tables, that take effect together or not at all.
 ///
 /// It sees the database as of its beginning, with its own writes. Those wait in this process's
 /// memory until the commit; dropping the transaction forgets them. Transactions are strictly
-/// serializable: the commit fails if a key or a range that it read has changed.
+/// serializable: the commit fails if a key or a range that it read has changed, or a key that it read has expired.
 #[must_use = "a transaction does nothing unless it is committed"]
 pub struct Transaction {
     snapshot: Snapshot,
     /// Iterators share it, and keep it as it was when they began.
     writes: Arc<WriteSet>,
     reads: Arc<Reads>,
+    late_steps: LateSteps,
+    terms: Terms,
+}
+
+/// What a commit must know besides the reads and the writes.
+#[derive(Clone, Default)]
+struct Terms {
     tables: SmallVec<[(Table, bool); 2]>,
+    /// The prefixes of the queues in which it makes a job ready.
+    queues: Vec<u64>,
     size: usize,
-    durability: Durability,
+    /// `None` for a commit of the library's own, which need never reach the disk.
+    durability: Option<Durability>,
     /// Whether a range was deleted. If it was empty already, a `Relaxed` commit may have emptied it.
     has_deleted_range: bool,
-}
-
-/// A transaction that has ended, and has yet to wait for the disk.
-pub(super) struct Ended {
-    commit: Option<(Installed, Durability)>,
-    sync_needed: Lsn,
-}
-
-impl Ended {
-    pub fn wait(self, engine: &Engine) -> Result<()> {
-        match self.commit {
-            Some((installed, durability)) => {
-                commit::make_durable(engine, installed, durability)?;
-                engine.wait_for_sync(self.sync_needed).map_err(Error::outcome_unknown)
-            }
-            None => engine.wait_for_sync(self.sync_needed),
-        }
-    }
+    has_deadlines: bool,
+    uses_reserve: bool,
 }
 
 impl Transaction {
     pub(super) fn new(db: &Db, defers_sync: bool) -> Result<Self> {
+        let terms = Terms { durability: Some(db.original().options.durability), ..Terms::default() };
+        Self::begin(db, Sight::Live, Reads::new(ReadSet::EMPTY, defers_sync), terms)
+    }
+
+    fn begin(db: &Db, sight: Sight, reads: Reads, terms: Terms) -> Result<Self> {
         Ok(Self {
-            snapshot: Snapshot::new(db, Purpose::Transaction)?,
+            snapshot: Snapshot::new(db, Purpose::Transaction, sight)?,
             writes: Arc::default(),
-            reads: Arc::new(Reads {
-                seen: Mutex::new(Seen { spans: Vec::new(), deferred_sync: defers_sync.then_some(Lsn(0)) }),
-            }),
-            tables: SmallVec::new(),
-            size: 0,
-            has_deleted_range: false,
-            durability: db.original().options.durability,
+            reads: Arc::new(reads),
+            late_steps: LateSteps::default(),
+            terms,
         })
     }
 
     /// Chooses this commit's durability, in place of the [`Db`]'s. That of its tables plays no part.
     pub fn set_durability(&mut self, durability: Durability) {
-        self.durability = durability;
+        self.terms.durability = Some(durability);
     }
 
     /// The value of `key`.
@@ -110,7 +79,7 @@ impl Transaction {
 
     /// Puts the value of `key` in `buffer`, and says whether there is one. If not, `buffer` is empty.
     pub fn get_into(&self, table: &Table, key: impl AsRef<[u8]>, buffer: &mut Vec<u8>) -> Result<bool> {
-        Ok(self.read(table, key.as_ref(), buffer)?.is_some())
+        Ok(self.read(table, key.as_ref(), buffer)?.len.is_some())
     }
 
     /// See [`Table::get_part`].
@@ -121,19 +90,24 @@ impl Transaction {
         offset: usize,
         buffer: &mut [u8],
     ) -> Result<Option<usize>> {
-        self.read(table, key.as_ref(), &mut Part::new(offset, buffer))
+        self.read(table, key.as_ref(), &mut Part::new(offset, buffer)).map(|found| found.len)
     }
 
     /// For bindings: returns the value's length, and puts a short value in `buffer`. Otherwise that is empty.
     #[doc(hidden)]
     pub fn get_if_short(&self, table: &Table, key: &[u8], buffer: &mut Vec<u8>) -> Result<Option<usize>> {
         let mut short = Short(buffer);
-        self.read(table, key, &mut short).map(|len| short.finish(len))
+        self.read(table, key, &mut short).map(|found| short.finish(found.len))
     }
 
     /// The length of the value of `key`. A large value is not read.
     pub fn value_len(&self, table: &Table, key: impl AsRef<[u8]>) -> Result<Option<usize>> {
-        self.read(table, key.as_ref(), &mut Length::default())
+        self.read(table, key.as_ref(), &mut Length::default()).map(|found| found.len)
+    }
+
+    /// The time that `key` had left to live when the transaction began.
+    pub fn ttl(&self, table: &Table, key: impl AsRef<[u8]>) -> Result<Ttl> {
+        Ok(Ttl::of(&self.read(table, key.as_ref(), &mut Length::default())?, self.snapshot.time()))
     }
 
     /// Whether `key` has a value. A large value is not read.
@@ -141,16 +115,41 @@ impl Transaction {
         Ok(self.value_len(table, key)?.is_some())
     }
 
-    fn read(&self, table: &Table, key: &[u8], target: &mut impl Target) -> Result<Option<usize>> {
-        let (engine, mut full) = (self.snapshot.engine_for(table)?, FullKey::new());
-        table.full_key(key, &mut full)?;
-        if let Some(own) = self.writes.get(full.as_slice()) {
-            target.take_bytes(own.value().unwrap_or_default());
-            return Ok(own.value().map(<[u8]>::len));
+    fn read(&self, table: &Table, key: &[u8], target: &mut impl Target) -> Result<Found> {
+        let full = self.full_key(table, key)?;
+        let mut take_own = |value: Option<&[u8]>, deadline| {
+            target.take_bytes(value.unwrap_or_default());
+            Ok(Found { len: value.map(<[u8]>::len), deadline, sync_needed: Lsn(0) })
+        };
+        if let Some(own) = self.writes.get(&full) {
+            return take_own(own.value(), own.deadline);
         }
-        let (len, sync_needed) = self.snapshot.read(&full, target)?;
-        self.reads.seen().spans.push(Span { start: full.to_vec(), end: None });
-        self.reads.need_sync(engine, sync_needed).map(|()| len)
+        if let Some(add) = self.late_steps.adds.get(&full[..]) {
+            let mut old = Number::default();
+            let found = self.read_stored(&full, &mut old)?;
+            let (sum, deadline) = self.sum(&old, &found, &add.table, add.amount)?;
+            return take_own(Some(&counter::to_value(sum)[..]).filter(|_| deadline != AT_ONCE), deadline);
+        }
+        self.read_stored(&full, target)
+    }
+
+    /// Reads a key that has its prefix, past the transaction's own writes.
+    fn read_stored(&self, key: &[u8], target: &mut impl Target) -> Result<Found> {
+        let found = self.snapshot.read(key, target)?;
+        let mut seen = self.reads.seen();
+        seen.set.spans.push(Span { start: key.to_vec(), end: None });
+        if self.snapshot.sight() == Sight::Live {
+            seen.set.until = found.deadline.min(seen.set.until);
+        }
+        drop(seen);
+        self.reads.need_sync(self.snapshot.engine()?, found.sync_needed).map(|()| found)
+    }
+
+    #[inline]
+    fn full_key(&self, table: &Table, key: &[u8]) -> Result<FullKey> {
+        let mut full = FullKey::new();
+        self.snapshot.engine_for(table)?;
+        table.full_key(key, &mut full).map(|()| full)
     }
 
     /// Every entry, in key order. Only the part that is consumed counts as read.
@@ -171,7 +170,20 @@ impl Transaction {
     }
 
     fn iter_over(&self, table: &Table, bounds: Bounds) -> Iter {
-        self.snapshot.iter_over(table, bounds).within(&self.writes, &self.reads)
+        let mut writes = Arc::clone(&self.writes);
+        for (key, add) in self.late_steps.adds_within(&bounds) {
+            // The key counts as read only if the iterator comes to it.
+            let mut old = Number::default();
+            let found = self.snapshot.read(key, &mut old);
+            let (sum, deadline) = match found.and_then(|found| self.sum(&old, &found, &add.table, add.amount))
+            {
+                Ok(sum) => sum,
+                Err(error) => return Iter::new(Err(error), bounds.clone()),
+            };
+            let value = Some(counter::to_value(sum)).filter(|_| deadline != AT_ONCE);
+            Arc::make_mut(&mut writes).insert(key, value.as_deref(), deadline);
+        }
+        self.snapshot.iter_over(table, bounds).within(&writes, &self.reads)
     }
 
     /// The entry with the lowest key.
@@ -184,50 +196,112 @@ impl Transaction {
         self.iter(table).next_back().transpose()
     }
 
-    /// Sets the value of `key`. Writing a key without reading it never conflicts.
+    /// Sets the value of `key`, with the time to live of `table` if it has one. Writing a key without reading it never conflicts.
     pub fn put(&mut self, table: &Table, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<()> {
-        table.check_value(value.as_ref())?;
-        self.write(table, key.as_ref(), Some(value.as_ref()))
+        self.put_until(table, key.as_ref(), value.as_ref(), table.deadline(self.snapshot.engine()?))
+    }
+
+    pub(crate) fn put_until(
+        &mut self,
+        table: &Table,
+        key: &[u8],
+        value: &[u8],
+        deadline: Deadline,
+    ) -> Result<()> {
+        table.check_value(value)?;
+        if deadline == AT_ONCE {
+            self.delete(table, key)
+        } else {
+            self.write(table, key, Some(value), deadline)
+        }
     }
 
     /// Removes `key`, if it is there.
     pub fn delete(&mut self, table: &Table, key: impl AsRef<[u8]>) -> Result<()> {
-        self.write(table, key.as_ref(), None)
+        self.write(table, key.as_ref(), None, Deadline::NEVER)
+    }
+
+    /// See [`Table::set_ttl`]. The key counts as read.
+    pub fn set_ttl(&mut self, table: &Table, key: impl AsRef<[u8]>, ttl: Option<Duration>) -> Result<bool> {
+        let engine = self.snapshot.engine()?;
+        let ttl = ttl.map(|ttl| check_time(engine.path(), "time to live", ttl)).transpose()?;
+        let deadline = ttl.map_or(Deadline::NEVER, |ttl| engine.clock.after(ttl));
+        let Some(value) = self.get(table, key.as_ref())? else { return Ok(false) };
+        self.put_until(table, key.as_ref(), &value, deadline).map(|()| true)
+    }
+
+    /// Adds to a counter as [`Table::add`] does, and returns the sum. So the key counts as read, and another's add to it
+    /// is a conflict.
+    pub fn add(&mut self, table: &Table, key: impl AsRef<[u8]>, amount: i64) -> Result<i64> {
+        let mut old = Number::default();
+        let found = self.read(table, key.as_ref(), &mut old)?;
+        let (sum, deadline) = self.sum(&old, &found, table, amount)?;
+        self.put_until(table, key.as_ref(), &counter::to_value(sum), deadline).map(|()| sum)
+    }
+
+    /// Adds to the counter as it is at the commit. That never conflicts, unless the transaction also reads the key.
+    ///
+    /// If the value is then no integer, or the sum overflows, the commit fails with [`Error::Invalid`].
+    pub fn add_blind(&mut self, table: &Table, key: impl AsRef<[u8]>, amount: i64) -> Result<()> {
+        let full = self.full_key(table, key.as_ref())?;
+        self.expect_writable()?;
+        if self.writes.get(&full).is_some() {
+            return self.add(table, key, amount).map(drop);
+        }
+        let add = self.late_steps.adds.entry(full.to_vec());
+        let add = add.or_insert_with(|| BlindAdd { table: table.clone(), amount: 0 });
+        add.amount = counter::add(table.db().path(), Some(&counter::to_value(add.amount)), amount)?;
+        Ok(())
+    }
+
+    fn sum(&self, old: &Number, found: &Found, table: &Table, amount: i64) -> Result<(i64, Deadline)> {
+        let engine = self.snapshot.engine()?;
+        match found.len {
+            None => Ok((amount, table.deadline(engine))),
+            Some(len) if len > counter::MAX_READ_LEN => Err(counter::not_a_number(engine.path())),
+            Some(_) => Ok((counter::add(engine.path(), Some(&old.0), amount)?, found.deadline)),
+        }
     }
 
     /// Removes every key of `range`, which counts as read, and returns how many there were.
     pub fn delete_range(&mut self, table: &Table, range: impl KeyRange) -> Result<u64> {
         let bounds = keys::bounds(table.id(), &range);
-        let (mut entries, mut keys, mut size) = (self.iter_over(table, bounds), Vec::new(), self.size);
+        let (mut entries, mut keys, mut size) = (self.iter_over(table, bounds), Vec::new(), self.terms.size);
         while let Some((key, _)) = entries.next_key()? {
             size += key.len();
             check_size(table, size)?;
             keys.push(key.to_vec());
         }
         drop(entries);
-        self.has_deleted_range = true;
+        self.terms.has_deleted_range = true;
         keys.iter().try_for_each(|key| self.delete(table, key))?;
         Ok(keys.len() as u64)
     }
 
-    fn write(&mut self, table: &Table, key: &[u8], value: Option<&[u8]>) -> Result<()> {
-        let (engine, mut full) = (self.snapshot.engine_for(table)?, FullKey::new());
-        if engine.options.read_only {
-            return Err(Error::ReadOnly { path: engine.path().into() });
-        }
+    fn expect_writable(&self) -> Result<()> {
+        let engine = self.snapshot.engine()?;
+        if engine.options.read_only { Err(Error::ReadOnly { path: engine.path().into() }) } else { Ok(()) }
+    }
+
+    fn write(&mut self, table: &Table, key: &[u8], value: Option<&[u8]>, deadline: Deadline) -> Result<()> {
+        let mut full = FullKey::new();
+        self.snapshot.engine_for(table)?;
+        self.expect_writable()?;
         table.full_key(key, &mut full)?;
         let size_of = |value: Option<&[u8]>| full.len() - PREFIX + value.map_or(0, <[u8]>::len);
-        let writes = Arc::make_mut(&mut self.writes);
-        let mut size = self.size + size_of(value);
+        let (writes, terms) = (Arc::make_mut(&mut self.writes), &mut self.terms);
+        let mut size = terms.size + size_of(value);
         if size > MAX_TRANSACTION_SIZE {
             check_size(table, size - writes.get(full.as_slice()).map_or(0, |old| size_of(old.value())))?;
         }
-        size -= writes.insert(&full, value).map_or(0, |old| size_of(old.value()));
-        self.size = size;
-        match self.tables.binary_search_by_key(&table.id(), |(known, _)| known.id()) {
-            Ok(index) => self.tables[index].1 |= value.is_some(),
-            Err(index) => self.tables.insert(index, (table.clone(), value.is_some())),
+        size -= writes.insert(&full, value, deadline).map_or(0, |old| size_of(old.value()));
+        terms.size = size;
+        terms.has_deadlines |= deadline != Deadline::NEVER;
+        match terms.tables.binary_search_by_key(&table.id(), |(known, _)| known.id()) {
+            Ok(index) => terms.tables[index].1 |= value.is_some(),
+            Err(index) => terms.tables.insert(index, (table.clone(), value.is_some())),
         }
+        self.late_steps.adds.remove(&full[..]);
         Ok(())
     }
 
@@ -237,44 +311,161 @@ impl Transaction {
     /// transaction with no writes never conflicts.
     pub fn commit(self) -> Result<()> {
         let db = self.snapshot.db().clone();
-        self.install(true, &mut Vec::new())?.wait(db.engine()?)
+        let engine = self.snapshot.engine().and_then(|_| db.engine())?;
+        let ended = self.install(true, &mut Retries::new(engine))?;
+        ended.wait(engine)
     }
 
-    /// Ends the transaction, with its writes or without. It leaves what it read in `spans`.
-    pub(super) fn install(self, keep_writes: bool, spans: &mut Vec<Span>) -> Result<Ended> {
-        let (engine, position) = (self.snapshot.engine()?, self.snapshot.position());
+    /// Ends the transaction, with its writes or without. It leaves what it read with `retries`.
+    pub(super) fn install(self, keep_writes: bool, retries: &mut Retries<'_>) -> Result<Ended> {
+        let (engine, durability) = (self.snapshot.engine()?, self.terms.durability);
+        let mut sync_needed = self.take_reads(&mut retries.reads);
+        let commit = match keep_writes {
+            true if !self.late_steps.is_empty() => self.commit_with_late_steps(retries).map(Some),
+            true if !self.writes.is_empty() => self.commit_writes(&retries.reads).map(Some),
+            _ => Ok(None),
+        };
+        match commit {
+            Err(Error::Conflict) if self.snapshot.sight() == Sight::Live => {
+                engine.access()?.client.count(CONFLICTS)
+            }
+            Ok(None)
+                if keep_writes && self.terms.has_deleted_range && durability == Some(Durability::Durable) =>
+            {
+                // Not just to the snapshot: a large commit's record may lie past its position.
+                sync_needed = engine.tree.log.end();
+            }
+            _ => {}
+        }
+        Ok(Ended { commit: commit?, durability, sync_needed })
+    }
+
+    /// Returns the wait that was put off.
+    fn take_reads(&self, into: &mut ReadSet) -> Lsn {
         let mut seen = self.reads.seen();
-        let mut ended = Ended { commit: None, sync_needed: seen.deferred_sync.take().unwrap_or_default() };
         // The commit may wait, and an iterator on another thread must not wait for the mutex meanwhile.
         let has_iterators = Arc::strong_count(&self.reads) > 1;
-        *spans = if has_iterators { seen.spans.clone() } else { std::mem::take(&mut seen.spans) };
-        drop(seen);
-        if keep_writes && !self.writes.is_empty() {
-            if spans.is_empty() {
-                // There is nothing to validate, so the versions that it supersedes need not be kept for it.
-                self.snapshot.end_if_unshared();
+        *into =
+            if has_iterators { seen.set.clone() } else { std::mem::replace(&mut seen.set, ReadSet::EMPTY) };
+        seen.deferred_sync.take().unwrap_or_default()
+    }
+
+    /// Moves the transaction on to a new snapshot, if all that it read is the same there, and takes its late steps in that.
+    fn commit_with_late_steps(&self, retries: &mut Retries<'_>) -> Result<Installed> {
+        let (engine, own_reads) = (self.snapshot.engine()?, retries.reads.clone());
+        loop {
+            let reads = Reads::new(own_reads.clone(), true);
+            let mut moved = Self::begin(self.snapshot.db(), Sight::Live, reads, self.terms.clone())?;
+            commit::expect_unchanged(engine, &own_reads.spans, self.snapshot.position(), own_reads.until)?;
+            moved.writes = Arc::clone(&self.writes);
+            for Requirement { key, failure } in &self.late_steps.requirements {
+                moved.read_stored(key, &mut Length::default())?.len.ok_or_else(failure)?;
             }
-            let writes = self.writes.iter().map(|written| Write {
-                key: written.key(),
-                change: written.value().map_or(Change::Delete, Change::Put),
-            });
-            let request = Request {
-                writes: &writes.collect::<SmallVec<[_; 4]>>(),
-                tables: &self
-                    .tables
-                    .iter()
-                    .map(|(table, is_put_in)| (table, *is_put_in))
-                    .collect::<SmallVec<[_; 2]>>(),
-                reads: spans,
-                snapshot: position,
-                durability: self.durability,
-            };
-            ended.commit = Some((commit::install(engine, &request)?, self.durability));
-        } else if keep_writes && self.has_deleted_range && self.durability == Durability::Durable {
-            // Not just to the snapshot: a large commit's record may lie past its position.
-            ended.sync_needed = engine.tree.log.end();
+            for (key, add) in self.late_steps.all_adds() {
+                moved.add(&add.table, key, add.amount)?;
+            }
+            moved.take_reads(&mut retries.reads);
+            match moved.commit_writes(&retries.reads) {
+                Err(Error::Conflict) => retries.prepare_another()?,
+                outcome => return outcome,
+            }
         }
-        Ok(ended)
+    }
+
+    fn commit_writes(&self, reads: &ReadSet) -> Result<Installed> {
+        let (engine, terms) = (self.snapshot.engine()?, &self.terms);
+        if reads.spans.is_empty() {
+            // There is nothing to validate, so the versions that it supersedes need not be kept for it.
+            self.snapshot.end_if_unshared();
+        }
+        let writes = self.writes.iter().map(|written| Write { key: written.key(), change: written.change() });
+        let tables = terms.tables.iter().map(|(table, is_put_in)| (table, *is_put_in));
+        let request = Request {
+            writes: &writes.collect::<SmallVec<[_; 4]>>(),
+            tables: &tables.collect::<SmallVec<[_; 2]>>(),
+            reads: &reads.spans,
+            snapshot: self.snapshot.position(),
+            until: reads.until,
+            queues: &terms.queues,
+            first_deadline: Deadline::NEVER,
+            uses_reserve: terms.uses_reserve,
+            durability: terms.durability.unwrap_or(Durability::Relaxed),
+        };
+        match terms.has_deadlines {
+            true => expiry::install(engine, &request),
+            false => commit::install(engine, &request),
+        }
+    }
+}
+
+// For the library's own commits.
+impl Transaction {
+    /// One that sees what has expired, and asks for no sync unless it is given a durability.
+    pub(crate) fn internal(db: &Db) -> Result<Self> {
+        Self::begin(db, Sight::Hasty, Reads::new(ReadSet::EMPTY, true), Terms::default())
+    }
+
+    /// What is read through this is not validated.
+    pub(crate) fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
+    /// For one whose reads a latch keeps from changing.
+    pub(crate) fn skip_validation(&self) {
+        self.reads.seen().set.spans.clear();
+    }
+
+    /// Has the commit conflict unless it comes before `deadline`.
+    pub(crate) fn commit_before(&self, deadline: Deadline) {
+        self.reads.note_live_until(deadline);
+    }
+
+    /// For one that leads to space being freed, and so must work on a full disk.
+    pub(crate) fn use_reserve(&mut self) {
+        self.terms.uses_reserve = true;
+    }
+
+    /// Has the commit wake a consumer of the queue with this prefix.
+    pub(crate) fn wake_consumer(&mut self, queue: u64) {
+        if !self.terms.queues.contains(&queue) {
+            self.terms.queues.push(queue);
+        }
+    }
+
+    /// Has the commit end in `failure` unless `key` has a value by then, apart from what the transaction writes.
+    pub(crate) fn require(&mut self, table: &Table, key: &[u8], failure: fn() -> Error) -> Result<()> {
+        let key = self.full_key(table, key)?.to_vec();
+        self.late_steps.requirements.push(Requirement { key, failure });
+        Ok(())
+    }
+
+    /// The value of `key`, with its deadline.
+    pub(crate) fn get_with_deadline(&self, table: &Table, key: &[u8]) -> Result<Option<(Vec<u8>, Deadline)>> {
+        let mut value = Vec::new();
+        let found = self.read(table, key, &mut value)?;
+        Ok(found.len.map(|_| (value, found.deadline)))
+    }
+
+    /// That of a key which has its prefix, if it has a value.
+    pub(super) fn stored_deadline(&self, key: &[u8]) -> Result<Option<Deadline>> {
+        self.read_stored(key, &mut Length::default()).map(|found| found.len.map(|_| found.deadline))
+    }
+
+    /// Deletes such a key, and leaves the watchers of its table to the caller.
+    pub(super) fn delete_stored(&mut self, key: &[u8]) {
+        Arc::make_mut(&mut self.writes).insert(key, None, Deadline::NEVER);
+    }
+
+    /// Waits now until what it has read is on disk.
+    pub(super) fn wait_for_reads(&self) -> Result<()> {
+        let end = self.reads.seen().deferred_sync.unwrap_or_default();
+        self.snapshot.engine()?.wait_for_sync(end)
+    }
+
+    /// Commits, and leaves the wait to the caller.
+    pub(crate) fn end(self) -> Result<Ended> {
+        let db = self.snapshot.db().clone();
+        self.install(true, &mut Retries::new(db.engine()?))
     }
 }
 

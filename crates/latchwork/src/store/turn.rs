@@ -105,9 +105,10 @@ impl Turn {
         !sync::is_within(shared_now(), until + GRACE, self.budget.load(Relaxed) + GRACE)
     }
 
-    /// User code runs under no other latch, so whatever the thread holds through another handle is this.
+    /// User code runs under no other latch, so whatever the thread holds through another handle is this. A commit under
+    /// the latch of a structure counts too, since that must wait for no user's code.
     fn is_held_by_thread(&self, client: Client<'_>) -> bool {
-        self.latch.is_held_by(client) || client.any_other_slot(Slot::has_holds)
+        client.slot.has_holds() || client.any_other_slot(Slot::has_holds)
     }
 
     /// For a commit that writes the keys from the first to the last of each of `written`.

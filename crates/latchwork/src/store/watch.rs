@@ -25,7 +25,7 @@ pub struct Watcher {
 impl Watcher {
     pub(super) fn new(table: &Table) -> Result<Self> {
         let engine = Arc::clone(table.db().engine()?);
-        let token = engine.watches.claim(table.id()).prepare_wait();
+        let token = engine.watches.claim(table.id()).event_count.prepare_wait();
         Ok(Self { table: table.clone(), engine, token })
     }
 
@@ -44,7 +44,7 @@ impl Watcher {
             return Err(Error::Forked);
         }
         let access = self.engine.access()?;
-        let event_count = self.engine.watches.claim(self.table.id());
+        let event_count = &self.engine.watches.claim(self.table.id()).event_count;
         let mut wait = Wait::new(access.client, WATCH).idle().within(timeout);
         while !event_count.has_advanced_since(self.token) {
             match event_count.sleep(self.token, &mut wait, None) {

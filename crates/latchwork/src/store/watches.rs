@@ -1,45 +1,58 @@
-//! The shared table through which commits wake the watchers of a table.
+//! The shared table of signals, through which commits wake the watchers of a table, or a consumer of a queue.
 //!
-//! A commit notifies the table's event count once it has its position, and before its record is whole. So
+//! A commit notifies the signal's event count once it has its position, and before its record is whole. So
 //! whoever prepares to wait too late reads the change, even through a snapshot. And no death loses a change;
-//! it can only delay the wake-up by one sleep.
+//! it can only delay the wake-up by one sleep, or for a queue until the alarm.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::Table;
-use crate::os::sync::{AtomicU64, fence};
-use crate::shm::{EventCount, shared_struct};
+use super::commit::Request;
+use super::kind::Kind;
+use super::signal::{LOOK_EVERY, Signal};
+use super::storage::Storage;
+use crate::os::sync::{fence, shared_now};
+use crate::shm::shared_struct;
+use crate::tree::Deadline;
 
-const ENTRIES: usize = 1024;
-/// A table that finds this many entries taken shares the last one's event count.
+const SIGNALS: usize = 1024;
+/// A topic that finds this many signals taken shares the last.
 const PROBES: usize = 8;
 
 shared_struct! {
-    struct Entry {
-        /// The table's prefix, or zero. It is set once. The exchange in `claim` pairs with the load
-        /// in `find`, which follows the fence in `announce`.
-        table: AtomicU64,
-        event_count: EventCount,
-    }
-}
-
-shared_struct! {
     pub struct Watches {
-        entries: [Entry; ENTRIES],
+        signals: [Signal; SIGNALS],
     }
 }
 
-/// One commit's notice to the watchers of its tables.
+/// One commit's notice to those who wait for it.
 pub struct Notice<'n> {
-    watches: &'n Watches,
+    storage: &'n Storage,
     tables: &'n [(&'n Table, bool)],
-    has_notified: Cell<bool>,
+    /// The prefixes of the queues in which it makes a job ready.
+    queues: &'n [u64],
+    /// The first that it gives to a key which must be swept.
+    first_deadline: Deadline,
+    has_notified_watchers: Cell<bool>,
+    has_notified_consumers: Cell<bool>,
 }
 
-impl Notice<'_> {
-    fn event_counts(&self) -> impl Iterator<Item = &EventCount> {
-        self.tables.iter().filter_map(|(table, _)| self.watches.find(table.id()))
+impl<'n> Notice<'n> {
+    #[inline]
+    pub fn new(storage: &'n Storage, request: &Request<'n>) -> Self {
+        let Request { tables, queues, first_deadline, .. } = *request;
+        let (has_notified_watchers, has_notified_consumers) = Default::default();
+        Self { storage, tables, queues, first_deadline, has_notified_watchers, has_notified_consumers }
+    }
+
+    fn of_tables(&self) -> impl Iterator<Item = &Signal> {
+        let tables = self.tables.iter().filter(|(table, _)| table.kind() == Kind::Table);
+        tables.filter_map(|(table, _)| self.storage.watches.find(table.id()))
+    }
+
+    fn of_queues(&self) -> impl Iterator<Item = &Signal> {
+        self.queues.iter().filter_map(|&queue| self.storage.watches.find(queue))
     }
 
     /// For when the commit is about to become visible.
@@ -47,16 +60,26 @@ impl Notice<'_> {
     pub fn announce(&self) {
         // Pairs with the fence in `EventCount::prepare_wait`: either we find the watcher, or it finds our pages.
         fence(SeqCst);
-        if self.event_counts().filter(|event_count| event_count.notify_without_waking()).count() > 0 {
-            self.has_notified.set(true);
+        if self.of_tables().filter(|signal| signal.event_count.notify_without_waking()).count() > 0 {
+            self.has_notified_watchers.set(true);
+        }
+        for signal in self.of_queues().filter(|signal| signal.event_count.notify_some_without_waking()) {
+            self.storage.set_alarm(&signal.alarm, shared_now() + LOOK_EVERY);
+            self.has_notified_consumers.set(true);
+        }
+        if self.first_deadline != Deadline::NEVER {
+            self.storage.set_sweep_alarm(self.first_deadline);
         }
     }
 
     /// For when it holds no page any more.
     #[inline]
     pub fn wake(&self) {
-        if self.has_notified.take() {
-            self.event_counts().for_each(EventCount::wake_all);
+        if self.has_notified_watchers.take() {
+            self.of_tables().for_each(|signal| signal.event_count.wake_all());
+        }
+        if self.has_notified_consumers.take() {
+            self.of_queues().for_each(Signal::wake_one);
         }
     }
 }
@@ -70,33 +93,40 @@ impl Drop for Notice<'_> {
 
 impl Watches {
     #[inline]
-    pub fn notice_for<'n>(&'n self, tables: &'n [(&'n Table, bool)]) -> Notice<'n> {
-        Notice { watches: self, tables, has_notified: Cell::new(false) }
+    fn signal(&self, topic: u64, probe: usize) -> &Signal {
+        &self.signals[(topic as usize).wrapping_add(probe) % SIGNALS]
     }
 
-    #[inline]
-    fn entry(&self, table: u64, probe: usize) -> &Entry {
-        &self.entries[(table as usize + probe) % ENTRIES]
+    pub fn signals(&self) -> impl Iterator<Item = &Signal> {
+        self.signals.iter()
     }
 
-    /// The table's event count, if anyone has ever watched it.
+    /// The topic's signal, if anyone has ever waited for it.
     #[inline]
-    pub fn find(&self, table: u64) -> Option<&EventCount> {
+    pub fn find(&self, topic: u64) -> Option<&Signal> {
         for probe in 0..PROBES {
-            match self.entry(table, probe).table.load(SeqCst) {
+            match self.signal(topic, probe).topic.load(SeqCst) {
                 0 => return None,
-                found if found == table => return Some(&self.entry(table, probe).event_count),
+                found if found == topic => return Some(self.signal(topic, probe)),
                 _ => {}
             }
         }
-        Some(&self.entry(table, PROBES - 1).event_count)
+        Some(self.signal(topic, PROBES - 1))
     }
 
-    pub fn claim(&self, table: u64) -> &EventCount {
-        let is_ours = |entry: &&Entry| {
-            entry.table.compare_exchange(0, table, SeqCst, SeqCst).unwrap_or_else(|found| found ^ table) == 0
+    pub fn claim(&self, topic: u64) -> &Signal {
+        let is_ours = |signal: &&Signal| match signal.topic.load(SeqCst) {
+            0 => signal
+                .topic
+                .compare_exchange(0, topic, SeqCst, SeqCst)
+                .err()
+                .is_none_or(|found| found == topic),
+            found => found == topic,
         };
-        let ours = (0..PROBES).map(|probe| self.entry(table, probe)).find(is_ours);
-        &ours.unwrap_or(self.entry(table, PROBES - 1)).event_count
+        (0..PROBES).map(|probe| self.signal(topic, probe)).find(is_ours).unwrap_or_else(|| {
+            let shared = self.signal(topic, PROBES - 1);
+            shared.share();
+            shared
+        })
     }
 }

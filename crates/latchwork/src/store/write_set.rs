@@ -10,7 +10,7 @@ use std::ops::Bound::{Excluded, Included};
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::tree::Direction;
+use crate::tree::{Change, Deadline, Direction};
 
 /// A part with more keys than this is halved.
 const SHARD_KEYS: usize = 512;
@@ -21,12 +21,13 @@ pub struct Written {
     /// The key's first bytes, which settle most comparisons without a look at `bytes`.
     head: [u64; 2],
     bytes: Arc<[u8]>,
+    pub deadline: Deadline,
     key_len: u16,
     is_delete: bool,
 }
 
 impl Written {
-    fn new(key: &[u8], value: Option<&[u8]>) -> Self {
+    fn new(key: &[u8], value: Option<&[u8]>, deadline: Deadline) -> Self {
         let mut head = [0; 16];
         let len = key.len().min(head.len());
         head[..len].copy_from_slice(&key[..len]);
@@ -39,6 +40,7 @@ impl Written {
         Self {
             head: [(head >> 64) as u64, head as u64],
             bytes,
+            deadline,
             key_len: key.len() as u16,
             is_delete: value.is_none(),
         }
@@ -51,6 +53,10 @@ impl Written {
     /// `None` deletes the key.
     pub fn value(&self) -> Option<&[u8]> {
         (!self.is_delete).then(|| &self.bytes[self.key_len.into()..])
+    }
+
+    pub fn change(&self) -> Change<'_> {
+        self.value().map_or(Change::Delete, |value| Change::put(value, self.deadline))
     }
 }
 
@@ -119,8 +125,8 @@ impl WriteSet {
     }
 
     /// Returns the write that this replaces.
-    pub fn insert(&mut self, key: &[u8], value: Option<&[u8]>) -> Option<Written> {
-        let written = Written::new(key, value);
+    pub fn insert(&mut self, key: &[u8], value: Option<&[u8]>, deadline: Deadline) -> Option<Written> {
+        let written = Written::new(key, value, deadline);
         let index = self.higher.partition_point(|(first, _)| *first <= written);
         let shard = match index.checked_sub(1) {
             Some(index) => Arc::make_mut(&mut self.higher[index].1),
@@ -128,8 +134,10 @@ impl WriteSet {
         };
         let replaced = shard.replace(written);
         if shard.len() > SHARD_KEYS
-            && let Some(middle) =
-                shard.iter().nth(SHARD_KEYS / 2).map(|middle| Written::new(middle.key(), None))
+            && let Some(middle) = shard
+                .iter()
+                .nth(SHARD_KEYS / 2)
+                .map(|middle| Written::new(middle.key(), None, Deadline::NEVER))
         {
             let upper = Arc::new(shard.split_off::<Written>(&middle));
             self.higher.insert(index, (middle, upper));

@@ -19,10 +19,16 @@ pub const SHARED_PAGES: Features = Features { to_read: 1 << 3, to_write: 0 };
 pub const WRITE_ONCE_VALUES: Features = Features { to_read: 1 << 4, to_write: 0 };
 /// The redo that moves cells to a neighbouring leaf.
 pub const SHIFTS: Features = Features { to_read: 1 << 5, to_write: 0 };
+/// Cells with deadlines, and the index of those.
+pub const DEADLINES: Features = Features { to_read: 1 << 6, to_write: 0 };
+/// Rows that belong to no table: those of caches, queues and locks.
+pub const STRUCTURES: Features = Features { to_read: 1 << 7, to_write: 0 };
 
 pub const KNOWN: Features = PROVISIONAL_VERSIONS
     .with(RANGE_TOMBSTONES)
     .with(ALL_DEAD_MARKS)
     .with(SHARED_PAGES)
     .with(WRITE_ONCE_VALUES)
-    .with(SHIFTS);
+    .with(SHIFTS)
+    .with(DEADLINES)
+    .with(STRUCTURES);

@@ -7,7 +7,7 @@
 use std::mem::offset_of;
 
 use super::features::WRITE_ONCE_VALUES;
-use super::maintenance::check::{self, Findings};
+use super::maintenance::check::{self, Counted, Findings};
 use super::maintenance::checkpoint::{self, CheckpointOptions, Checkpointer};
 use super::maintenance::revoked::Revoked;
 use super::maintenance::vacuum::Vacuum;
@@ -203,7 +203,14 @@ impl<'a> Access<'a> {
     pub fn writer(self) -> Writer<'a> {
         let TreeState { hints, dead_versions, .. } = &*self.tree.state;
         let (reader, snapshots) = (self.reader(), self.tree.snapshots());
-        Writer { reader, snapshots, hints, dead_versions, pages_allocated: 0.into() }
+        Writer {
+            reader,
+            snapshots,
+            hints,
+            dead_versions,
+            pages_allocated: 0.into(),
+            deadlines_ended: 0.into(),
+        }
     }
 
     /// Brings the pages up to the end of the log, and starts the tree's shared state in a new region.
@@ -302,8 +309,8 @@ impl<'a> Access<'a> {
             .run(options, go_on)
     }
 
-    /// Verifies the whole tree, and counts the live entries from `first_key` on.
-    pub fn check(self, first_key: &[u8]) -> Result<Findings> {
-        check::check(&self.reader(), self.tree.snapshots(), first_key)
+    /// Verifies the whole tree.
+    pub fn check(self, counted: Counted) -> Result<Findings> {
+        check::check(&self.reader(), self.tree.snapshots(), counted)
     }
 }

@@ -148,6 +148,10 @@ fn each_feature_is_named_in_the_header_from_its_first_use_and_no_sooner() {
     assert_eq!(header().1.to_read & 0b011_000, 0b011_000);
     (0..200u32).for_each(|key| other.put(key.reverse_bits().to_be_bytes(), [1; 500]).unwrap());
     assert_eq!(header(), (2, Features { to_read: 0b111_111, to_write: 0 }));
+    other.with_ttl(std::time::Duration::from_secs(60)).unwrap().put("expiring", "").unwrap();
+    assert_eq!(header().1.to_read >> 6, 0b01);
+    db.queue("queue").unwrap();
+    assert_eq!(header().1.to_read >> 6, 0b11);
 }
 
 #[test]

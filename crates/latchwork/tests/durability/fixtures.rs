@@ -6,13 +6,14 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use flate2::read::GzDecoder;
 use latchwork::latch::Shared;
 use latchwork::log::Log;
 use latchwork::pool::{PageId, Pool};
 use latchwork::testing::TestOptions;
-use latchwork::{Db, Durability, Error, Options, Result};
+use latchwork::{Db, Durability, Error, Options, Result, Ttl};
 use tempfile::TempDir;
 
 use crate::disk::{SECTOR, SimulatedDisk};
@@ -38,7 +39,7 @@ const CRASHED_IN_A_LARGE_COMMIT: Fixture = Fixture {
     versioned: &["data"],
 };
 
-const FIXTURES: [Fixture; 9] = [
+const FIXTURES: [Fixture; 10] = [
     CRASHED_IN_A_LARGE_COMMIT,
     Fixture {
         name: "v1/closed-store",
@@ -88,6 +89,12 @@ const FIXTURES: [Fixture; 9] = [
         verify: verify_values,
         versioned: &["data.double"],
     },
+    Fixture {
+        name: "features/crashed-with-structures",
+        sha256: "1c6d017f68220ae306948949a72f9e676190905028e927f7defe1a7c3f48dad6",
+        verify: verify_structures,
+        versioned: &[],
+    },
 ];
 
 fn entry(number: u32) -> (Vec<u8>, Vec<u8>) {
@@ -136,6 +143,32 @@ fn verify_values(path: &Path) -> Result<()> {
     let mut expected = Vec::from_iter((0..800).map(sized_entry));
     expected.sort();
     assert!(db.table("t")?.iter().map(Result::unwrap).eq(expected));
+    assert_eq!(db.check()?.problems, [""; 0]);
+    db.close()
+}
+
+/// Its file and its log both hold keys with deadlines. Its process died holding a lock and a job. What has not expired
+/// was given 99 years.
+fn verify_structures(path: &Path) -> Result<()> {
+    let db = Options::new().create(false).open(path)?;
+    assert_eq!(db.check()?.problems, [""; 0]);
+    let (table, cache, queue) = (db.table("sessions")?, db.cache("pages")?, db.queue("jobs")?);
+    assert!(table.iter().map(Result::unwrap).eq((0..10).map(entry)));
+    assert!(matches!(table.ttl(entry(7).0)?, Ttl::Left(_)));
+    assert_eq!(
+        [cache.get("short")?, cache.get([b'k'; 500])?, cache.get("expired")?],
+        [Some(b"1".into()), Some(b"2".into()), None]
+    );
+    assert_eq!(cache.stats().map(|stats| (stats.entries, stats.max_bytes))?, (2, 100_000));
+    assert_eq!(queue.failed()?.map(|job| job.unwrap().value).collect::<Vec<_>>(), [b"failed"]);
+    for value in ["urgent", "claimed", "ready"] {
+        let job = queue.claim_for(Duration::ZERO)?.unwrap();
+        assert_eq!(job.value(), value.as_bytes());
+        job.ack()?;
+    }
+    assert_eq!(queue.stats().map(|stats| (stats.ready, stats.delayed))?, (0, 1));
+    assert!(db.lock("report")?.acquire_for(Duration::ZERO)?.is_some());
+    db.reclaim()?;
     assert_eq!(db.check()?.problems, [""; 0]);
     db.close()
 }

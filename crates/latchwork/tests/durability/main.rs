@@ -28,6 +28,7 @@ mod mixed_files;
 mod power_cuts;
 mod recovery_cost;
 mod structure;
+mod structures;
 mod syncs;
 mod unknown_codes;
 

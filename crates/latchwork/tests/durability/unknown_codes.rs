@@ -14,7 +14,8 @@ use crate::workload::{self, PATH};
 
 const TOMBSTONE: u64 = 1 << 12;
 const OVERFLOW: u64 = 1 << 13;
-const UNKNOWN_BIT: u64 = 1 << 15;
+/// A deletion with a deadline.
+const UNKNOWN_BIT: u64 = 1 << 15 | 1 << 12;
 const UNKNOWN_KIND: u8 = u8::MAX;
 const UNKNOWN_OPERATION: u8 = u8::MAX;
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Duration;
 
 use fastrand::Rng;
 use latchwork::testing::{TestOptions, checksum};
@@ -97,6 +98,8 @@ pub struct Commit {
     /// A transaction first reads a key, so that it validates. A deletion is made under a snapshot, and
     /// scanned, so that its leaves are marked.
     reads: bool,
+    /// Of what it puts. No test lasts so long.
+    pub ttl: Option<Duration>,
 }
 
 fn bytes(rng: &mut Rng, lengths: Range<usize>) -> Vec<u8> {
@@ -139,12 +142,14 @@ impl Commit {
                 Change::DropTable(rng.usize(..2))
             }
         };
-        Self { change, durability, reads: rng.u8(..3) == 0 }
+        Self { change, durability, reads: rng.u8(..3) == 0, ttl: None }
     }
 
     pub fn run(&self, db: &Db) -> Result<()> {
-        let table =
-            |index: usize| db.table(TABLES[index]).map(|table| table.with_durability(self.durability));
+        let table = |index: usize| {
+            let table = db.table(TABLES[index])?.with_durability(self.durability);
+            self.ttl.map_or(Ok(table.clone()), |ttl| table.with_ttl(ttl))
+        };
         let pinning_and_scanning = |index: usize, delete: &dyn Fn() -> Result<()>| {
             let _snapshot = self.reads.then(|| db.snapshot()).transpose()?;
             delete()?;

@@ -1,6 +1,7 @@
 //! A database living through a seeded workload, and the states that a crash may leave it in.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use fastrand::Rng;
 use latchwork::{Db, Durability, Error, Pending, Snapshot, testing};
@@ -91,7 +92,8 @@ impl World {
     }
 
     fn commit(&mut self, db: &Db) -> Verdict {
-        let commit = Commit::random(&mut self.rng);
+        let mut commit = Commit::random(&mut self.rng);
+        commit.ttl = (self.rng.u8(..8) == 0).then_some(Duration::from_secs(86_400));
         let outcome = match self.rng.u8(..4) {
             0 => db.pipelined(|| commit.run(db)).and_then(Pending::wait),
             _ => commit.run(db),

@@ -6,8 +6,10 @@ use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use Stage::{Appending, Closing, Creating, Growing, Joining, Recovering, Repairing, Working};
+use latchwork::Db;
 use latchwork::log::{self, Log};
 use latchwork::testing::{self, Fate};
 
@@ -68,6 +70,7 @@ const POINTS: &[(&str, Stage)] = &[
     ("latch.linking", Working),
     ("latch.queued", Working),
     ("latch.waking", Working),
+    ("lock.left", Working),
     ("log.awaiting", Working),
     ("log.beginning_epoch", Creating),
     ("log.copied", Working),
@@ -186,7 +189,19 @@ fn do_everything(site: &Site, writer: &Writer<'_>) {
         db.pipelined(|| contested.with_durability(latchwork::Durability::Durable).add("awaited", 1)).unwrap(),
     )
     .unwrap();
+    use_structures(db).unwrap();
     db.reclaim().unwrap();
+}
+
+/// It waits for nothing, since what an earlier panic left held stays so.
+fn use_structures(db: &Db) -> latchwork::Result<()> {
+    const SOON: Duration = Duration::from_millis(5);
+    db.table("sessions")?.with_ttl(SOON)?.add("visits", 1)?;
+    db.cache("cache")?.set("key", "value", Some(SOON))?;
+    drop(db.lock("lock")?.acquire_for(Duration::ZERO)?);
+    let queue = db.queue("queue")?;
+    queue.push("job")?;
+    queue.claim_for(Duration::ZERO)?.map_or(Ok(()), |job| job.ack())
 }
 
 fn long_record(number: u8) -> Vec<u8> {

@@ -10,6 +10,7 @@ from collections.abc import MutableMapping as _MutableMapping
 from latchwork import _build as _build
 from latchwork._errors import (
     AccessError,
+    ClaimLostError,
     ClosedError,
     ConflictError,
     DamagedError,
@@ -24,23 +25,45 @@ from latchwork._errors import (
     StorageError,
     WaitTimeoutError,
 )
-from latchwork._latchwork import Database, Scope, Snapshot, Table, Transaction, Watcher, open
+from latchwork._latchwork import (
+    Cache,
+    Database,
+    FailedJob,
+    Job,
+    Lock,
+    Queue,
+    Scope,
+    Snapshot,
+    Table,
+    Transaction,
+    Watcher,
+    open,
+)
 from latchwork._latchwork import __version__ as __version__
-from latchwork._reports import CheckReport, Stats
+from latchwork._reports import CacheStats, CheckReport, LockStats, QueueStats, Stats
 
 __all__ = [
     "AccessError",
+    "Cache",
+    "CacheStats",
     "CheckReport",
+    "ClaimLostError",
     "ClosedError",
     "ConflictError",
     "DamagedError",
     "Database",
     "Error",
+    "FailedJob",
     "ForkedError",
     "InvalidError",
+    "Job",
     "LimitError",
+    "Lock",
+    "LockStats",
     "NotFoundError",
     "OutcomeUnknownError",
+    "Queue",
+    "QueueStats",
     "ReadOnlyError",
     "RefusedError",
     "Scope",

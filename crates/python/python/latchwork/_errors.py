@@ -17,12 +17,16 @@ class ConflictError(Error):
     """Something that the transaction read has changed. Nothing was written; run it again."""
 
 
+class ClaimLostError(Error):
+    """The claim on a job has ended, and another consumer may have the job. Nothing was written."""
+
+
 class OutcomeUnknownError(Error):
     """A write is not known to be on disk. It takes effect whole or not at all; read it back."""
 
 
 class WaitTimeoutError(Error, TimeoutError):
-    """A wait for another process outlasted the database's `timeout`. Nothing was written."""
+    """A wait for another process outlasted its `timeout`. Nothing was written."""
 
 
 class ClosedError(Error, ValueError):

@@ -1,4 +1,4 @@
-"""What a pickled database or table calls in the process that loads it."""
+"""What a pickled database, table, cache, queue or lock calls in the process that loads it."""
 
 from typing import Any
 
@@ -13,3 +13,8 @@ def reopen(
     database: Any = open(path, create=False, **settings, **formats)
     opened: Table[Any, Any] = database if table is None else database.table(table, **formats)
     return opened
+
+
+def reopen_structure(database: object, method: str, name: str, options: dict[str, Any]) -> object:
+    """Open a cache, a queue or a lock of a database that has been reopened."""
+    return getattr(database, method)(name, **options)

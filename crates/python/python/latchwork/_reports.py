@@ -1,4 +1,4 @@
-"""The shapes of what `Database.stat` and `Database.check` return."""
+"""The shapes of what `check`, `locks` and each `stat` return."""
 
 from typing import TypedDict
 
@@ -58,3 +58,33 @@ class CheckReport(TypedDict):
     pages: int
     free_pages: int
     entries: int
+
+
+class CacheStats(TypedDict):
+    """A cache's size and bound. Its counts cover all processes, since the first opened the database."""
+
+    entries: int
+    bytes: int
+    max_bytes: int
+    hits: int
+    misses: int
+    evictions: int
+
+
+class QueueStats(TypedDict):
+    """A queue's jobs by where they stand, and the seconds since the oldest that is ready became so."""
+
+    ready: int
+    delayed: int
+    claimed: int
+    failed: int
+    oldest: float | None
+
+
+class LockStats(TypedDict):
+    """A lock that is held, the ids of its holders' processes, and how many wait for it."""
+
+    name: str
+    limit: int
+    holders: list[int]
+    waiters: int

@@ -10,6 +10,7 @@ use crate::failure::Failure;
 use crate::gil;
 use crate::handle::Stored;
 use crate::source::{Access, KeyRange, Source};
+use crate::times::parse_ttl;
 
 impl Table {
     #[inline]
@@ -33,6 +34,19 @@ impl Table {
         let caller = self.handle.before_commit(py)?;
         let table = self.stored.get(py)?;
         gil::call_as(py, caller, move || work(Access::Live, &table))
+    }
+
+    /// [`write`](Self::write), through a handle that gives what it puts this time to live.
+    pub(super) fn write_expiring<T>(
+        &self,
+        py: Python<'_>,
+        ttl: Option<&Object<'_>>,
+        work: impl FnOnce(Access<'_>, &latchwork::Table) -> Result<T, Failure> + Send,
+    ) -> PyResult<T> {
+        match parse_ttl(ttl)? {
+            None => self.write(py, work),
+            Some(ttl) => self.write(py, |access, table| work(access, &table.with_ttl(ttl)?)),
+        }
     }
 
     /// Runs `work` with the encoded keys from `start` up to, but without, `stop`.

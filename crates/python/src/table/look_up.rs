@@ -15,7 +15,7 @@ thread_local! {
 
 /// Lends `work` the thread's buffer, with whatever was left in it.
 #[inline]
-pub(super) fn with_buffer<T>(work: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+pub fn with_buffer<T>(work: impl FnOnce(&mut Vec<u8>) -> T) -> T {
     let mut buffer = BUFFER.take();
     let outcome = work(&mut buffer);
     if buffer.capacity() <= MANY_BYTES {

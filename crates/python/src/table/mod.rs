@@ -15,12 +15,15 @@ use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
 
+pub use look_up::with_buffer;
+
 use crate::codec::Format;
 use crate::failure::invalid;
 use crate::handle::{Handle, StoredTable};
 use crate::imports::{self, imports};
 use crate::iterator::{Entries, Part};
 use crate::source::{EVERYTHING, Source};
+use crate::times::{parse_ttl, seconds_left};
 use crate::watcher::Watcher;
 use crate::{callback, gil, interpreter};
 
@@ -123,6 +126,36 @@ impl Table {
         })
     }
 
+    /// Store a value that expires after `ttl`, which is seconds or a timedelta. With None, it has no deadline.
+    #[pyo3(signature = (key, value, /, ttl=None))]
+    fn set(
+        &self,
+        py: Python<'_>,
+        key: &Object<'_>,
+        value: &Object<'_>,
+        ttl: Option<&Object<'_>>,
+    ) -> PyResult<()> {
+        let (key, value) = (self.format.key(key)?, self.format.value(value)?);
+        self.write_expiring(py, ttl, |access, table| {
+            release_to_copy(value.len());
+            access.write(table, &key, Some(&value))
+        })
+    }
+
+    /// Return the seconds that `key` has left, or None if it has no deadline. Raise KeyError if it is missing.
+    #[pyo3(signature = (key, /))]
+    fn ttl(&self, key: &Object<'_>) -> PyResult<Option<f64>> {
+        let encoded = self.format.key(key)?;
+        seconds_left(self.call(key.py(), |access, table| access.ttl(table, &encoded))?, key)
+    }
+
+    /// Give `key` a new time to live, or with None no deadline. Return whether it has a value.
+    #[pyo3(signature = (key, /, ttl))]
+    fn set_ttl(&self, py: Python<'_>, key: &Object<'_>, ttl: Option<&Object<'_>>) -> PyResult<bool> {
+        let (key, ttl) = (self.format.key(key)?, parse_ttl(ttl)?);
+        self.atomically(py, |transaction, table| Ok(transaction.set_ttl(table, &key, ttl)?))
+    }
+
     /// Store a mapping's items, or an iterable's pairs, in one commit.
     #[pyo3(signature = (items, /))]
     fn put_many(&self, py: Python<'_>, items: &Object<'_>) -> PyResult<()> {
@@ -154,11 +187,25 @@ impl Table {
 
     /// Add `amount` to the decimal integer at `key`, and return the sum. A missing key counts as 0.
     ///
-    /// Outside a transaction, any number of processes add to one key without a conflict.
-    #[pyo3(signature = (key, /, amount=1))]
-    fn add(&self, py: Python<'_>, key: &Object<'_>, amount: i64) -> PyResult<i64> {
+    /// Outside a transaction, any number of processes add to one key without a conflict. A counter that
+    /// this makes gets `ttl`, and one that is there keeps its deadline.
+    #[pyo3(signature = (key, /, amount=1, *, ttl=None))]
+    fn add(&self, py: Python<'_>, key: &Object<'_>, amount: i64, ttl: Option<&Object<'_>>) -> PyResult<i64> {
         let key = self.format.key(key)?;
-        self.write(py, |access, table| access.add(table, &key, amount))
+        self.write_expiring(py, ttl, |access, table| access.add(table, &key, amount))
+    }
+
+    /// As `add`, but return nothing. In a transaction it adds at the commit, and so causes no conflict.
+    #[pyo3(signature = (key, /, amount=1, *, ttl=None))]
+    fn add_blind(
+        &self,
+        py: Python<'_>,
+        key: &Object<'_>,
+        amount: i64,
+        ttl: Option<&Object<'_>>,
+    ) -> PyResult<()> {
+        let key = self.format.key(key)?;
+        self.write_expiring(py, ttl, |access, table| access.add_blind(table, &key, amount))
     }
 
     /// Set `key` to `new` if its value is `expected`, and return whether it was.
@@ -360,7 +407,7 @@ impl FromPyObject<'_, '_> for Fallback {
 
 /// Lets other threads run for the rest of the call, if it is about to copy many bytes.
 #[inline]
-fn release_to_copy(bytes: usize) {
+pub fn release_to_copy(bytes: usize) {
     if bytes > MANY_BYTES {
         gil::release();
     }

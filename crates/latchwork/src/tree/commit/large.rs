@@ -288,6 +288,7 @@ impl<'a> LargeCommit<'a> {
             range_tombstones: &RangeTombstones::NONE,
             epoch,
             on_marked,
+            is_in_time: &|| true,
             announce,
         };
         match small::try_commit(self.writer, &commit)? {

@@ -78,6 +78,8 @@ pub struct SmallCommit<'c> {
     pub epoch: EpochUse,
     /// Runs just before it takes its position, with its leaves marked as changing.
     pub on_marked: &'c dyn Fn(),
+    /// Asked once it has its position. Unless so, the attempt comes to nothing.
+    pub is_in_time: &'c dyn Fn() -> bool,
     /// Runs when the commit is about to become visible, and readers of its keys would wait for it.
     /// It may run for an attempt that comes to nothing.
     pub announce: &'c dyn Fn(),
@@ -262,6 +264,7 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
             && versions.oldest_replaced.is_none_or(|stamp| stamp >= snapshots.ceiling())
             && read_leaves.iter().all(|leaf| leaf.read.is_valid())
             && stepped_over.iter().all(|&id| writer.commits.is_writing(id))
+            && (commit.is_in_time)()
     };
     Ok(mtr.commit_if(on_marked, still_holds, commit.announce)?.map_or(Attempt::Again, Attempt::Done))
 }

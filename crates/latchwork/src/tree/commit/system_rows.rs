@@ -33,6 +33,7 @@ fn commit_system_rows(writer: &Writer<'_>, writes: &[Write<'_>], epoch: impl Fn(
             range_tombstones: &RangeTombstones::NONE,
             epoch: epoch(),
             on_marked: &|| {},
+            is_in_time: &|| true,
             announce: &|| {},
         };
         if let Attempt::Done(_) = try_commit(writer, &commit)? {

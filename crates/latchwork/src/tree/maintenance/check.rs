@@ -24,7 +24,7 @@ use crate::log::Lsn;
 use crate::pool::{Heat, OptimisticRead, PAGE_SIZE, Page, PageId, PageView, PoolClient};
 use crate::tree::page::address::{PageNo, map_id};
 use crate::tree::page::bitmap::{self, PAGES_PER_MAP};
-use crate::tree::page::cell::{NOW, Place, VersionKey};
+use crate::tree::page::cell::{Deadline, NOW, Place, VersionKey};
 use crate::tree::page::granule::{Granules, PAGES_PER_GRANULE_MAP};
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::StableNode;
@@ -47,15 +47,22 @@ const MOST_PROBLEMS: usize = 100;
 
 #[derive(Default)]
 pub struct Findings {
-    /// Live entries whose key is at or past the `first_key` given.
+    /// Those that are [`Counted`].
     pub entries: u64,
     pub problems: Vec<String>,
 }
 
+/// The entries to count: those from one key up to another that have not expired by a time.
+#[derive(Clone, Copy)]
+pub struct Counted {
+    pub keys: [[u8; 8]; 2],
+    pub time: Deadline,
+}
+
 /// Checks everything.
-pub fn check(reader: &Reader<'_>, snapshots: Snapshots<'_>, first_key: &[u8]) -> Result<Findings> {
+pub fn check(reader: &Reader<'_>, snapshots: Snapshots<'_>, counted: Counted) -> Result<Findings> {
     let mut checker = Checker::new(reader);
-    let result = checker.check_all(snapshots, first_key);
+    let result = checker.check_all(snapshots, counted);
     checker.record_damage(result)?;
     Ok(checker.findings)
 }
@@ -87,7 +94,7 @@ enum Visit {
 
 /// Counting the entries that a snapshot sees.
 struct Count<'a> {
-    first_key: Vec<u8>,
+    counted: Counted,
     snapshot: Lsn,
     outcomes: Outcomes<'a>,
     range_tombstones: RangeTombstones,
@@ -141,7 +148,7 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn check_all(&mut self, snapshots: Snapshots<'_>, first_key: &[u8]) -> Result<()> {
+    fn check_all(&mut self, snapshots: Snapshots<'_>, counted: Counted) -> Result<()> {
         self.read_maps()?;
         self.read_every_page()?;
 
@@ -153,7 +160,7 @@ impl<'a> Checker<'a> {
             Err(error) => self.record_damage(Err(error)).map(|_| RangeTombstones::NONE)?,
         };
         let outcomes = self.reader.outcomes(snapshot);
-        self.count = Some(Count { first_key: first_key.into(), snapshot, outcomes, range_tombstones });
+        self.count = Some(Count { counted, snapshot, outcomes, range_tombstones });
         self.began = snapshot;
         self.walk()?;
         self.count = None;
@@ -448,9 +455,14 @@ impl<'a> Checker<'a> {
             Err(Irreducible::Malformed) => return Err(unexpected_page(self.pages, id)),
         }
         let leaf = StableNode::new(&reduced);
-        let of_users = leaf.indexes_of(&count.first_key..system_row::FIRST_KEY);
-        let is_entry =
-            |&index: &usize| leaf.is_visible(index, count.snapshot) && !leaf.cell(index).meta.is_tombstone();
+        let Counted { keys: [start, end], time } = &count.counted;
+        let of_users = leaf.indexes_of(&start[..]..&end[..]);
+        let is_entry = |&index: &usize| {
+            let cell = leaf.cell(index);
+            leaf.is_visible(index, count.snapshot)
+                && !cell.meta.is_tombstone()
+                && leaf.deadline(&cell) > *time
+        };
         Ok(Some((of_users.start.max(leaf.seek(next.as_ref()))..of_users.end).filter(is_entry).count() as u64))
     }
 

@@ -3,7 +3,8 @@
 //! ```text
 //! slot:  head u32 (the key's first bytes past the prefix), the cell's offset u16, key length u16
 //! cell:  stamp u64, meta u16, the key past the prefix, the value
-//! meta:  bits 0 to 11 the value's length, 12 tombstone, 13 overflow, both shared, 14 durable; 15 is unused
+//! meta:  bits 0 to 11 the value's length, 12 tombstone, 13 overflow, both shared, 14 durable,
+//!        15 the value begins with a deadline u64
 //! ```
 //!
 //! Rules:
@@ -35,7 +36,24 @@ pub const MAX_KEY: usize = 2008;
 pub const MAX_INLINE: usize = 2032;
 /// A leaf holds too few values that are longer than this to stay dense, so a new one goes to other pages.
 pub const MAX_INLINE_VALUE: usize = 1100;
-const _: () = assert!(MAX_INLINE <= Meta::LEN_MASK as usize && MAX_KEY + OverflowRef::SIZE <= MAX_INLINE);
+const _: () = assert!(MAX_INLINE <= Meta::LEN_MASK as usize);
+const _: () = assert!(MAX_KEY + Deadline::SIZE + OverflowRef::SIZE <= MAX_INLINE);
+
+/// When a version expires, in nanoseconds since 1970. The tree only stores it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug)]
+pub struct Deadline(pub u64);
+
+impl Deadline {
+    /// That of a cell which has none.
+    pub const NEVER: Self = Self(u64::MAX);
+    pub const SIZE: usize = 8;
+
+    /// What it takes of a cell.
+    #[inline]
+    pub fn size(self) -> usize {
+        if self == Self::NEVER { 0 } else { Self::SIZE }
+    }
+}
 
 /// The stamp that sorts before every version of a key.
 pub const NEWEST: Lsn = Lsn(u64::MAX);
@@ -137,6 +155,7 @@ impl Meta {
     const TOMBSTONE_BIT: u16 = 1 << 12;
     const OVERFLOW_BIT: u16 = 1 << 13;
     const DURABLE_BIT: u16 = 1 << 14;
+    const DEADLINE_BIT: u16 = 1 << 15;
 
     /// A deletion.
     pub const TOMBSTONE: Self = Self(Self::TOMBSTONE_BIT);
@@ -162,6 +181,16 @@ impl Meta {
         Self(self.0 | Self::DURABLE_BIT)
     }
 
+    /// The same, with a deadline before the value.
+    pub fn with_deadline(self) -> Self {
+        Self((self.0 + Deadline::SIZE as u16) | Self::DEADLINE_BIT)
+    }
+
+    #[inline]
+    pub fn has_deadline(self) -> bool {
+        self.0 & Self::DEADLINE_BIT != 0
+    }
+
     #[inline]
     pub fn is_link(self) -> bool {
         self.0 & !Self::TOMBSTONE_BIT == Self::LINK.0
@@ -171,7 +200,12 @@ impl Meta {
     #[inline]
     pub fn is_known(self) -> bool {
         let form = self.0 & !Self::DURABLE_BIT;
-        form <= Self::LEN_MASK || form == Self::TOMBSTONE.0 || form | Self::TOMBSTONE_BIT == Self::SHARED.0
+        let is_value = |form| form <= Self::LEN_MASK || form | Self::TOMBSTONE_BIT == Self::SHARED.0;
+        is_value(form)
+            || form == Self::TOMBSTONE.0
+            || self.has_deadline()
+                && self.value_len() >= Deadline::SIZE
+                && is_value((form & !Self::DEADLINE_BIT) - Deadline::SIZE as u16)
     }
 
     #[inline]
@@ -186,7 +220,7 @@ impl Meta {
 
     #[inline]
     pub fn is_shared(self) -> bool {
-        self.0 & !Self::DURABLE_BIT == Self::SHARED.0
+        self.0 & (Self::TOMBSTONE_BIT | Self::OVERFLOW_BIT) == Self::TOMBSTONE_BIT | Self::OVERFLOW_BIT
     }
 
     #[inline]
@@ -242,6 +276,13 @@ impl Cell {
     #[inline]
     pub fn value(&self) -> Range<usize> {
         self.key.end..self.key.end + self.meta.value_len()
+    }
+
+    /// That past its deadline: the user's bytes, or the reference to them.
+    #[inline]
+    pub fn payload(&self) -> Range<usize> {
+        let Range { start, end } = self.value();
+        if self.meta.has_deadline() { end.min(start + Deadline::SIZE)..end } else { start..end }
     }
 
     /// All of it, from its stamp to its value.

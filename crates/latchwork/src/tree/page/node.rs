@@ -35,8 +35,8 @@ use std::ops::Range;
 pub use self::stable::StableNode;
 use super::address::PageNo;
 use super::cell::{
-    CELL_HEADER, CELL_OVERHEAD, Cell, CommitId, LINK_SIZE, MAX_INLINE, MAX_KEY, META_AT, Meta, SLOT_SIZE,
-    STAMP_AT, Slot, VersionKey, head_of,
+    CELL_HEADER, CELL_OVERHEAD, Cell, CommitId, Deadline, LINK_SIZE, MAX_INLINE, MAX_KEY, META_AT, Meta,
+    SLOT_SIZE, STAMP_AT, Slot, VersionKey, head_of,
 };
 use super::kind::PageKind;
 use super::overflow::OverflowRef;
@@ -276,7 +276,16 @@ impl<'a> Node<'a> {
 
     /// Where the value of an overflow cell lies.
     pub fn overflow(self, cell: &Cell) -> OverflowRef {
-        OverflowRef::read(self.view, cell.value().start, cell.meta)
+        OverflowRef::read(self.view, cell.payload().start, cell.meta)
+    }
+
+    #[inline]
+    pub fn deadline(self, cell: &Cell) -> Deadline {
+        if cell.meta.has_deadline() {
+            Deadline(self.view.u64_at(cell.value().start))
+        } else {
+            Deadline::NEVER
+        }
     }
 
     /// The part of a key, which this page covers, that its cells store.

@@ -22,7 +22,7 @@ use super::visible::{self, Irreducible};
 use crate::Result;
 use crate::log::Lsn;
 use crate::pool::{Heat, OptimisticRead, Page, PageAsRead, PageId, PoolClient};
-use crate::tree::page::cell::{Cell, MAX_KEY, Meta, NEWEST, Place, VersionKey};
+use crate::tree::page::cell::{Cell, Deadline, MAX_KEY, Meta, NEWEST, Place, VersionKey};
 use crate::tree::page::node::{LEAF, Node, StableNode};
 
 /// A range that goes on past this many leaves is a scan, and must not push the working set out.
@@ -179,7 +179,13 @@ impl Cursor {
         if self.cell.meta.is_overflow() {
             return (Value::Overflow(leaf.overflow(&self.cell)), &[]);
         }
-        (Value::Inline, leaf.bytes(self.cell.value()))
+        (Value::Inline, leaf.bytes(self.cell.payload()))
+    }
+
+    /// The current entry's, whether or not it has passed.
+    #[inline]
+    pub fn deadline(&self) -> Deadline {
+        StableNode::new(&self.leaf).deadline(&self.cell)
     }
 
     pub fn leaves_loaded(&self) -> usize {

@@ -18,7 +18,7 @@ use crate::Result;
 use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::pool::PoolClient;
-use crate::tree::page::cell::{Cell, CommitId, NOW, VersionKey};
+use crate::tree::page::cell::{Cell, CommitId, Deadline, NOW, VersionKey};
 use crate::tree::page::node::Node;
 use crate::tree::page::overflow::OverflowRef;
 use crate::tree::state::commit_table::Committed;
@@ -36,6 +36,8 @@ pub enum Value {
 
 pub struct Lookup {
     pub value: Value,
+    /// The value's, whether or not it has passed.
+    pub deadline: Deadline,
     /// The position that must be durable before the answer is acted on.
     pub sync_needed: Lsn,
 }
@@ -105,15 +107,19 @@ pub fn get(
             Some(cell) if cell.meta.is_overflow() => Value::Overflow(leaf.overflow(cell)),
             Some(cell) => {
                 out.clear();
-                leaf.view.append_to(cell.value(), out);
+                leaf.view.append_to(cell.payload(), out);
                 Value::Inline
             }
+        };
+        let deadline = match &version {
+            Some(cell) if !verdict.is_deleted => leaf.deadline(cell),
+            _ => Deadline::NEVER,
         };
         if !read.is_valid() {
             continue;
         }
         if snapshot != NOW || reader.drop_epoch.load() == range_tombstones.epoch {
-            return Ok(Lookup { value, sync_needed: sync_needed.max(verdict.sync_needed) });
+            return Ok(Lookup { value, deadline, sync_needed: sync_needed.max(verdict.sync_needed) });
         }
         range_tombstones = reader.range_tombstones()?;
     }

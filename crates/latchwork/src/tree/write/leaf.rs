@@ -15,7 +15,7 @@ use super::mtr::MiniTransaction;
 use super::values::Placement;
 use crate::Result;
 use crate::log::Lsn;
-use crate::tree::page::cell::{CELL_OVERHEAD, Cell, CommitId, Meta, NOW, VersionKey};
+use crate::tree::page::cell::{CELL_OVERHEAD, Cell, CommitId, Deadline, Meta, NOW, VersionKey};
 use crate::tree::page::node::{CAPACITY, LEAF, MOST_KEPT_TOGETHER, StableNode};
 use crate::tree::page::system_row::is_system_key;
 use crate::tree::read::range_tombstones::RangeTombstones;
@@ -70,10 +70,10 @@ impl<'t> VersionWriter<'t> {
             if last.as_ref().is_some_and(|last| !last.meta.is_known()) {
                 return Err(mtr.unexpected(page));
             }
-            let (reference, modified);
-            let mut is_in_place = false;
+            let (reference, modified, with_deadline);
+            let (mut is_in_place, mut deadline) = (false, write.change.deadline());
             let (meta, value): (Meta, &[u8]) = match write.change {
-                Change::Put(_) if write.overflow_value().is_some() => {
+                Change::Put(_) | Change::PutUntil(..) if write.overflow_value().is_some() => {
                     let placement = *self.placements.split_off_first().expect("a value has its room");
                     is_in_place = placement.is_in_place;
                     let is_replaceable = |last: &Cell| {
@@ -88,7 +88,7 @@ impl<'t> VersionWriter<'t> {
                     reference = placement.at.to_bytes();
                     (placement.at.meta(), &reference)
                 }
-                Change::Put(value) => (Meta::inline(value.len()), value),
+                Change::Put(value) | Change::PutUntil(value, _) => (Meta::inline(value.len()), value),
                 Change::Delete
                     if stamp == NOW && matches!(self.old_value(leaf, write, &last).0, OldValue::Absent) =>
                 {
@@ -98,10 +98,24 @@ impl<'t> VersionWriter<'t> {
                 Change::ReadModifyWrite { modify, max_len } => {
                     assert!(stamp == NOW, "a read-modify-write is provisional");
                     let (old, sync_needed) = self.old_value(leaf, write, &last);
-                    modified = modify(old, sync_needed)?;
-                    assert!(modified.len() <= max_len.into(), "a modified value is longer than was planned");
+                    let Some(new) = modify(old, sync_needed)? else { continue };
+                    modified = new;
+                    if let OldValue::Inline(_, kept) = old {
+                        deadline = kept;
+                    }
+                    let len = modified.len() + deadline.size();
+                    assert!(len <= max_len.into(), "a modified value is longer than was planned");
                     (Meta::inline(modified.len()), &modified)
                 }
+            };
+            let (meta, value) = if deadline == Deadline::NEVER {
+                if last.as_ref().is_some_and(|last| last.meta.has_deadline()) {
+                    mtr.note_deadline_ended();
+                }
+                (meta, value)
+            } else {
+                with_deadline = [&deadline.0.to_le_bytes()[..], value].concat();
+                (meta.with_deadline(), &with_deadline[..])
             };
             let meta = if self.is_durable { meta.durable() } else { meta };
             let suffix = leaf.suffix_of(write.key);
@@ -152,7 +166,7 @@ impl<'t> VersionWriter<'t> {
             None => OldValue::Absent,
             Some(cell) if cell.meta.is_tombstone() || verdict.is_deleted => OldValue::Absent,
             Some(cell) if cell.meta.is_overflow() => OldValue::Overflow,
-            Some(cell) => OldValue::Inline(leaf.bytes(cell.value())),
+            Some(cell) => OldValue::Inline(leaf.bytes(cell.payload()), leaf.deadline(cell)),
         };
         (old, last.as_ref().map_or(Lsn(0), Cell::sync_needed).max(verdict.sync_needed))
     }

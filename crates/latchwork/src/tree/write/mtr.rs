@@ -88,6 +88,11 @@ pub struct MiniTransaction<'a> {
 }
 
 impl<'a> MiniTransaction<'a> {
+    #[cold]
+    pub fn note_deadline_ended(&self) {
+        self.writer.deadlines_ended.update(|count| count + 1);
+    }
+
     #[inline(always)]
     pub fn new(writer: &'a Writer<'a>) -> Self {
         Self::of_kind(writer, RedoKind::Standalone)

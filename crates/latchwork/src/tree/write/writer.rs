@@ -15,6 +15,8 @@ pub struct Writer<'a> {
     pub dead_versions: &'a DeadVersionMap,
     /// How many pages it has allocated, since this was last taken. They decide its share of vacuum.
     pub pages_allocated: Cell<u32>,
+    /// How many versions with a deadline it has superseded by ones that have none, counting attempts that failed.
+    pub deadlines_ended: Cell<u64>,
 }
 
 impl<'a> Deref for Writer<'a> {

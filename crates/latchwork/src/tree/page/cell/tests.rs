@@ -3,6 +3,8 @@ use super::*;
 #[test]
 fn only_the_meta_words_that_are_written_are_known() {
     let forms = (0..=Meta::LEN_MASK).map(Meta).chain([Meta::TOMBSTONE, Meta::OVERFLOW, Meta::SHARED]);
+    let expiring = (0..=Meta::LEN_MASK - 8).map(Meta).chain([Meta::OVERFLOW, Meta::SHARED]);
+    let forms = forms.chain(expiring.map(Meta::with_deadline));
     let mut written: Vec<u16> = forms.flat_map(|meta| [meta.0, meta.durable().0]).collect();
     written.sort_unstable();
     let known: Vec<u16> = (0..=u16::MAX).filter(|&word| Meta(word).is_known()).collect();

@@ -1,0 +1,174 @@
+//! Jobs as Python sees them. A value is decoded only when it is asked for, so that a job whose value is not in its
+//! queue's format can still be acknowledged, given back or listed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use super::Object;
+use crate::codec::Codec;
+use crate::gil;
+use crate::handle::Handle;
+use crate::resource::Resource;
+use crate::times::parse_time;
+use crate::transaction::Transaction;
+
+/// A job that has been claimed, and is put back if an exception keeps it from its consumer.
+pub struct Unseen(Option<latchwork::Job>);
+
+impl Unseen {
+    pub fn new(job: latchwork::Job) -> Self {
+        Self(Some(job))
+    }
+}
+
+impl Drop for Unseen {
+    fn drop(&mut self) {
+        if let Some(job) = self.0.take() {
+            job.undo();
+        }
+    }
+}
+
+struct Facts {
+    id: u64,
+    attempts: u32,
+    value: Py<PyBytes>,
+    codec: Codec,
+}
+
+impl Facts {
+    fn value<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        match self.codec {
+            Codec::Bytes => Ok(self.value.bind(py).clone().into_any()),
+            codec => codec.decode(py, self.value.as_bytes(py)),
+        }
+    }
+
+    fn describe(&self, class: &str) -> String {
+        format!("<latchwork.{class} {}, attempt {}>", self.id, self.attempts)
+    }
+}
+
+/// A claim on one job. Made by `Queue.claim`.
+///
+/// The claim lasts until the job is acknowledged or given back, its lease ends, or this process dies or
+/// closes the database. From then on each method raises ClaimLostError.
+#[pyclass(module = "latchwork", frozen, generic)]
+pub struct Job {
+    facts: Facts,
+    handle: Arc<Handle>,
+    claim: Resource<Arc<latchwork::Job>>,
+}
+
+impl Job {
+    pub fn new(py: Python<'_>, handle: &Arc<Handle>, mut unseen: Unseen, codec: Codec) -> Self {
+        let mut job = unseen.0.take().expect("only dropping it takes its job");
+        let value = PyBytes::new(py, &job.take_value()).unbind();
+        let facts = Facts { id: job.id(), attempts: job.attempts(), value, codec };
+        Self { facts, handle: Arc::clone(handle), claim: handle.registry.keep(py, Arc::new(job)) }
+    }
+
+    fn write(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&latchwork::Job) -> latchwork::Result<()> + Send,
+    ) -> PyResult<()> {
+        let caller = self.handle.before_commit(py)?;
+        let job = self.claim.get(py)?;
+        gil::call_as(py, caller, move || Ok(work(&job)?))
+    }
+}
+
+#[pymethods]
+impl Job {
+    /// What its push returned.
+    #[getter]
+    fn id(&self) -> u64 {
+        self.facts.id
+    }
+
+    /// What was pushed.
+    #[getter]
+    fn value<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        self.facts.value(py)
+    }
+
+    /// How often it has been claimed, counting this claim.
+    #[getter]
+    fn attempts(&self) -> u32 {
+        self.facts.attempts
+    }
+
+    /// Delete the job, which is done.
+    ///
+    /// With a transaction `tx`, that happens if and only if it commits. If the claim has ended by then,
+    /// the commit raises ClaimLostError, and writes nothing.
+    #[pyo3(signature = (tx=None))]
+    fn ack(&self, py: Python<'_>, tx: Option<&Bound<'_, Transaction>>) -> PyResult<()> {
+        let Some(tx) = tx else { return self.write(py, latchwork::Job::ack) };
+        tx.get().lend(py, |transaction| {
+            let job = self.claim.get(py)?;
+            gil::call(py, move || Ok(job.ack_in(transaction)?))
+        })
+    }
+
+    /// Give the job back unfinished, to be ready after `delay` seconds. After its last attempt, it is kept aside as failed.
+    #[pyo3(signature = (delay=None))]
+    fn release(&self, py: Python<'_>, delay: Option<&Object<'_>>) -> PyResult<()> {
+        let delay = delay.map_or(Ok(Duration::ZERO), |delay| parse_time("delay", delay))?;
+        self.write(py, |job| job.release(delay))
+    }
+
+    /// Have the lease end so many seconds from now.
+    fn extend(&self, py: Python<'_>, lease: &Object<'_>) -> PyResult<()> {
+        let lease = parse_time("lease", lease)?;
+        self.write(py, |job| job.extend(lease))
+    }
+
+    fn __repr__(&self) -> String {
+        self.facts.describe("Job")
+    }
+}
+
+/// A job that has had all its attempts. Made by `Queue.failed`.
+#[pyclass(module = "latchwork", frozen, generic)]
+pub struct FailedJob(Facts);
+
+impl FailedJob {
+    pub fn new(py: Python<'_>, job: &latchwork::FailedJob, codec: Codec) -> Self {
+        Self(Facts {
+            id: job.id,
+            attempts: job.attempts,
+            value: PyBytes::new(py, &job.value).unbind(),
+            codec,
+        })
+    }
+}
+
+#[pymethods]
+impl FailedJob {
+    /// What its push returned, and `Queue.retry` takes.
+    #[getter]
+    fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// What was pushed.
+    #[getter]
+    fn value<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        self.0.value(py)
+    }
+
+    /// How often it was claimed.
+    #[getter]
+    fn attempts(&self) -> u32 {
+        self.0.attempts
+    }
+
+    fn __repr__(&self) -> String {
+        self.0.describe("FailedJob")
+    }
+}
