@@ -52,6 +52,8 @@ fn stat_as_text_has_a_line_for_every_field_of_the_json() {
             "cache_size" | "cache_used" => "cache",
             // Only groups that have had a wait are listed.
             "waits" => continue,
+            // Each has a table while there are any, which `structures.rs` tests.
+            "queues" | "caches" | "locks" => continue,
             field => &field.replace('_', " "),
         };
         assert!(text.lines().any(|line| line.starts_with(&format!("{label}  "))), "no {field} in: {text}");

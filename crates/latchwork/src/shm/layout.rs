@@ -167,6 +167,8 @@ impl Layout {
         self.fingerprint = mix(mix(self.fingerprint, offset as u64), len as u64);
         match self.eager.last_mut() {
             Some(last) if offset - last.end < 4096 => last.end = offset + eager.min(len),
+            // An empty range would be rounded up to a huge page.
+            _ if eager == 0 => {}
             _ => self.eager.push(offset..offset + eager.min(len)),
         }
         offset
