@@ -35,10 +35,10 @@ fn main() -> Result<()> {
         watcher.wait()?;
     }
     (0..WORKERS).try_for_each(|_| queue.push(QUIT).map(drop))?;
-    for mut worker in workers {
-        worker.wait()?;
-    }
+    let endings = workers.into_iter().map(|mut worker| worker.wait()).collect::<std::io::Result<Vec<_>>>()?;
 
+    assert_eq!(endings.iter().filter(|ending| !ending.success()).count(), 1);
+    assert_eq!(queue.stats()?, Default::default());
     assert!(runs.iter().all(|entry| entry.is_ok_and(|(_, count)| count == b"1")));
     println!("each of {JOBS} jobs took effect once");
     Ok(())

@@ -98,6 +98,32 @@ pub fn advance_clock(db: &Db, time: Duration) -> Result<()> {
     Ok(())
 }
 
+/// The rows of the structures, as a table that a test can spoil.
+pub mod rows {
+    use crate::store::Kind;
+    use crate::{Db, Table};
+
+    /// Those of the queue `name`.
+    pub fn of_queue(db: &Db, name: &str) -> Table {
+        Table::new(db, Kind::Queue, name)
+    }
+
+    /// Those of the cache `name`.
+    pub fn of_cache(db: &Db, name: &str) -> Table {
+        Table::new(db, Kind::Cache, name)
+    }
+
+    /// Those of all locks.
+    pub fn of_locks(db: &Db) -> Table {
+        Table::new(db, Kind::Locks, "")
+    }
+
+    /// The index of deadlines.
+    pub fn of_deadlines(db: &Db) -> Table {
+        Table::new(db, Kind::Deadlines, "")
+    }
+}
+
 /// Takes a checkpoint now, and nothing else.
 pub fn checkpoint(db: &Db) -> Result<()> {
     db.engine()?.upkeep.reclaimer.checkpoint_now()

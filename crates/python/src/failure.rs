@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 
 use latchwork::Error;
+use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
 use crate::{callback, imports};
@@ -31,6 +32,11 @@ impl From<Error> for Failure {
 /// An `InvalidError`.
 pub fn invalid(py: Python<'_>, reason: impl Into<String>) -> PyErr {
     Failure::Invalid(reason.into()).into_exception(py)
+}
+
+#[cold]
+pub fn missing(key: &Bound<'_, PyAny>) -> PyErr {
+    PyKeyError::new_err(key.clone().unbind())
 }
 
 impl Failure {

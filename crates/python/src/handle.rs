@@ -160,6 +160,12 @@ impl Handle {
         Ok(self.registry.keep(py, Arc::new(table)))
     }
 
+    /// The `repr` of an object of this database.
+    pub fn describe(&self, py: Python<'_>, class: &str, name: &str) -> String {
+        let state = if self.registry.is_closed(py) { "closed " } else { "" };
+        format!("<{state}latchwork.{class} {name:?} in {}>", self.path.display())
+    }
+
     pub fn close(&self, py: Python<'_>) -> PyResult<()> {
         if self.registry.is_closed(py) {
             return Ok(());

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use latchwork::Ttl;
-use pyo3::exceptions::{PyKeyError, PyTypeError};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::callback;
-use crate::failure::invalid;
+use crate::failure::{invalid, missing};
 use crate::imports::imports;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -43,7 +43,7 @@ pub fn parse_ttl(ttl: Option<&Object<'_>>) -> PyResult<Option<Duration>> {
 /// The seconds that `key` has left, or `None` for ever.
 pub fn seconds_left(ttl: Ttl, key: &Object<'_>) -> PyResult<Option<f64>> {
     match ttl {
-        Ttl::Missing => Err(PyKeyError::new_err(key.clone().unbind())),
+        Ttl::Missing => Err(missing(key)),
         Ttl::Forever => Ok(None),
         Ttl::Left(time) => Ok(Some(time.as_secs_f64())),
     }

@@ -106,3 +106,14 @@ def test_signal_handlers_run_during_a_claim_and_may_use_the_database(path):
     time.sleep(0.1)
     program.send_signal(signal.SIGINT)
     assert "KeyboardInterrupt" in finish(program)[2]
+
+
+def test_a_refused_setting_makes_no_queue_or_cache(db):
+    for make in [
+        lambda: db.queue("q", lease=0),
+        lambda: db.queue("q", max_attempts=0),
+        lambda: db.cache("c", 0),
+    ]:
+        with pytest.raises(latchwork.InvalidError):
+            make()
+    assert db.queues() == db.caches() == []

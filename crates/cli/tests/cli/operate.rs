@@ -12,20 +12,16 @@ use serde_json::{Value, json};
 
 use crate::support::{Scratch, main_table, signal, wait_until};
 
-fn stat(scratch: &Scratch) -> Value {
-    serde_json::from_str(&scratch.run("stat db --json").ok()).unwrap()
-}
-
 #[test]
 fn stat_shows_the_tables_the_counters_and_who_holds_the_oldest_snapshot() {
     let scratch = Scratch::new();
     let db = scratch.open("db");
     scratch.run("put db a 1 --table jobs").ok();
-    let before = stat(&scratch)["commits"].as_u64().unwrap();
+    let before = scratch.stat()["commits"].as_u64().unwrap();
     let _snapshot = db.snapshot().unwrap();
     scratch.run("put db key value --table jobs").ok();
 
-    let (stats, me) = (stat(&scratch), std::process::id());
+    let (stats, me) = (scratch.stat(), std::process::id());
     assert_eq!(stats["tables"], json!([{"name": "jobs", "entries": 2, "key_bytes": 4, "value_bytes": 6}]));
     assert_eq!(stats["commits"], before + 1);
     assert_eq!(stats["oldest_snapshot"]["pid"], me);
@@ -44,7 +40,7 @@ fn stat_as_text_has_a_line_for_every_field_of_the_json() {
     let scratch = Scratch::new();
     scratch.run("put db k v").ok();
     let text = scratch.run("stat db").ok();
-    for field in stat(&scratch).as_object().unwrap().keys() {
+    for field in scratch.stat().as_object().unwrap().keys() {
         let label = match field.as_str() {
             "tables" => "table",
             "data_bytes" | "pages" | "free_pages" => "data file",

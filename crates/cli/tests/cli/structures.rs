@@ -9,10 +9,6 @@ use serde_json::{Value, json};
 
 use crate::support::{Outcome, Scratch, signal, wait_until};
 
-fn stat(scratch: &Scratch) -> Value {
-    serde_json::from_str(&scratch.run("stat db --json").ok()).unwrap()
-}
-
 #[test]
 fn put_and_incr_give_a_time_to_live() {
     let scratch = Scratch::new();
@@ -63,7 +59,7 @@ fn job_is_done_only_if_its_program_succeeds_or_it_is_printed() {
     assert_eq!(scratch.run("claim db q --max-attempts 1 -- false").0.status.code(), Some(1));
     let expected =
         json!([{"name": "q", "ready": 0, "delayed": 0, "claimed": 0, "failed": 1, "oldest": null}]);
-    assert_eq!(stat(&scratch)["queues"], expected);
+    assert_eq!(scratch.stat()["queues"], expected);
 }
 
 #[test]
@@ -106,7 +102,7 @@ fn lock_is_held_for_as_long_as_the_program_outlasts_a_signal() {
     let scratch = Scratch::new();
     let holder = hold(&scratch);
     assert_eq!(
-        stat(&scratch)["locks"],
+        scratch.stat()["locks"],
         json!([{"name": "l", "limit": 1, "holders": [holder.id()], "waiters": 0}])
     );
     signal(&holder, Signal::TERM);
@@ -137,8 +133,8 @@ fn stat_shows_the_structures_and_dump_says_what_it_leaves_out() {
     ["key", "other"].into_iter().for_each(|key| _ = cache.get(key).unwrap());
     db.queue("\x1b[31m").unwrap().push("job").unwrap();
     let _held = db.lock("report").unwrap().acquire().unwrap();
-    assert_eq!(stat(&scratch)["caches"][0]["hit_rate"], 0.5);
-    assert!(stat(&scratch)["queues"][0]["oldest"].is_f64());
+    assert_eq!(scratch.stat()["caches"][0]["hit_rate"], 0.5);
+    assert!(scratch.stat()["queues"][0]["oldest"].is_f64());
     let text = scratch.run("stat db").ok();
     let shows = |words: &str| {
         text.lines().any(|line| Vec::from_iter(line.split_whitespace()).join(" ").starts_with(words))

@@ -17,6 +17,11 @@ pub type Tables = BTreeMap<String, Entries>;
 pub struct Scratch(tempfile::TempDir);
 
 impl Scratch {
+    /// What `stat --json` says of the database `db`.
+    pub fn stat(&self) -> serde_json::Value {
+        serde_json::from_str(&self.run("stat db --json").ok()).unwrap()
+    }
+
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }

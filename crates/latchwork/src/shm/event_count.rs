@@ -79,8 +79,8 @@ impl EventCount {
 
     /// Wakes one sleeper, and turns back those about to sleep.
     pub fn notify_one(&self) {
-        if self.advance(u32::MAX) {
-            futex_wake(&self.word, 1);
+        if self.notify_some_without_waking() {
+            self.wake_one();
         }
     }
 

@@ -59,7 +59,6 @@ fn copy(source: &Db, draft: &DbDirectory) -> Result<()> {
     let mut options = Options::new().durability(Durability::Relaxed).cache_size(32 << 20).max_clients(1);
     // Through the plain disk, with a region of its own: nobody else has any business here.
     options.tuning.disk = Some(draft.files.0.clone());
-    options.is_for_backup = true;
     let target = options.open(&draft.path)?;
     if STRUCTURES.without(features) == Features::NONE {
         target.engine()?.access()?.pages().enable_features(STRUCTURES)?;
@@ -67,7 +66,7 @@ fn copy(source: &Db, draft: &DbDirectory) -> Result<()> {
     for kind in Kind::NAMED {
         for name in catalog::names(&snapshot, kind)? {
             let to = Table::new(&target, kind, &name);
-            to.list()?;
+            catalog::list_unchecked(&to)?;
             copy_rows(&snapshot, &Table::new(source, kind, &name), &to)?;
         }
     }

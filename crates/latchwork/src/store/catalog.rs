@@ -7,6 +7,7 @@
 
 use std::path::Path;
 
+use super::commit::{self, Request};
 use super::keys::{self, PREFIX};
 use super::kind::Kind;
 use super::{Iter, Snapshot, Table};
@@ -40,6 +41,13 @@ pub fn entries_of<'t>(tables: impl Iterator<Item = &'t Table>) -> Vec<Entry<'t>>
         named.map(|table| Entry { key: entry_key(table.id()), name: table.name() }).collect();
     entries.sort_unstable();
     entries
+}
+
+/// Lists `table` even if another kind has its name, as a copy must of two that were made at one moment.
+pub fn list_unchecked(table: &Table) -> Result<()> {
+    let (engine, entry) = (table.db().engine()?, Entry { key: entry_key(table.id()), name: table.name() });
+    let installed = commit::install(engine, &Request::blind(&[entry.as_write()], &[], table.durability()))?;
+    commit::make_durable(engine, installed, table.durability())
 }
 
 pub fn check_name(path: &Path, kind: Kind, name: &str) -> Result<()> {

@@ -68,8 +68,21 @@ impl Chores {
         self.plan(|agenda| agenda.chores.push_back(Box::new(chore)));
     }
 
-    pub fn attend(&self, topic: u64) {
-        self.plan(|agenda| _ = agenda.topics.insert(topic));
+    /// False if the last such request is still waiting, as it is while a stopped process holds the thread up.
+    pub fn attend(&self, topic: u64) -> bool {
+        let mut is_new = false;
+        self.plan(|agenda| is_new = agenda.topics.insert(topic));
+        is_new
+    }
+
+    /// For a close, once the thread has ended: tries once each chore that is left.
+    pub fn finish(&self) {
+        let (Some(engine), chores) = (self.engine.upgrade(), take(&mut self.agenda().chores)) else { return };
+        for chore in chores {
+            if let Err(error) = Client::in_spare(&engine.region, || chore(&Db::borrowing(&engine))) {
+                tracing::debug!(%error, "a claim or a lock is left to end with its process");
+            }
+        }
     }
 
     pub fn start_sweep(&self) {

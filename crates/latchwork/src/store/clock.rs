@@ -49,6 +49,13 @@ impl Clock {
         if time.is_zero() { AT_ONCE } else { Deadline(self.now().0 + sync::nanos(time)) }
     }
 
+    /// That of a key which is given `ttl` now, or none.
+    pub fn deadline_for(&self, path: &Path, ttl: Option<Duration>) -> Result<Deadline> {
+        ttl.map_or(Ok(Deadline::NEVER), |ttl| {
+            check_time(path, "time to live", ttl).map(|ttl| self.after(ttl))
+        })
+    }
+
     /// Whether `deadline` had come at `time`. The caller may act on that.
     #[inline]
     pub fn has_passed(&self, deadline: Deadline, time: Deadline) -> bool {

@@ -10,6 +10,7 @@ pub fn close(engine: &Engine) -> Result<()> {
         return Ok(());
     }
     engine.workers().into_iter().for_each(|worker| worker.stop());
+    engine.chores.finish();
     if engine.sentinel.is_some() {
         // Its changes would only go to memory.
         return shm::leave::<Options>(&engine.region, || Ok(()));

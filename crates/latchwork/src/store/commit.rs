@@ -101,11 +101,6 @@ impl Installed {
     }
 }
 
-#[inline]
-pub fn commit(engine: &Engine, request: &Request<'_>) -> Result<()> {
-    make_durable(engine, install(engine, request)?, request.durability)
-}
-
 /// Logs a commit and makes it visible. `make_durable` must follow.
 #[inline]
 pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Installed> {
@@ -338,9 +333,7 @@ impl<'c> Commit<'c> {
             if !table.kind().is_named() || catalog::is_listed(self.access, table.id(), table.name())? {
                 table.note_listed_in(epoch);
             } else {
-                if !self.engine.options.is_for_backup {
-                    catalog::expect_no_other_kind(self.access, table.kind(), table.name())?;
-                }
+                catalog::expect_no_other_kind(self.access, table.kind(), table.name())?;
                 unlisted.push(table);
             }
         }

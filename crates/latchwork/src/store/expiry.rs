@@ -20,7 +20,7 @@ use smallvec::SmallVec;
 use super::clock::AT_ONCE;
 use super::commit::{self, Installed, Request};
 use super::engine::Engine;
-use super::keys::PREFIX;
+use super::keys::{FullKey, PREFIX};
 use super::kind::Kind;
 use super::{Db, Snapshot, Table, Transaction};
 use crate::log::Lsn;
@@ -238,9 +238,10 @@ impl<'d> Index<'d> {
     pub fn check(&self, snapshot: &Snapshot, problems: &mut Vec<String>) -> Result<()> {
         for name in snapshot.tables()? {
             let table = Table::new(self.db, Kind::Table, &name);
-            let (mut entries, mut unindexed) = (snapshot.iter(&table), 0u64);
-            while let Some((key, _)) = entries.next_key()? {
-                let key = [&table.id().to_be_bytes(), key].concat();
+            let (mut entries, mut key, mut unindexed) = (snapshot.iter(&table), FullKey::new(), 0u64);
+            while let Some((users_key, _)) = entries.next_key()? {
+                key.clear();
+                table.full_key(users_key, &mut key)?;
                 let deadline = entries.deadline();
                 if deadline != Deadline::NEVER
                     && !snapshot.contains_key(&self.rows, row_key(deadline, &key))?

@@ -2,11 +2,9 @@
 //! read changes, only they are taken again, so they never make the transaction conflict.
 
 use std::collections::BTreeMap;
-use std::ops::Bound::{Excluded, Included};
 
 use super::Table;
-use super::keys::{Bounds, PREFIX};
-use crate::Error;
+use super::keys::PREFIX;
 
 /// A sum that is yet to be added to a counter.
 #[derive(Clone)]
@@ -16,30 +14,18 @@ pub struct BlindAdd {
     pub amount: i64,
 }
 
-/// A key that must have a value, or else the commit fails.
-pub struct Requirement {
-    /// With its prefix.
-    pub key: Vec<u8>,
-    pub failure: fn() -> Error,
-}
-
 #[derive(Default)]
 pub struct LateSteps {
     /// By key, with its prefix. The transaction has written none of these.
     pub adds: BTreeMap<Vec<u8>, BlindAdd>,
-    pub requirements: Vec<Requirement>,
+    /// The keys, with their prefixes, of the claims on jobs that must still hold.
+    pub claims: Vec<Vec<u8>>,
 }
 
 impl LateSteps {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.adds.is_empty() && self.requirements.is_empty()
-    }
-
-    /// Each with its key, which has its prefix.
-    pub fn adds_within(&self, bounds: &Bounds) -> impl Iterator<Item = (&[u8], &BlindAdd)> {
-        let range = (Included(&bounds.start[..]), Excluded(&bounds.end[..]));
-        self.adds.range::<[u8], _>(range).map(|(key, add)| (&key[..], add))
+        self.adds.is_empty() && self.claims.is_empty()
     }
 
     /// Each with its key as the user has it.

@@ -36,8 +36,6 @@ pub struct Options {
     pub(super) create: bool,
     pub(super) region_in_directory: bool,
     pub(super) owner: Option<(u32, u32)>,
-    /// A backup keeps even a name that two kinds took at one moment.
-    pub(super) is_for_backup: bool,
     pub(crate) tuning: Tuning,
 }
 
@@ -69,7 +67,6 @@ impl Default for Options {
             create: true,
             region_in_directory: false,
             owner: None,
-            is_for_backup: false,
             tuning: Tuning {
                 ring_size: 8 << 20,
                 segment_size: 16 << 20,

@@ -7,7 +7,8 @@
 //! 1. Whoever is about to sleep has looked at the topic since it read the alarm, and replaces that with the time at
 //!    which somebody must look next. Whoever sets an alarm changes its word, so no such replacement drops it.
 //! 2. An alarm that is due has the supervisor's process *attend* to the topic: it looks on behalf of the sleepers, wakes one
-//!    only if there is something for it, and replaces the alarm as in rule 1. Until then the alarm is repeated.
+//!    only if there is something for it, and replaces the alarm as in rule 1. Until then the alarm is repeated,
+//!    and if that process is held up, a sleeper is woken to look for itself.
 //! 3. Topics that find the table of signals full share one. All its sleepers are then woken, and each sets its own alarm.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -138,12 +139,14 @@ impl Signal {
     }
 
     /// Rules 2 and 3. Returns the alarm's next time.
-    pub(super) fn ring_if_due(&self, now: u64, attend: impl Fn(u64)) -> Option<u64> {
+    pub(super) fn ring_if_due(&self, now: u64, attend: impl Fn(u64) -> bool) -> Option<u64> {
         if self.alarm.load().time()? <= now {
             // It stays set while it rings, in case we die.
             let repeated = self.alarm.set(Some(now + LOOK_EVERY));
             if self.event_count.may_have_waiters() && !self.is_shared() {
-                attend(self.topic.load(SeqCst));
+                if !attend(self.topic.load(SeqCst)) {
+                    self.notify_one();
+                }
             } else {
                 self.notify_all();
                 // Any who sleep by now have looked since, and so have replaced it.

@@ -327,7 +327,7 @@ impl Table {
 
     /// Removes every key, in one commit and in a time that does not depend on their number.
     pub fn clear(&self) -> Result<()> {
-        clear(self.db().engine()?, self, &keys::bounds(self.id, &..), Goal::Clear).map(drop)
+        self.clear_range(..)
     }
 
     /// [`clear`](Self::clear), for a range.
@@ -342,7 +342,9 @@ impl Table {
 
     /// Enters it in the catalog.
     pub(crate) fn list(&self) -> Result<()> {
-        commit::commit(self.db().engine()?, &Request::blind(&[], &[(self, true)], self.durability))
+        let engine = self.db().engine()?;
+        let installed = commit::install(engine, &Request::blind(&[], &[(self, true)], self.durability))?;
+        commit::make_durable(engine, installed, self.durability)
     }
 
     /// Every entry, in key order, as of now. Use `.rev()` for the other direction.

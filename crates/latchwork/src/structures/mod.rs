@@ -18,18 +18,16 @@ pub use cache::{Cache, CacheStats};
 pub use lock::{Lock, LockGuard, LockStats};
 pub use queue::{FailedJob, Job, NewJob, Queue, QueueStats};
 
-use crate::store::{Duties, Kind, Sight, catalog, commit, inspect};
-use crate::tree::Purpose;
+use crate::store::{Duties, Kind, catalog, commit, inspect};
 use crate::tree::features::STRUCTURES;
-use crate::{CheckReport, Db, Error, Result, Snapshot, Table};
+use crate::{CheckReport, Db, Error, Result, Table};
 
 pub const DUTIES: Duties = Duties { attend, sweep: cache::sweep };
 
 fn attend(db: &Db, topic: u64) -> Result<Option<u64>> {
-    let locks = Table::new(db, Kind::Locks, "");
     match Kind::of(topic) {
-        Some(Kind::Locks) => lock::attend(&locks, topic),
-        Some(Kind::Queue) => match catalog::name_of(&rows::glance(&locks)?, topic)? {
+        Some(Kind::Locks) => lock::attend(&Table::new(db, Kind::Locks, ""), topic),
+        Some(Kind::Queue) => match catalog::name_of(&rows::glance(db)?, topic)? {
             Some(name) => queue::attend(&Table::new(db, Kind::Queue, &name)),
             None => Ok(None),
         },
@@ -40,12 +38,18 @@ fn attend(db: &Db, topic: u64) -> Result<Option<u64>> {
 impl Db {
     /// The cache `name`, which is made if it is missing. No table, queue or lock may have that name.
     pub fn cache(&self, name: &str) -> Result<Cache> {
-        self.rows_of(Kind::Cache, name).map(Cache::new)
+        self.open_structure(Kind::Cache, name, |rows| Ok(Cache::new(rows)))
     }
 
     /// The queue `name`, which is made if it is missing. No table, cache or lock may have that name.
     pub fn queue(&self, name: &str) -> Result<Queue> {
-        self.rows_of(Kind::Queue, name).map(Queue::new)
+        self.queue_with(name, Ok)
+    }
+
+    /// [`queue`](Self::queue), which makes nothing if `configure` fails. For this project's bindings.
+    #[doc(hidden)]
+    pub fn queue_with(&self, name: &str, configure: impl FnOnce(Queue) -> Result<Queue>) -> Result<Queue> {
+        self.open_structure(Kind::Queue, name, |rows| configure(Queue::new(rows)))
     }
 
     /// The lock `name`, which is not yet acquired. No table, cache or queue may have that name. Nothing is kept of a
@@ -97,7 +101,7 @@ impl Db {
                 }
                 other => other,
             };
-            let snapshot = Snapshot::new(self, Purpose::Reading, Sight::Hasty)?;
+            let snapshot = rows::glance(self)?;
             for name in catalog::names(&snapshot, Kind::Queue)? {
                 note(queue::check(&snapshot, &Table::new(self, Kind::Queue, &name)))?;
             }
@@ -109,8 +113,9 @@ impl Db {
         Ok(report)
     }
 
-    fn rows_of(&self, kind: Kind, name: &str) -> Result<Table> {
+    fn open_structure<T>(&self, kind: Kind, name: &str, wrap: impl FnOnce(Table) -> Result<T>) -> Result<T> {
         let ((rows, exists), engine) = (self.table_of_kind(kind, name)?, self.engine()?);
+        let handle = wrap(rows.clone())?;
         if !exists && !engine.options.read_only {
             if lock::is_in_use(&Table::new(self, Kind::Locks, ""), name)? {
                 return Err(catalog::name_in_use(self.path(), name, Kind::Locks, kind));
@@ -118,7 +123,7 @@ impl Db {
             commit::admit(engine)?.pages().enable_features(STRUCTURES)?;
             rows.list()?;
         }
-        Ok(rows)
+        Ok(handle)
     }
 
     fn drop_structure(&self, kind: Kind, name: &str) -> Result<bool> {

@@ -4,15 +4,18 @@ use zerocopy::FromBytes;
 
 use crate::latch::{Guard, Mode};
 use crate::latch_order::STRUCTURE;
+use crate::os::kill_point;
 use crate::store::{Ended, Sight, commit};
 use crate::tree::Purpose;
-use crate::{Error, Result, Snapshot, Table, Transaction};
+use crate::{Db, Error, Result, Snapshot, Table, Transaction};
 
 pub fn latch(rows: &Table) -> Result<Guard<'_>> {
     let engine = rows.db().engine()?;
     // First, so that nobody waits behind us for a checkpoint.
     let client = commit::admit(engine)?.client;
-    engine.structures.latch_of(rows.id()).acquire(client, Mode::Exclusive, STRUCTURE)
+    let held = engine.structures.latch_of(rows.id()).acquire(client, Mode::Exclusive, STRUCTURE)?;
+    kill_point!("structure.latched");
+    Ok(held)
 }
 
 /// Runs `work` in a transaction of the library's own, and commits, all under the latch of `rows`. It runs again only if
@@ -58,8 +61,8 @@ pub fn exclusively<T>(rows: &Table, work: impl FnOnce() -> Result<T>) -> Result<
 }
 
 /// The rows as they are stored now, though they may not be on disk.
-pub fn glance(rows: &Table) -> Result<Snapshot> {
-    Snapshot::new(rows.db(), Purpose::Reading, Sight::Hasty)
+pub fn glance(db: &Db) -> Result<Snapshot> {
+    Snapshot::new(db, Purpose::Reading, Sight::Hasty)
 }
 
 pub fn parse<T: FromBytes>(rows: &Table, bytes: &[u8]) -> Result<T> {

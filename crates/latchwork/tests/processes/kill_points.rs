@@ -71,6 +71,7 @@ const POINTS: &[(&str, Stage)] = &[
     ("latch.queued", Working),
     ("latch.waking", Working),
     ("lock.left", Working),
+    ("structure.latched", Working),
     ("log.awaiting", Working),
     ("log.beginning_epoch", Creating),
     ("log.copied", Working),

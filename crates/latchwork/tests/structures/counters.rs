@@ -39,6 +39,22 @@ fn transaction_sees_its_blind_adds_and_has_read_only_those_that_it_came_to() {
 }
 
 #[test]
+fn each_iterator_sees_the_adds_and_writes_that_came_before_it() {
+    let site = Site::new();
+    let db = open(&site);
+    let (table, mut tx) = (db.table("t").unwrap(), db.begin().unwrap());
+    let mut iterators = Vec::new();
+    for _ in 0..3 {
+        tx.add_blind(&table, "n", 1).unwrap();
+        iterators.push(tx.iter(&table));
+    }
+    tx.add_blind(&table, "other", 1).and_then(|()| tx.put(&table, "n", "put")).unwrap();
+    iterators.push(tx.iter(&table));
+    let firsts = iterators.iter_mut().map(|entries| entries.next().unwrap().unwrap().1);
+    assert_eq!(Vec::from_iter(firsts), ["1", "2", "3", "put"].map(str::as_bytes));
+}
+
+#[test]
 fn transaction_with_a_blind_add_still_validates_what_it_read() {
     let site = Site::new();
     let db = open(&site);

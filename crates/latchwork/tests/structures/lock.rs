@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use latchwork::testing::{Fate, arm};
+use latchwork::testing::{Fate, TestOptions, arm};
 use latchwork::{Db, Lock, LockGuard};
 
 use crate::steps::{self, assert_sound};
 use crate::support::{Site, fork, seeds, sized, wait_until};
-use crate::{TICK, assert_invalid, begin, open, open_frozen};
+use crate::{TICK, assert_invalid, begin, open, open_frozen, options};
 
 #[test]
 fn holders_are_the_first_who_asked_and_have_not_left() {
@@ -77,6 +77,60 @@ fn sleeper_gets_the_lock_when_its_holder_dies_holding_it_or_releasing_it() {
         }
         assert!(waiters.into_iter().map(|fence| fence()).is_sorted());
     }
+}
+
+#[test]
+fn heir_of_one_who_died_releasing_is_woken_though_arrivals_keep_the_alarm_from_ringing() {
+    let site = Site::new();
+    let open = |site: &Site| options().without_supervisor().open(site.path("db")).unwrap();
+    let lock = open(&site).lock("l").unwrap();
+    let mut holder = site.spawn(0, |site, _| {
+        let held = options().without_supervisor().open(site.path("db")).unwrap().lock("l").unwrap().acquire();
+        steps::reach(site, 1);
+        steps::wait_for(site, 2);
+        arm("lock.left", 0, Fate::Kill);
+        drop(held);
+    });
+    steps::follow(&site, &mut holder, 1);
+    let ours = lock.clone();
+    let heir = std::thread::spawn(move || ours.acquire().unwrap());
+    wait_for_waiters(&lock, 1);
+    std::thread::sleep(5 * TICK);
+    steps::reach(&site, 2);
+    holder.expect_killed();
+    let mut arrivals = Vec::new();
+    wait_until("the heir has the lock", || {
+        arrivals.push(lock.begin_acquire().unwrap());
+        assert!(arrivals.last_mut().unwrap().look(false).unwrap().is_none());
+        heir.is_finished()
+    });
+}
+
+#[test]
+fn dead_holders_lock_passes_on_while_a_stopped_process_holds_the_sweep_up() {
+    let site = Site::new();
+    let db = open(&site);
+    let lock = db.lock("l").unwrap();
+    let mut holder = site.spawn(0, |site, _| {
+        let _held = open(site).lock("l").unwrap().acquire().unwrap();
+        steps::reach(site, 1);
+        steps::idle_until_killed();
+    });
+    steps::follow(&site, &mut holder, 1);
+    let stopped = site.spawn(0, |site, _| {
+        let cache = open(site).cache("c").unwrap();
+        cache.set("key", "value", Some(200 * TICK)).unwrap();
+        arm("structure.latched", 0, Fate::Stop);
+        cache.delete("other").unwrap();
+    });
+    wait_until("the sweep waits", || !db.stats().unwrap().blocked.is_empty());
+    let ours = lock.clone();
+    let heir = begin(move || ours.acquire().unwrap());
+    wait_for_waiters(&lock, 1);
+    std::thread::sleep(5 * TICK);
+    holder.kill();
+    drop(heir());
+    stopped.kill();
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod support;
 
 mod cache;
+mod check;
 mod counters;
 mod expiry;
 mod kills;

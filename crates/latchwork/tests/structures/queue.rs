@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use latchwork::testing::TestOptions;
 use latchwork::{Db, Error, Job, Queue};
 
 use crate::steps::{self, assert_sound, text};
@@ -275,6 +276,17 @@ fn each_consumer_gets_each_producers_jobs_in_order_and_nobody_conflicts() {
     Vec::from_iter((0..8).map(|number| site.spawn(number, work))).into_iter().for_each(Child::finish);
     assert_eq!(db.queue("q").unwrap().stats().unwrap(), Default::default());
     assert_eq!(db.stats().unwrap().conflicts, 0);
+}
+
+#[test]
+fn job_that_nobody_saw_keeps_its_attempt_though_its_process_closes_at_once() {
+    let site = Site::new();
+    let db = crate::options().without_threads().open(site.path("db")).unwrap();
+    let queue = db.queue("q").unwrap().with_max_attempts(1).unwrap();
+    queue.push("job").unwrap();
+    queue.claim().unwrap().undo();
+    drop((queue, db));
+    assert_eq!(open(&site).queue("q").unwrap().stats().unwrap().ready, 1);
 }
 
 #[test]

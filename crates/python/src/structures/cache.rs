@@ -1,14 +1,13 @@
 //! The cache as Python sees it. `_memoize.py` has the decorator.
 
 use latchwork::Error;
-use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyTuple};
 
 use super::{Lock, Object, Opened};
 use crate::codec::{Codec, Format};
 use crate::database::Database;
-use crate::failure::invalid;
+use crate::failure::{invalid, missing};
 use crate::handle::parse_durability;
 use crate::imports::imports;
 use crate::table::{release_to_copy, with_buffer};
@@ -43,6 +42,7 @@ impl Cache {
         };
         let max_bytes = max_bytes.map(bound).transpose()?;
         let opened = Opened::new(database, name, |db| {
+            max_bytes.map_or(Ok(()), |bytes| latchwork::Cache::check_max_bytes(db, bytes))?;
             let cache = db.cache(name)?;
             max_bytes.map_or(Ok(()), |bytes| cache.set_max_bytes(bytes))?;
             Ok(chosen.map_or(cache.clone(), |durability| cache.with_durability(durability)))
@@ -75,7 +75,7 @@ impl Cache {
     }
 
     fn __getitem__<'py>(&self, key: &Object<'py>) -> PyResult<Object<'py>> {
-        self.look_up(key, self.format.values)?.ok_or_else(|| PyKeyError::new_err(key.clone().unbind()))
+        self.look_up(key, self.format.values)?.ok_or_else(|| missing(key))
     }
 
     fn __contains__(&self, py: Python<'_>, key: &Object<'_>) -> PyResult<bool> {
@@ -148,7 +148,7 @@ impl Cache {
     }
 
     fn __delitem__(&self, py: Python<'_>, key: &Object<'_>) -> PyResult<()> {
-        if self.delete(py, key)? { Ok(()) } else { Err(PyKeyError::new_err(key.clone().unbind())) }
+        if self.delete(py, key)? { Ok(()) } else { Err(missing(key)) }
     }
 
     /// Remove every entry, in one commit.

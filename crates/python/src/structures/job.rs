@@ -55,7 +55,7 @@ impl Facts {
 /// A claim on one job. Made by `Queue.claim`.
 ///
 /// The claim lasts until the job is acknowledged or given back, its lease ends, or this process dies or
-/// closes the database. From then on each method raises ClaimLostError.
+/// closes the database. From then on each method raises ClaimLostError, or after a close ClosedError.
 #[pyclass(module = "latchwork", frozen, generic)]
 pub struct Job {
     facts: Facts,

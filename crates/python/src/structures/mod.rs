@@ -74,7 +74,6 @@ impl<T: Send + Sync + 'static> Opened<T> {
     }
 
     fn describe(&self, py: Python<'_>, class: &str) -> String {
-        let state = if self.handle().registry.is_closed(py) { "closed " } else { "" };
-        format!("<{state}latchwork.{class} {:?} in {}>", self.name, self.handle().path.display())
+        self.handle().describe(py, class, &self.name)
     }
 }

@@ -45,8 +45,7 @@ impl Queue {
                 .map_err(|_| invalid(py, format!("`max_attempts` is {count}; use from 1 to {}", u32::MAX)))
         };
         let max_attempts = settings.max_attempts.map(count).transpose()?;
-        let opened = Opened::new(database, name, |db| {
-            let mut queue = db.queue(name)?;
+        let configure = |mut queue: latchwork::Queue| {
             if let Some(durability) = durability {
                 queue = queue.with_durability(durability);
             }
@@ -54,7 +53,8 @@ impl Queue {
                 queue = queue.with_lease(lease)?;
             }
             max_attempts.map_or(Ok(queue.clone()), |count| queue.with_max_attempts(count))
-        })?;
+        };
+        let opened = Opened::new(database, name, |db| db.queue_with(name, configure))?;
         Ok(Self { opened, format, settings })
     }
 }

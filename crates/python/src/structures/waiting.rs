@@ -26,6 +26,24 @@ pub fn wait<S: Send + Sync + 'static, T: 'static, W>(
     begin: impl FnOnce(&S) -> latchwork::Result<Waiting<T>> + Send,
     wrap: fn(T) -> W,
 ) -> PyResult<Option<W>> {
+    let found = look_and_sleep(py, structure, timeout, begin, wrap)?;
+    // A signal or a close that came during the last look would keep the caller from what it found.
+    match py.check_signals().and_then(|()| structure.call(py, |_| Ok(()))) {
+        Ok(()) => Ok(found),
+        Err(error) => {
+            gil::dispose(py, found);
+            Err(error)
+        }
+    }
+}
+
+fn look_and_sleep<S: Send + Sync + 'static, T: 'static, W>(
+    py: Python<'_>,
+    structure: &Opened<S>,
+    timeout: Option<Duration>,
+    begin: impl FnOnce(&S) -> latchwork::Result<Waiting<T>> + Send,
+    wrap: fn(T) -> W,
+) -> PyResult<Option<W>> {
     let (handle, began) = (structure.handle(), Instant::now());
     let left = || timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(began.elapsed()));
     let first = structure.write(py, |inner| {

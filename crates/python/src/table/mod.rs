@@ -18,7 +18,7 @@ use pyo3::types::{PyBytes, PyDict, PyTuple};
 pub use look_up::with_buffer;
 
 use crate::codec::Format;
-use crate::failure::invalid;
+use crate::failure::{invalid, missing};
 use crate::handle::{Handle, StoredTable};
 use crate::imports::{self, imports};
 use crate::iterator::{Entries, Part};
@@ -119,11 +119,7 @@ impl Table {
     }
 
     fn __setitem__(&self, py: Python<'_>, key: &Object<'_>, value: &Object<'_>) -> PyResult<()> {
-        let (key, value) = (self.format.key(key)?, self.format.value(value)?);
-        self.write(py, |access, table| {
-            release_to_copy(value.len());
-            access.write(table, &key, Some(&value))
-        })
+        self.set(py, key, value, None)
     }
 
     /// Store a value that expires after `ttl`, which is seconds or a timedelta. With None, it has no deadline.
@@ -355,8 +351,7 @@ impl Table {
 
     fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
         let (class, Self { name, handle, .. }) = (this.get_type().name()?, this.get());
-        let state = if handle.registry.is_closed(this.py()) { "closed " } else { "" };
-        Ok(format!("<{state}latchwork.{class} {name:?} in {}>", handle.path.display()))
+        Ok(handle.describe(this.py(), class.to_str()?, name))
     }
 }
 
@@ -411,11 +406,6 @@ pub fn release_to_copy(bytes: usize) {
     if bytes > MANY_BYTES {
         gil::release();
     }
-}
-
-#[cold]
-fn missing(key: &Object<'_>) -> PyErr {
-    PyKeyError::new_err(key.clone().unbind())
 }
 
 fn view<'py>(table: &Bound<'py, Table>, class: &str) -> PyResult<Object<'py>> {

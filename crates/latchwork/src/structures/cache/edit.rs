@@ -21,9 +21,9 @@ use super::rows::{
 use crate::shm::Client;
 use crate::store::clock::AT_ONCE;
 use crate::store::engine::Engine;
-use crate::store::{Kind, Sight, catalog};
-use crate::structures::rows::{damaged, serially};
-use crate::tree::{Deadline, Purpose};
+use crate::store::{Kind, catalog};
+use crate::structures::rows::{damaged, glance, serially};
+use crate::tree::Deadline;
 use crate::{Db, Durability, Error, MAX_VALUE_SIZE, Result, Snapshot, Table, Transaction};
 
 /// A write's first commit removes at most so many. Each further one may remove twice as many as the last, so that a large
@@ -58,7 +58,7 @@ pub fn edit<T>(rows: &Table, work: impl FnMut(&mut Edit<'_>) -> Result<Progress<
 
 /// Removes a batch of what has expired from each cache, and returns the first deadline that is left.
 pub fn sweep(db: &Db) -> Result<Deadline> {
-    let (snapshot, mut first) = (Snapshot::new(db, Purpose::Reading, Sight::Hasty)?, Deadline::NEVER);
+    let (snapshot, mut first) = (glance(db)?, Deadline::NEVER);
     for name in catalog::names(&snapshot, Kind::Cache)? {
         let rows = Table::new(db, Kind::Cache, &name);
         let state = State::read(&snapshot, &rows)?;

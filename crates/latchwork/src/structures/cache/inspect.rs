@@ -28,7 +28,7 @@ pub struct CacheStats {
 }
 
 pub fn stats(rows: &Table) -> Result<CacheStats> {
-    let (engine, snapshot) = (rows.db().engine()?, glance(rows)?);
+    let (engine, snapshot) = (rows.db().engine()?, glance(rows.db())?);
     let (state, max_bytes) = (State::read(&snapshot, rows)?, read_bound(&snapshot, rows)?);
     let mut stats = CacheStats {
         entries: state.entries.get(),

@@ -17,10 +17,9 @@ use self::rows::{CONTENTS, ENTRY_OVERHEAD, EntryKey, entry_key, read_bound, spli
 use super::Lock;
 use super::rows::exclusively;
 use crate::shm::Client;
-use crate::store::clock::check_time;
 use crate::store::counter;
 use crate::tree::Deadline;
-use crate::{Durability, Error, Result, Table, Ttl};
+use crate::{Db, Durability, Error, Result, Table, Ttl};
 
 /// Keys and values that all processes share, of which those least used make room for new ones. Made by
 /// [`Db::cache`](crate::Db::cache).
@@ -62,15 +61,19 @@ impl Cache {
 
     /// Sets the bound for all processes, and evicts down to it. That of a new cache is 64 MiB.
     pub fn set_max_bytes(&self, max_bytes: u64) -> Result<()> {
-        if max_bytes <= ENTRY_OVERHEAD {
-            let reason =
-                format!("`max_bytes` is {max_bytes}, which holds no entry; give the cache's size in bytes");
-            return Err(Error::invalid(self.rows.db().path(), reason));
-        }
+        Self::check_max_bytes(self.rows.db(), max_bytes)?;
         if read_bound(&self.rows.db().snapshot()?, &self.rows)? == max_bytes {
             return Ok(());
         }
         edit(&self.rows, |edit| edit.move_bound_to(max_bytes))
+    }
+
+    /// Fails if no cache may have this bound. For this project's bindings.
+    #[doc(hidden)]
+    pub fn check_max_bytes(db: &Db, max_bytes: u64) -> Result<()> {
+        let reason =
+            || format!("`max_bytes` is {max_bytes}, which holds no entry; give the cache's size in bytes");
+        if max_bytes > ENTRY_OVERHEAD { Ok(()) } else { Err(Error::invalid(db.path(), reason())) }
     }
 
     /// The value of `key`. This logs nothing.
@@ -216,9 +219,7 @@ impl Cache {
     }
 
     fn deadline(&self, ttl: Option<Duration>) -> Result<Deadline> {
-        let Some(ttl) = ttl else { return Ok(Deadline::NEVER) };
-        let engine = self.rows.db().engine()?;
-        Ok(engine.clock.after(check_time(engine.path(), "time to live", ttl)?))
+        self.rows.db().engine()?.clock.deadline_for(self.rows.db().path(), ttl)
     }
 }
 

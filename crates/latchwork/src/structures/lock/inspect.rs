@@ -23,7 +23,7 @@ pub struct LockStats {
 /// Of the locks whose keys begin with `prefix`.
 pub fn stats_of(rows: &Table, prefix: &[u8]) -> Result<Vec<LockStats>> {
     let (region, mut locks) = (&rows.db().engine()?.region, Vec::<LockStats>::new());
-    for member in members(&glance(rows)?, rows, prefix) {
+    for member in members(&glance(rows.db())?, rows, prefix) {
         let member = member?;
         let (Ok(name), owner) = (str::from_utf8(member.name()), member.place.owner) else { continue };
         match locks.last_mut().filter(|lock| lock.name == name) {

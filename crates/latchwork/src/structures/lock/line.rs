@@ -11,7 +11,7 @@
 //!    new region begins at that ceiling. It also begins at no less than the microseconds since 1970, so that numbers go
 //!    on growing in a database that is restored from an old copy.
 //! 3. Whoever removes a holder wakes the one who moves up, and owes that wake-up from before its commit. So if it dies,
-//!    the next to take the latch wakes all. Waiters keep the alarm set, for deaths.
+//!    the next to leave or to revise wakes all. Waiters keep the alarm set, for deaths.
 //! 4. The locks of one *group* share a signal, and are revised together.
 
 use std::hash::Hasher;
@@ -93,9 +93,7 @@ pub fn attend(rows: &Table, topic: u64) -> Result<Option<u64>> {
     group.revise_group_if_due()?;
     // Before the wake-up is seen to be paid: who is not waiting by now has been woken, or is owed that.
     let is_awaited = group.has_waiters()?;
-    if group.signal()?.owes_wake_up() {
-        group.hand_over(|_| Ok(Wake::Nobody))?;
-    }
+    group.pay_owed_wake_up()?;
     Ok(is_awaited.then(|| shared_now() + LOOK_EVERY))
 }
 
@@ -180,7 +178,7 @@ impl<'l> Line<'l> {
     }
 
     pub fn is_held_by(self, ticket: u64) -> Result<bool> {
-        Ok(self.first(&glance(self.rows)?, self.limit)?.iter().any(|holder| holder.ticket == ticket))
+        Ok(self.first(&glance(self.rows.db())?, self.limit)?.iter().any(|holder| holder.ticket == ticket))
     }
 
     /// It may be repeated.
@@ -213,7 +211,7 @@ impl<'l> Line<'l> {
     /// Whether any line whose keys begin with the prefix is longer than its limit.
     fn has_waiters(self) -> Result<bool> {
         let (mut line, mut length) = (Vec::new(), 0);
-        for member in members(&glance(self.rows)?, self.rows, self.prefix) {
+        for member in members(&glance(self.rows.db())?, self.rows, self.prefix) {
             let member = member?;
             length = if member.line == line { length + 1 } else { 1 };
             if length > member.place.limit.get() {
@@ -225,7 +223,15 @@ impl<'l> Line<'l> {
     }
 
     pub fn revise_group_if_due(self) -> Result<()> {
-        self.signal()?.revise_if_due(|| self.remove_dead_holders(&self.prefix[..1]))
+        // Arrivals put the alarm off, so each revision does all that `attend` would.
+        self.signal()?.revise_if_due(|| {
+            self.remove_dead_holders(&self.prefix[..1])?;
+            self.pay_owed_wake_up()
+        })
+    }
+
+    fn pay_owed_wake_up(self) -> Result<()> {
+        if self.signal()?.owes_wake_up() { self.hand_over(|_| Ok(Wake::Nobody)) } else { Ok(()) }
     }
 
     pub fn revise(self) -> Result<()> {
@@ -236,7 +242,7 @@ impl<'l> Line<'l> {
     fn remove_dead_holders(self, prefix: &[u8]) -> Result<()> {
         let (region, mut dead) = (&self.rows.db().engine()?.region, Vec::new());
         let (mut line, mut holders) = (Vec::new(), 0);
-        for member in members(&glance(self.rows)?, self.rows, prefix) {
+        for member in members(&glance(self.rows.db())?, self.rows, prefix) {
             let member = member?;
             if member.line != line {
                 (line, holders) = (member.line.clone(), 0);

@@ -98,7 +98,7 @@ pub fn attend(rows: &Table) -> Result<Option<u64>> {
     let engine = rows.db().engine()?;
     let signal = engine.watches.claim(rows.id());
     signal.revise_if_due(|| revise(engine, rows))?;
-    let snapshot = glance(rows)?;
+    let snapshot = glance(rows.db())?;
     let first_due = first_due(&snapshot, rows)?;
     if first_due.is_some_and(|due| due <= snapshot.time().0)
         || snapshot.prefix(rows, READY).next_key()?.is_some()
@@ -141,7 +141,7 @@ fn step(engine: &Engine, queue: &Queue, transaction: &mut Transaction, may_promo
 
 /// Gives back the jobs whose consumers have gone, or whose leases have ended.
 pub fn revise(engine: &Engine, rows: &Table) -> Result<()> {
-    let (snapshot, mut deaths, mut ended) = (glance(rows)?, HashMap::new(), Vec::new());
+    let (snapshot, mut deaths, mut ended) = (glance(rows.db())?, HashMap::new(), Vec::new());
     let mut claims = snapshot.prefix(rows, CLAIMED);
     while let Some((_, claim, lease_end)) = claims.next_with_deadline()? {
         let claim: Claim = parse(rows, claim)?;

@@ -85,7 +85,8 @@ fn each_job(
 }
 
 pub fn stats(rows: &Table) -> Result<QueueStats> {
-    let (snapshot, region, mut stats) = (glance(rows)?, &rows.db().engine()?.region, QueueStats::default());
+    let (snapshot, region, mut stats) =
+        (glance(rows.db())?, &rows.db().engine()?.region, QueueStats::default());
     let now = snapshot.time();
     each_job(&snapshot, rows, |_, standing| {
         match standing {

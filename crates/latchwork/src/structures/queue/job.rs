@@ -61,7 +61,7 @@ impl Job {
     /// then, the commit fails with [`Error::ClaimLost`].
     pub fn ack_in(&self, transaction: &mut Transaction) -> Result<()> {
         // First, so that not even a caller who ignores an error here can commit the effects.
-        transaction.require(&self.queue.rows, &self.claim.key(), || Error::ClaimLost)?;
+        transaction.require_claim(&self.queue.rows, &self.claim.key())?;
         self.delete(transaction)
     }
 
@@ -125,7 +125,7 @@ impl Job {
 /// A transaction that commits only while `claim` lasts.
 fn while_claimed(rows: &Table, claim: &Claim) -> Result<Transaction> {
     let mut transaction = Transaction::internal(rows.db())?;
-    transaction.require(rows, &claim.key(), || Error::ClaimLost)?;
+    transaction.require_claim(rows, &claim.key())?;
     Ok(transaction)
 }
 

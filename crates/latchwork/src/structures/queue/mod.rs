@@ -171,7 +171,7 @@ impl Queue {
         let engine = self.rows.db().engine()?;
         let (last, nonce) = (&engine.structures.words.last_job, engine.region.nonce());
         if self.counter_checked_in.load(SeqCst) != nonce {
-            let mut bodies = glance(&self.rows)?.prefix(&self.rows, BODIES);
+            let mut bodies = glance(self.rows.db())?.prefix(&self.rows, BODIES);
             last.fetch_max(bodies.last_key()?.and_then(id_in).unwrap_or(0), SeqCst);
             self.counter_checked_in.store(nonce, SeqCst);
         }

@@ -1,23 +1,25 @@
 //! Transactions: reads from a snapshot, and writes that stay private until the commit.
 
+mod ending;
+mod internal;
+
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::clock::{AT_ONCE, check_time};
-use super::commit::{self, CONFLICTS, Installed, Request};
+use super::clock::AT_ONCE;
 use super::keys::{self, Bounds, FullKey, KeyRange, MAX_TRANSACTION_SIZE, PREFIX};
-use super::late_steps::{BlindAdd, LateSteps, Requirement};
+use super::late_steps::{BlindAdd, LateSteps};
 use super::reads::{ReadSet, Reads};
 use super::retries::Retries;
 use super::snapshot::{Found, Sight};
 use super::target::{Length, Number, Part, Short, Target};
 use super::write_set::WriteSet;
-use super::{Db, Durability, Ended, Entry, Iter, Snapshot, Table, Ttl, counter, expiry};
+use super::{Db, Durability, Entry, Iter, Snapshot, Table, Ttl, counter};
 use crate::log::Lsn;
-use crate::tree::{Deadline, Purpose, Span, Write};
+use crate::tree::{Deadline, Purpose, Span};
 use crate::{Error, Result};
 
 /// Reads and writes, over any tables, that take effect together or not at all.
@@ -30,6 +32,8 @@ pub struct Transaction {
     snapshot: Snapshot,
     /// Iterators share it, and keep it as it was when they began.
     writes: Arc<WriteSet>,
+    /// The same with the sums of the blind adds, kept up from when an iterator first needs that.
+    with_sums: OnceLock<Arc<WriteSet>>,
     reads: Arc<Reads>,
     late_steps: LateSteps,
     terms: Terms,
@@ -60,6 +64,7 @@ impl Transaction {
         Ok(Self {
             snapshot: Snapshot::new(db, Purpose::Transaction, sight)?,
             writes: Arc::default(),
+            with_sums: OnceLock::new(),
             reads: Arc::new(reads),
             late_steps: LateSteps::default(),
             terms,
@@ -116,7 +121,8 @@ impl Transaction {
     }
 
     fn read(&self, table: &Table, key: &[u8], target: &mut impl Target) -> Result<Found> {
-        let full = self.full_key(table, key)?;
+        let mut full = FullKey::new();
+        self.full_key(table, key, &mut full)?;
         let mut take_own = |value: Option<&[u8]>, deadline| {
             target.take_bytes(value.unwrap_or_default());
             Ok(Found { len: value.map(<[u8]>::len), deadline, sync_needed: Lsn(0) })
@@ -146,10 +152,9 @@ impl Transaction {
     }
 
     #[inline]
-    fn full_key(&self, table: &Table, key: &[u8]) -> Result<FullKey> {
-        let mut full = FullKey::new();
+    fn full_key(&self, table: &Table, key: &[u8], full: &mut FullKey) -> Result<()> {
         self.snapshot.engine_for(table)?;
-        table.full_key(key, &mut full).map(|()| full)
+        table.full_key(key, full)
     }
 
     /// Every entry, in key order. Only the part that is consumed counts as read.
@@ -170,20 +175,32 @@ impl Transaction {
     }
 
     fn iter_over(&self, table: &Table, bounds: Bounds) -> Iter {
-        let mut writes = Arc::clone(&self.writes);
-        for (key, add) in self.late_steps.adds_within(&bounds) {
-            // The key counts as read only if the iterator comes to it.
-            let mut old = Number::default();
-            let found = self.snapshot.read(key, &mut old);
-            let (sum, deadline) = match found.and_then(|found| self.sum(&old, &found, &add.table, add.amount))
-            {
-                Ok(sum) => sum,
-                Err(error) => return Iter::new(Err(error), bounds.clone()),
-            };
-            let value = Some(counter::to_value(sum)).filter(|_| deadline != AT_ONCE);
-            Arc::make_mut(&mut writes).insert(key, value.as_deref(), deadline);
+        match self.writes_with_sums() {
+            Ok(writes) => self.snapshot.iter_over(table, bounds).within(writes, &self.reads),
+            Err(error) => Iter::new(Err(error), bounds),
         }
-        self.snapshot.iter_over(table, bounds).within(&writes, &self.reads)
+    }
+
+    /// What an iterator lays over the snapshot.
+    fn writes_with_sums(&self) -> Result<&Arc<WriteSet>> {
+        if self.late_steps.adds.is_empty() {
+            return Ok(&self.writes);
+        } else if let Some(kept) = self.with_sums.get() {
+            return Ok(kept);
+        }
+        let mut writes = Arc::clone(&self.writes);
+        self.late_steps.adds.keys().try_for_each(|key| self.show_sum(key, &mut writes))?;
+        Ok(self.with_sums.get_or_init(|| writes))
+    }
+
+    /// Puts in `writes` what the blind add to `key` comes to. The key counts as read only if an iterator comes to it.
+    fn show_sum(&self, key: &[u8], writes: &mut Arc<WriteSet>) -> Result<()> {
+        let (add, mut old) = (&self.late_steps.adds[key], Number::default());
+        let found = self.snapshot.read(key, &mut old)?;
+        let (sum, deadline) = self.sum(&old, &found, &add.table, add.amount)?;
+        let value = Some(counter::to_value(sum)).filter(|_| deadline != AT_ONCE);
+        Arc::make_mut(writes).insert(key, value.as_deref(), deadline);
+        Ok(())
     }
 
     /// The entry with the lowest key.
@@ -224,8 +241,7 @@ impl Transaction {
     /// See [`Table::set_ttl`]. The key counts as read.
     pub fn set_ttl(&mut self, table: &Table, key: impl AsRef<[u8]>, ttl: Option<Duration>) -> Result<bool> {
         let engine = self.snapshot.engine()?;
-        let ttl = ttl.map(|ttl| check_time(engine.path(), "time to live", ttl)).transpose()?;
-        let deadline = ttl.map_or(Deadline::NEVER, |ttl| engine.clock.after(ttl));
+        let deadline = engine.clock.deadline_for(engine.path(), ttl)?;
         let Some(value) = self.get(table, key.as_ref())? else { return Ok(false) };
         self.put_until(table, key.as_ref(), &value, deadline).map(|()| true)
     }
@@ -243,7 +259,8 @@ impl Transaction {
     ///
     /// If the value is then no integer, or the sum overflows, the commit fails with [`Error::Invalid`].
     pub fn add_blind(&mut self, table: &Table, key: impl AsRef<[u8]>, amount: i64) -> Result<()> {
-        let full = self.full_key(table, key.as_ref())?;
+        let mut full = FullKey::new();
+        self.full_key(table, key.as_ref(), &mut full)?;
         self.expect_writable()?;
         if self.writes.get(&full).is_some() {
             return self.add(table, key, amount).map(drop);
@@ -251,6 +268,12 @@ impl Transaction {
         let add = self.late_steps.adds.entry(full.to_vec());
         let add = add.or_insert_with(|| BlindAdd { table: table.clone(), amount: 0 });
         add.amount = counter::add(table.db().path(), Some(&counter::to_value(add.amount)), amount)?;
+        // If there is no sum, the next iterator says why.
+        if let Some(mut kept) = self.with_sums.take()
+            && self.show_sum(&full, &mut kept).is_ok()
+        {
+            self.with_sums = kept.into();
+        }
         Ok(())
     }
 
@@ -302,6 +325,9 @@ impl Transaction {
             Err(index) => terms.tables.insert(index, (table.clone(), value.is_some())),
         }
         self.late_steps.adds.remove(&full[..]);
+        if let Some(kept) = self.with_sums.get_mut() {
+            Arc::make_mut(kept).insert(&full, value, deadline);
+        }
         Ok(())
     }
 
@@ -314,158 +340,6 @@ impl Transaction {
         let engine = self.snapshot.engine().and_then(|_| db.engine())?;
         let ended = self.install(true, &mut Retries::new(engine))?;
         ended.wait(engine)
-    }
-
-    /// Ends the transaction, with its writes or without. It leaves what it read with `retries`.
-    pub(super) fn install(self, keep_writes: bool, retries: &mut Retries<'_>) -> Result<Ended> {
-        let (engine, durability) = (self.snapshot.engine()?, self.terms.durability);
-        let mut sync_needed = self.take_reads(&mut retries.reads);
-        let commit = match keep_writes {
-            true if !self.late_steps.is_empty() => self.commit_with_late_steps(retries).map(Some),
-            true if !self.writes.is_empty() => self.commit_writes(&retries.reads).map(Some),
-            _ => Ok(None),
-        };
-        match commit {
-            Err(Error::Conflict) if self.snapshot.sight() == Sight::Live => {
-                engine.access()?.client.count(CONFLICTS)
-            }
-            Ok(None)
-                if keep_writes && self.terms.has_deleted_range && durability == Some(Durability::Durable) =>
-            {
-                // Not just to the snapshot: a large commit's record may lie past its position.
-                sync_needed = engine.tree.log.end();
-            }
-            _ => {}
-        }
-        Ok(Ended { commit: commit?, durability, sync_needed })
-    }
-
-    /// Returns the wait that was put off.
-    fn take_reads(&self, into: &mut ReadSet) -> Lsn {
-        let mut seen = self.reads.seen();
-        // The commit may wait, and an iterator on another thread must not wait for the mutex meanwhile.
-        let has_iterators = Arc::strong_count(&self.reads) > 1;
-        *into =
-            if has_iterators { seen.set.clone() } else { std::mem::replace(&mut seen.set, ReadSet::EMPTY) };
-        seen.deferred_sync.take().unwrap_or_default()
-    }
-
-    /// Moves the transaction on to a new snapshot, if all that it read is the same there, and takes its late steps in that.
-    fn commit_with_late_steps(&self, retries: &mut Retries<'_>) -> Result<Installed> {
-        let (engine, own_reads) = (self.snapshot.engine()?, retries.reads.clone());
-        loop {
-            let reads = Reads::new(own_reads.clone(), true);
-            let mut moved = Self::begin(self.snapshot.db(), Sight::Live, reads, self.terms.clone())?;
-            commit::expect_unchanged(engine, &own_reads.spans, self.snapshot.position(), own_reads.until)?;
-            moved.writes = Arc::clone(&self.writes);
-            for Requirement { key, failure } in &self.late_steps.requirements {
-                moved.read_stored(key, &mut Length::default())?.len.ok_or_else(failure)?;
-            }
-            for (key, add) in self.late_steps.all_adds() {
-                moved.add(&add.table, key, add.amount)?;
-            }
-            moved.take_reads(&mut retries.reads);
-            match moved.commit_writes(&retries.reads) {
-                Err(Error::Conflict) => retries.prepare_another()?,
-                outcome => return outcome,
-            }
-        }
-    }
-
-    fn commit_writes(&self, reads: &ReadSet) -> Result<Installed> {
-        let (engine, terms) = (self.snapshot.engine()?, &self.terms);
-        if reads.spans.is_empty() {
-            // There is nothing to validate, so the versions that it supersedes need not be kept for it.
-            self.snapshot.end_if_unshared();
-        }
-        let writes = self.writes.iter().map(|written| Write { key: written.key(), change: written.change() });
-        let tables = terms.tables.iter().map(|(table, is_put_in)| (table, *is_put_in));
-        let request = Request {
-            writes: &writes.collect::<SmallVec<[_; 4]>>(),
-            tables: &tables.collect::<SmallVec<[_; 2]>>(),
-            reads: &reads.spans,
-            snapshot: self.snapshot.position(),
-            until: reads.until,
-            queues: &terms.queues,
-            first_deadline: Deadline::NEVER,
-            uses_reserve: terms.uses_reserve,
-            durability: terms.durability.unwrap_or(Durability::Relaxed),
-        };
-        match terms.has_deadlines {
-            true => expiry::install(engine, &request),
-            false => commit::install(engine, &request),
-        }
-    }
-}
-
-// For the library's own commits.
-impl Transaction {
-    /// One that sees what has expired, and asks for no sync unless it is given a durability.
-    pub(crate) fn internal(db: &Db) -> Result<Self> {
-        Self::begin(db, Sight::Hasty, Reads::new(ReadSet::EMPTY, true), Terms::default())
-    }
-
-    /// What is read through this is not validated.
-    pub(crate) fn snapshot(&self) -> &Snapshot {
-        &self.snapshot
-    }
-
-    /// For one whose reads a latch keeps from changing.
-    pub(crate) fn skip_validation(&self) {
-        self.reads.seen().set.spans.clear();
-    }
-
-    /// Has the commit conflict unless it comes before `deadline`.
-    pub(crate) fn commit_before(&self, deadline: Deadline) {
-        self.reads.note_live_until(deadline);
-    }
-
-    /// For one that leads to space being freed, and so must work on a full disk.
-    pub(crate) fn use_reserve(&mut self) {
-        self.terms.uses_reserve = true;
-    }
-
-    /// Has the commit wake a consumer of the queue with this prefix.
-    pub(crate) fn wake_consumer(&mut self, queue: u64) {
-        if !self.terms.queues.contains(&queue) {
-            self.terms.queues.push(queue);
-        }
-    }
-
-    /// Has the commit end in `failure` unless `key` has a value by then, apart from what the transaction writes.
-    pub(crate) fn require(&mut self, table: &Table, key: &[u8], failure: fn() -> Error) -> Result<()> {
-        let key = self.full_key(table, key)?.to_vec();
-        self.late_steps.requirements.push(Requirement { key, failure });
-        Ok(())
-    }
-
-    /// The value of `key`, with its deadline.
-    pub(crate) fn get_with_deadline(&self, table: &Table, key: &[u8]) -> Result<Option<(Vec<u8>, Deadline)>> {
-        let mut value = Vec::new();
-        let found = self.read(table, key, &mut value)?;
-        Ok(found.len.map(|_| (value, found.deadline)))
-    }
-
-    /// That of a key which has its prefix, if it has a value.
-    pub(super) fn stored_deadline(&self, key: &[u8]) -> Result<Option<Deadline>> {
-        self.read_stored(key, &mut Length::default()).map(|found| found.len.map(|_| found.deadline))
-    }
-
-    /// Deletes such a key, and leaves the watchers of its table to the caller.
-    pub(super) fn delete_stored(&mut self, key: &[u8]) {
-        Arc::make_mut(&mut self.writes).insert(key, None, Deadline::NEVER);
-    }
-
-    /// Waits now until what it has read is on disk.
-    pub(super) fn wait_for_reads(&self) -> Result<()> {
-        let end = self.reads.seen().deferred_sync.unwrap_or_default();
-        self.snapshot.engine()?.wait_for_sync(end)
-    }
-
-    /// Commits, and leaves the wait to the caller.
-    pub(crate) fn end(self) -> Result<Ended> {
-        let db = self.snapshot.db().clone();
-        self.install(true, &mut Retries::new(db.engine()?))
     }
 }
 
