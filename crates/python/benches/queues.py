@@ -2,7 +2,9 @@
 
 import functools
 import mmap
+import random
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -150,6 +152,37 @@ def measure_waking(name: str, path: Path, durable: bool, consumers: int, seconds
                 worker.join()
     median = statistics.median(board[job] - began for job, began in enumerate(pushed))
     return Waking(median / 1e9, sleeps / jobs, busy / 1e9 / seconds)
+
+
+def measure_return(path: Path, seconds: float) -> float:
+    """The longest time from the kill of a consumer until another, which was asleep, has its job."""
+
+    def hold() -> None:
+        queue.claim()
+        has_claimed.release()
+        time.sleep(3600)
+
+    def kill() -> None:
+        killed.append(time.monotonic())
+        holder.kill()
+
+    with latchwork.open(path, durability="relaxed") as db:
+        queue, has_claimed, deadline = db.queue("queue"), FORK.Semaphore(0), time.monotonic() + seconds
+        killed: list[float] = []
+        longest = 0.0
+        while not killed or time.monotonic() < deadline:
+            queue.push(encode(0))
+            holder = FORK.Process(target=hold, daemon=True)
+            holder.start()
+            has_claimed.acquire()
+            killer = threading.Timer(random.uniform(BETWEEN_PUSHES, 2 * BETWEEN_PUSHES), kill)
+            killer.start()
+            job = queue.claim()
+            longest = max(longest, time.monotonic() - killed[-1])
+            job.ack()
+            killer.join()
+            holder.join()
+    return longest
 
 
 def measure_claim(path: Path, ready: int, delayed: int, seconds: float) -> float:

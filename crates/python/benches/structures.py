@@ -90,7 +90,13 @@ def claim(name: str, path: Path, arguments: argparse.Namespace) -> Iterator[tupl
         )
 
 
-WORKLOADS = {"cache": read_through, "queue": work_off, "wake": wake, "claim": claim}
+def kill(name: str, path: Path, arguments: argparse.Namespace) -> Iterator[tuple[Row, float]]:
+    if name == "latchwork":
+        longest = queues.measure_return(path / "queue", arguments.seconds)
+        yield ("A killed consumer's job reaches another: longest time", "time"), longest
+
+
+WORKLOADS = {"cache": read_through, "queue": work_off, "wake": wake, "claim": claim, "kill": kill}
 
 
 def compare(names: list[str], arguments: argparse.Namespace) -> str:

@@ -20,7 +20,8 @@ fn holders_are_the_first_who_asked_and_have_not_left() {
             if line.is_empty() || line.len() < 8 && rng.bool() {
                 line.push((lock.begin_acquire().unwrap(), None::<LockGuard>));
             } else {
-                line.remove(rng.usize(..line.len()));
+                let (mut waiting, guard) = line.remove(rng.usize(..line.len()));
+                assert!(guard.is_some() || waiting.look(true).unwrap().is_none());
             }
             for (place, (waiting, guard)) in
                 line.iter_mut().enumerate().filter(|(_, (_, guard))| guard.is_none())
@@ -131,6 +132,22 @@ fn dead_holders_lock_passes_on_while_a_stopped_process_holds_the_sweep_up() {
     holder.kill();
     drop(heir());
     stopped.kill();
+}
+
+#[test]
+fn wait_that_is_given_up_does_not_wait_for_a_stopped_process() {
+    let site = Site::new();
+    let lock = open(&site).lock("l").unwrap();
+    let (_held, mut waiting) = (lock.acquire().unwrap(), lock.begin_acquire().unwrap());
+    assert!(waiting.look(false).unwrap().is_none());
+    let mut stopped = site.spawn(0, |site, _| {
+        arm("structure.latched", 0, Fate::Stop);
+        drop(open(site).lock("other").unwrap().acquire());
+    });
+    steps::wait_until_stopped(&mut stopped);
+    begin(move || drop(waiting))();
+    stopped.kill();
+    wait_for_waiters(&lock, 0);
 }
 
 #[test]

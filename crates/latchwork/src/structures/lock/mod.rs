@@ -108,6 +108,15 @@ struct Acquiring {
     place: Option<LockGuard>,
 }
 
+impl Drop for Acquiring {
+    fn drop(&mut self) {
+        // Whoever gives a wait up must not then wait for the latch, which a stopped process may hold.
+        if let Some(place) = self.place.take() {
+            place.release_in_background();
+        }
+    }
+}
+
 impl Goal for Acquiring {
     type Output = LockGuard;
 
@@ -131,9 +140,10 @@ impl Goal for Acquiring {
             line.revise()?;
         }
         is_holder = is_holder || line.is_held_by(self.channel())?;
-        Ok(self
-            .place
-            .take_if(|_| is_holder)
+        // After the last look, the line is left at once.
+        let place = self.place.take_if(|_| is_holder || is_last);
+        Ok(place
+            .filter(|_| is_holder)
             .map_or_else(|| Look::NotYet(Some(shared_now() + LOOK_EVERY)), Look::Found))
     }
 
