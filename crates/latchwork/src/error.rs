@@ -83,6 +83,16 @@ pub enum Error {
     )]
     ClaimLost,
 
+    /// A stored key or value is not of the type that its [typed table](crate::typed) has. `key` is as it is stored.
+    #[error("{}: cannot decode the entry {} of the table {table:?}: {source}; open the table with the types that wrote it, or delete the key", path.display(), crate::typed::Shown(key))]
+    #[non_exhaustive]
+    Decode { path: PathBuf, table: String, key: Vec<u8>, source: Box<dyn std::error::Error + Send + Sync> },
+
+    /// An attempt would have had to block. It never reaches a user.
+    #[doc(hidden)]
+    #[error("the call must be made again where it may block")]
+    WouldBlock,
+
     /// For a hook of yours to fail with, such as [`pool::Options::sync_log_with`](crate::pool::Options::sync_log_with).
     #[error(transparent)]
     Hook(Box<dyn std::error::Error + Send + Sync>),
@@ -151,6 +161,13 @@ impl Error {
             Self::AlreadyHeld { path } => Self::AlreadyHeld { path: path.clone() },
             Self::Forked => Self::Forked,
             Self::ClaimLost => Self::ClaimLost,
+            Self::Decode { path, table, key, source } => Self::Decode {
+                path: path.clone(),
+                table: table.clone(),
+                key: key.clone(),
+                source: source.to_string().into(),
+            },
+            Self::WouldBlock => Self::WouldBlock,
             Self::Hook(source) => Self::Hook(source.to_string().into()),
         }
     }
@@ -177,7 +194,7 @@ impl Error {
     /// Whether it proves nothing about its file, since the same call may well work in a moment.
     pub(crate) fn is_transient(&self) -> bool {
         self.is_shortage()
-            || matches!(self, Self::Timeout { .. } | Self::Interrupted)
+            || matches!(self, Self::Timeout { .. } | Self::Interrupted | Self::WouldBlock)
             || matches!(self, Self::Io { source, .. } if source.raw_os_error() == Some(libc::EIO))
     }
 }

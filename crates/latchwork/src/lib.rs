@@ -23,6 +23,7 @@
 //! ```
 //!
 //! Keys can [expire](Table::with_ttl), and a database also has [caches](Cache), [queues](Queue) and [locks](Lock).
+//! Tables can be [`typed`]. With the feature `async`, each call that may wait has an `_async` form, for any runtime.
 //!
 //! The store stands on three libraries that can be used without it: [`latch`], [`log`] and [`pool`].
 #![deny(unsafe_code)]
@@ -30,6 +31,8 @@
 
 mod disk;
 mod error;
+#[cfg(feature = "async")]
+mod futures;
 pub mod latch;
 mod latch_order;
 pub mod log;
@@ -47,6 +50,7 @@ mod structures;
 #[doc(hidden)]
 pub mod testing;
 mod tree;
+pub mod typed;
 
 pub use error::{Error, Result};
 pub use log::Pending;
@@ -54,13 +58,23 @@ pub use log::Pending;
 pub use os::blocking::before_blocking;
 pub use store::{
     Blocked, CheckReport, Db, Durability, Iter, KeyRange, MAX_KEY_SIZE, MAX_TRANSACTION_SIZE, MAX_VALUE_SIZE,
-    Options, Snapshot, SnapshotHolder, Stats, Table, TableSize, Transaction, Ttl, Watcher,
+    Options, Snapshot, SnapshotHolder, Source, Stats, Table, TableSize, Transaction, Ttl, Watcher,
 };
 #[doc(hidden)]
 pub use store::{
     Waiting, identify_tasks,
     process::{pause_threads, resume_threads, sync_before_exit},
 };
+#[doc(hidden)]
+pub use structures::Unseen;
 pub use structures::{
     Cache, CacheStats, FailedJob, Job, Lock, LockGuard, LockStats, NewJob, Queue, QueueStats,
+};
+#[cfg(feature = "async")]
+#[doc(hidden)]
+pub use {futures::Attempts, os::helpers::in_background};
+#[cfg(feature = "async")]
+pub use {
+    futures::{Entries, LentTransaction},
+    os::helpers::unblock,
 };

@@ -101,6 +101,8 @@ impl RawLatch {
         client: Client<'r>,
         wait: &mut Wait<'_>,
     ) -> Result<Option<Lists<'r>>> {
+        // Before it joins a list, since it could not then leave without the lock.
+        client.region.may_block()?;
         let holder = match self.try_lists(client) {
             Ok(lists) => return Ok(Some(lists)),
             Err(holder) => holder,
@@ -126,6 +128,8 @@ impl RawLatch {
             };
             if sync::spin(&mut round) {
                 continue;
+            } else if client.region.is_in_attempt() {
+                return Err(SlotId(seen as u16));
             }
             // Having slept, we cannot know that nobody else does.
             mine |= CONTENDED;

@@ -82,6 +82,7 @@ impl GroupCommit<'_> {
 
     /// Waits until the log is durable up to `end`, leading a group if nobody else does.
     pub fn join(&self, client: Client<'_>, end: Lsn, in_doubt: InDoubt) -> Result<()> {
+        client.region.may_block()?;
         latch::assert_may_wait(client, LOG_WRITE);
         let (leadership, positions) = (&self.state.leadership, &self.state.positions);
         let end = end.min(self.end());

@@ -77,6 +77,7 @@ impl SharedLog {
     /// Makes room for a record of `len` bytes. Others may take it first.
     #[cold]
     pub fn make_room(&self, client: Client<'_>, len: usize) -> Result<()> {
+        client.region.may_block()?;
         let durable = self.durable();
         let end = self.end();
         let needed = end + record::footprint(len);

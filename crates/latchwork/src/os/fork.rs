@@ -56,6 +56,25 @@ pub struct PerProcess<T> {
     next: OnceLock<Box<PerProcess<T>>>,
 }
 
+/// A static of which each process has its own.
+#[cfg(feature = "async")]
+pub struct ProcessLocal<T>(OnceLock<PerProcess<T>>);
+
+#[cfg(feature = "async")]
+impl<T> ProcessLocal<T> {
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub fn get_or_make(&self, make: impl Fn() -> T) -> &T {
+        self.0.get_or_init(|| PerProcess::new(make())).get(|_| Ok(make())).expect("making it cannot fail")
+    }
+
+    pub fn get(&self) -> Option<&T> {
+        self.0.get()?.current()
+    }
+}
+
 impl<T> PerProcess<T> {
     pub fn new(value: T) -> Self {
         watch();

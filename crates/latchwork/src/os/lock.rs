@@ -34,11 +34,15 @@ pub fn unlock(file: &File, byte: u64) -> io::Result<()> {
 
 /// Whether another description holds a lock on any of `bytes` that keeps out one of this `kind`.
 pub fn is_locked(file: &File, bytes: Range<u64>, kind: Kind) -> io::Result<bool> {
-    Ok(call(file, libc::F_OFD_GETLK, bytes, kind)?.l_type != Kind::Unlocked as _)
+    Ok(call(file, libc::F_OFD_GETLK, bytes, kind)?.l_type != Kind::Unlocked as libc::c_short)
 }
 
 fn call(file: &File, command: i32, bytes: Range<u64>, kind: Kind) -> io::Result<libc::flock> {
-    super::blocking::announce();
+    if command == libc::F_OFD_SETLKW {
+        super::blocking::announce()
+    } else {
+        super::blocking::announce_brief()
+    }
     loop {
         // SAFETY: `flock` is plain integers, for which zero is valid.
         let mut request: libc::flock = unsafe { std::mem::zeroed() };

@@ -9,15 +9,21 @@ pub mod directory;
 pub mod election;
 pub mod files;
 pub mod fork;
+#[cfg(feature = "async")]
+pub mod helpers;
 pub mod kept_open;
 #[cfg(feature = "internal-testing")]
 pub mod kill;
 pub mod lock;
 pub mod machine;
 pub mod map;
+#[cfg(feature = "async")]
+pub mod oneshot;
 #[cfg_attr(all(test, models), path = "../models/sync.rs")]
 pub mod sync;
 pub mod thread;
+#[cfg(feature = "async")]
+pub mod waitv;
 pub mod worker;
 
 /// A number that no other call, in any process, is likely to give.

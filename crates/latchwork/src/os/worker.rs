@@ -1,4 +1,4 @@
-//! A background thread that starts when it is first needed, and sleeps until it is needed again.
+//! A background thread that starts when it is needed, and ends when it has had nothing to do for a while.
 
 use std::ops::RangeInclusive;
 use std::panic::{self, AssertUnwindSafe};
@@ -27,6 +27,7 @@ pub struct Worker {
 
 struct Shared {
     job: Weak<dyn Job>,
+    longest_idle: Duration,
     plan: Mutex<Plan>,
     changed: Condvar,
     /// Whether the thread is to end. Relaxed: it is set under the mutex, and elsewhere only cuts a run short.
@@ -69,7 +70,16 @@ impl Shared {
         let mut plan = self.plan();
         while !self.should_return.load(Relaxed) {
             plan = match plan.due.map(|due| due.saturating_duration_since(Instant::now())) {
-                None => self.changed.wait(plan).unwrap_or_else(PoisonError::into_inner),
+                None => {
+                    let is_idle = |plan: &mut Plan| plan.due.is_none() && !self.should_return.load(Relaxed);
+                    let waited = self.changed.wait_timeout_while(plan, self.longest_idle, is_idle);
+                    let (still_held, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+                    if wait.timed_out() {
+                        plan = still_held;
+                        break;
+                    }
+                    still_held
+                }
                 Some(Duration::ZERO) => self.run_once(plan),
                 Some(delay) => self.wait(plan, delay),
             };
@@ -95,8 +105,28 @@ impl Shared {
 impl Worker {
     /// Unless `is_enabled`, it never starts a thread.
     pub fn new(name: &'static str, job: Weak<dyn Job>, is_enabled: bool) -> Self {
+        Self::with_longest_idle(name, job, is_enabled, Duration::from_secs(1))
+    }
+
+    /// One whose thread ends sooner, for work that comes seldom, or in bursts.
+    pub fn brief(name: &'static str, job: Weak<dyn Job>, is_enabled: bool) -> Self {
+        Self::with_longest_idle(name, job, is_enabled, Duration::from_millis(100))
+    }
+
+    fn with_longest_idle(
+        name: &'static str,
+        job: Weak<dyn Job>,
+        is_enabled: bool,
+        longest_idle: Duration,
+    ) -> Self {
         let plan = Mutex::new(Plan { is_stopped: !is_enabled, ..Plan::default() });
-        let shared = Shared { job, plan, changed: Condvar::new(), should_return: AtomicBool::new(false) };
+        let shared = Shared {
+            job,
+            longest_idle,
+            plan,
+            changed: Condvar::new(),
+            should_return: AtomicBool::new(false),
+        };
         Self { name, generation: Generation::current(), shared: Arc::new(shared) }
     }
 

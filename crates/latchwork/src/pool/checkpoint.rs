@@ -102,6 +102,7 @@ pub fn enable_features(write_back: WriteBack<'_>, features: Features) -> Result<
     if features.without(durable) == Features::NONE {
         return Ok(());
     }
+    client.region.may_block()?;
     let syncing = FileSync::begin(write_back)?;
     let held = write_back.lock()?;
     let header = pool.file.header()?;

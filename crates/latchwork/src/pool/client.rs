@@ -153,6 +153,8 @@ impl<'a> PoolClient<'a> {
                     Some(latched) => latched,
                     None => continue,
                 },
+                // Before a frame is given up for it.
+                None if read && self.client.region.is_in_attempt() => return Err(Error::WouldBlock),
                 None => match self.bring_in(id, mode, heat)? {
                     Some(latched) => latched,
                     None => continue,
@@ -187,6 +189,7 @@ impl<'a> PoolClient<'a> {
 
     #[cold]
     fn read_in(self, id: PageId, latched: &mut Latched<'a>) -> Result<()> {
+        self.client.region.may_block()?;
         self.client.count(MISSES);
         kill_point!("pool.reading");
         let began = Instant::now();
@@ -254,7 +257,7 @@ impl<'a> PoolClient<'a> {
     /// Whether this thread has had to wait for the disk since it last asked, so that reading ahead would pay.
     #[inline]
     pub fn take_slow_read(self) -> bool {
-        HAS_READ_SLOWLY.take()
+        HAS_READ_SLOWLY.take() && !self.client.region.is_in_attempt()
     }
 
     /// Has the kernel begin to read those of `ids` that are not in the pool.
@@ -272,6 +275,7 @@ impl<'a> PoolClient<'a> {
 
     /// See [`bypass::read_pieces`].
     pub fn read_past_cache(self, pieces: &mut [Piece<'_>], head: [u8; 8]) -> Result<bool> {
+        self.client.region.may_block()?;
         bypass::read_pieces(self, pieces, head)
     }
 

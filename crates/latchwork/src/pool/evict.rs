@@ -73,6 +73,7 @@ impl<'a> ClockSweep<'a> {
 
     /// For a dirty frame under the hand.
     fn write_or_pass(self, index: usize) -> Result<()> {
+        self.0.client.region.may_block()?;
         if self.0.can_write_alone(index) {
             return self.0.write_alone(index);
         }

@@ -152,5 +152,9 @@ pub fn make_room_for_copies(write_back: WriteBack<'_>) -> Result<()> {
 /// Fails for as long as a failed write of the page file cannot be made good.
 #[inline]
 pub fn check_writable(write_back: WriteBack<'_>) -> Result<()> {
-    if write_back.pool.has_failed() { make_room_for_copies(write_back) } else { Ok(()) }
+    if !write_back.pool.has_failed() {
+        return Ok(());
+    }
+    write_back.client.region.may_block()?;
+    make_room_for_copies(write_back)
 }

@@ -45,6 +45,7 @@ impl<'a> Growth<'a> {
                 }
                 continue;
             }
+            self.client.region.may_block()?;
             let held = match state.growth_latch.acquire_or_wait(self.wait_for_grower()) {
                 Ok(None) => continue,
                 Err(Error::Timeout { .. }) => None,

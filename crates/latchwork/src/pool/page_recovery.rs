@@ -24,6 +24,7 @@ use crate::{Error, Result};
 #[cold]
 pub fn recover(write_back: WriteBack<'_>, wanted: Option<PageId>) -> Result<()> {
     let WriteBack { pool, client, hooks } = write_back;
+    client.region.may_block()?;
     // It keeps the file still, and the checkpoint with its log in place.
     let all = write_back.lock_all()?;
     let frames = find_torn(write_back)?;

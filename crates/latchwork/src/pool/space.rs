@@ -66,6 +66,7 @@ impl FileSpace<'_> {
         if last.covers(first..end) {
             return Ok(());
         }
+        self.0.client.region.may_block()?;
         let file = &self.0.pool.file;
         let allocate = |end: u64| {
             file.data()

@@ -216,6 +216,7 @@ impl<'a> WriteBack<'a> {
 
     /// Cleans the frames that the clock will want next. False if there were none to clean.
     pub(super) fn write_ahead_of_clock(self) -> Result<bool> {
+        self.client.region.may_block()?;
         match self.pool.state.write_back_latch.acquire_or_wait(Wait::new(self.client, WRITE_BACK))? {
             Some(held) => self.write_next_victims(held),
             None => Ok(true),

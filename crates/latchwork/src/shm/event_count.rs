@@ -53,6 +53,12 @@ impl EventCount {
         futex_wait_channel(&self.word, token, nanos, channel);
     }
 
+    /// For a waiter that sleeps on several at once.
+    #[cfg(feature = "async")]
+    pub fn word(&self) -> &AtomicU32 {
+        &self.word
+    }
+
     pub fn notify_all(&self) {
         if self.notify_without_waking() {
             self.wake_all();

@@ -56,6 +56,8 @@ pub struct Reaper<'r> {
     pub(super) slots: &'r ClaimTable<Slot>,
     pub(super) reader_slots: &'r ClaimTable<CacheLine<AtomicU64>>,
     pub(super) latches: &'r dyn Latches,
+    /// If not, it only notes a death, since resetting a latch may mean waiting for a stopped process.
+    pub(super) may_block: bool,
     pub(super) path: &'r Path,
 }
 
@@ -107,7 +109,9 @@ impl<'r> Reaper<'r> {
         }
         // Before we take the byte, or a newcomer would mistake us for its living owner.
         self.processes.note_dead(process, occupant);
-        if let Ok(Some(byte)) = self.take_byte(process) {
+        if self.may_block
+            && let Ok(Some(byte)) = self.take_byte(process)
+        {
             self.free_all_of(&byte);
         }
     }

@@ -19,6 +19,7 @@ use super::wait_limits::WaitLimits;
 use super::{budget, lease};
 use crate::error::{Commas, Context};
 use crate::os;
+use crate::os::blocking;
 use crate::os::fork::Generation;
 use crate::os::map::{HUGE_PAGE, Mapping};
 use crate::os::sync::{self, AtomicU64, MILLISECOND, now};
@@ -167,6 +168,18 @@ impl Region {
         self.generation.is_inherited()
     }
 
+    /// Whether this thread is in an attempt on this attachment; see `store/attempt.rs`.
+    #[inline]
+    pub fn is_in_attempt(&self) -> bool {
+        blocking::is_forbidden_in(self.id())
+    }
+
+    /// Fails in an attempt. It comes before each step that may wait for the disk or for another client, or that takes long.
+    #[inline]
+    pub fn may_block(&self) -> Result<()> {
+        if self.is_in_attempt() { Err(Error::WouldBlock) } else { Ok(()) }
+    }
+
     /// Whether this process made the attachment, and has not left.
     pub fn is_attached(&self) -> bool {
         !self.is_inherited() && self.processes.own().is_some()
@@ -238,7 +251,16 @@ impl Region {
 
     pub fn reaper(&self) -> Reaper<'_> {
         let Self { file, processes, slots, reader_slots, path, .. } = self;
-        Reaper { state: &self.common.reaper, file, processes, slots, reader_slots, latches: self, path }
+        Reaper {
+            state: &self.common.reaper,
+            file,
+            processes,
+            slots,
+            reader_slots,
+            latches: self,
+            may_block: !self.is_in_attempt(),
+            path,
+        }
     }
 
     /// Takes a place among the region's processes: a vacant one if there is one, or else a dead one's.
@@ -327,6 +349,7 @@ impl Region {
     /// Sleeps a moment, in a wait that `began` then. False if it has lasted too long.
     fn nap_for_a_place(&self, began: u64) -> Result<bool> {
         const WITHOUT_TIMEOUT: Duration = Duration::from_secs(60);
+        self.may_block()?;
         if self.is_interrupted() {
             return Err(Error::Interrupted);
         }

@@ -67,6 +67,7 @@ impl<'r> Wait<'r> {
 
     fn pass_time(&mut self, holder: Option<SlotId>, sleep: impl FnOnce(u64)) -> Result<bool> {
         let (region, slot) = (self.client.region, self.client.slot);
+        region.may_block()?;
         let time = now();
         if self.began == 0 {
             (self.began, self.next_tick) = (time, time + self.tick(time, time));

@@ -19,6 +19,10 @@ impl WaitLimits {
     }
 
     pub fn is_interrupted(&self) -> bool {
+        #[cfg(feature = "async")]
+        if crate::os::helpers::is_cancelled() {
+            return true;
+        }
         self.interrupt.as_ref().is_some_and(|interrupt| interrupt())
     }
 

@@ -50,7 +50,7 @@ impl Chores {
             engine: engine.clone(),
             duties,
             agenda: Mutex::default(),
-            worker: Worker::new("latchwork-chore", this.clone(), has_thread),
+            worker: Worker::brief("latchwork-chore", this.clone(), has_thread),
         })
     }
 

@@ -40,6 +40,7 @@ pub enum Goal {
 }
 
 pub fn clear(engine: &Engine, table: &Table, range: &Bounds, goal: Goal) -> Result<u64> {
+    engine.region.may_block()?;
     let access = commit::admit(engine)?;
     engine.turn.defer(access.client, [(&range.start[..], &range.end[..])].into_iter())?;
     let tables = [(table, false)];

@@ -14,7 +14,7 @@ use std::borrow::Cow;
 use super::engine::Engine;
 use super::space::Need;
 use super::watches::Notice;
-use super::{Durability, Table, catalog, expiry, scopes};
+use super::{Durability, Table, attempt, catalog, expiry, scopes};
 use crate::log::Lsn;
 use crate::os::kill_point;
 use crate::shm::{Client, Counter};
@@ -142,6 +142,7 @@ pub fn check_writable(engine: &Engine) -> Result<()> {
 #[inline]
 pub fn admit(engine: &Engine) -> Result<Access<'_>> {
     check_writable(engine)?;
+    attempt::admit(engine)?;
     let access = engine.access()?;
     access.pages().check_writable()?;
     engine.upkeep.apply_back_pressure(access)?;
@@ -222,6 +223,7 @@ impl<'c> Commit<'c> {
 
     #[cold]
     fn install_large(&self) -> Result<Installed> {
+        self.engine.region.may_block()?;
         self.expect_no_conflict_yet()?;
         let mut entries = self.entries_for_unlisted(self.writer.drop_epoch.load())?;
         loop {

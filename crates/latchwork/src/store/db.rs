@@ -14,7 +14,7 @@ use super::retries::Retries;
 use super::scopes::{self, Scope};
 use super::snapshot::Sight;
 use super::{Options, Snapshot, Stats, Table, Transaction, backup, catalog, inspect};
-use crate::log::Pending;
+use crate::log::{Awaited, Pending};
 use crate::os::fork::PerProcess;
 use crate::tree::Purpose;
 use crate::{Error, Result};
@@ -80,6 +80,23 @@ impl Db {
             Ok(fresh)
         };
         Ok(&self.0.get(attach)?.engine)
+    }
+
+    /// `None` in a forked child that has yet to attach.
+    #[inline]
+    pub(crate) fn engine_if_attached(&self) -> Option<&Arc<Engine>> {
+        self.0.current().map(|attachment| &attachment.engine)
+    }
+
+    #[inline]
+    pub(crate) fn pending<T>(&self, engine: &Engine, value: T, awaited: Awaited) -> Pending<T> {
+        Pending::new(value, awaited, &engine.syncer, self.0.clone())
+    }
+
+    /// Whether its directory has not been removed or replaced. For this project's bindings.
+    #[doc(hidden)]
+    pub fn is_in_place(&self) -> bool {
+        self.engine().is_ok_and(|engine| engine.region.expect_files_in_place().is_ok())
     }
 
     /// The engine of the process that opened the handle, for what never changes.
@@ -206,7 +223,7 @@ impl Db {
         if outcome.is_err() {
             engine.wait_for_sync(awaited.end).map_err(|error| awaited.explain(error))?;
         }
-        outcome.map(|value| Pending::new(value, awaited, &engine.syncer, self.0.clone()))
+        outcome.map(|value| self.pending(engine, value, awaited))
     }
 
     /// Runs `work`, and only then waits for the disk as it would have.

@@ -75,6 +75,7 @@ impl Engine {
     #[inline]
     pub fn expect_current(&self) -> Result<()> {
         match &self.sentinel {
+            Some(_) if self.region.is_in_attempt() => Err(Error::WouldBlock),
             Some(sentinel) if sentinel.has_changed().during("read", self.path())? => {
                 Err(Error::refused(self.path(), Sentinel::CHANGED))
             }

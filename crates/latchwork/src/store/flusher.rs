@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::scopes;
 use super::storage::Storage;
 use crate::log::Lsn;
 use crate::os::kill_point;
@@ -77,6 +78,11 @@ impl Flusher {
         let (time, waiting) = (coarse_shared_now(), self.unsynced.waiting_since.load(SeqCst));
         let is_timed = waiting & ALERTED != 0 || !self.has_threads || self.arm_timer(waiting, time);
         if is_timed && self.age(waiting, time) <= OVERDUE {
+            return Ok(());
+        }
+        if client.region.is_in_attempt() {
+            self.worker.request(Duration::ZERO);
+            scopes::put_off(client.region, self.storage.tree.log.end(), None);
             return Ok(());
         }
         self.sync_now(client).map_err(Error::outcome_unknown)

@@ -30,10 +30,15 @@ impl HeldFiles {
         }
     }
 
+    #[inline]
+    pub fn is_due(&self, end: Lsn) -> bool {
+        end.0 >= self.next_look.load(Relaxed)
+    }
+
     /// After a commit that ends at `end`.
     #[inline]
     pub fn keep_up(&self, storage: &Storage, end: Lsn) {
-        if end.0 >= self.next_look.load(Relaxed) {
+        if self.is_due(end) && !storage.region.is_in_attempt() {
             self.look_ahead(storage);
         }
     }

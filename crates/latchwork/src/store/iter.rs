@@ -33,6 +33,8 @@ pub struct Iter {
     /// The entry last yielded, if it is the transaction's own.
     own: Option<Written>,
     overflow: Vec<u8>,
+    /// Whether an attempt has stepped to an entry, and could not read its value.
+    is_unread: bool,
 }
 
 /// A key, its value and its deadline.
@@ -111,7 +113,12 @@ impl Iter {
             is_plain: true,
             own: None,
             overflow: Vec::new(),
+            is_unread: false,
         }
+    }
+
+    pub(super) fn failed(error: Error) -> Self {
+        Self::new(Err(error), Bounds::default())
     }
 
     pub(super) fn within(self, writes: &Arc<WriteSet>, reads: &Arc<Reads>) -> Self {
@@ -138,9 +145,23 @@ impl Iter {
         }))
     }
 
-    /// The next key from the back, whose value is not read.
-    pub(crate) fn last_key(&mut self) -> Result<Option<&[u8]>> {
-        Ok(self.step(Backward)?.then(|| self.current(Backward).0))
+    /// The next key, or that from the back, whose value is not read. For this project's bindings.
+    #[doc(hidden)]
+    pub fn next_key_only(&mut self, is_from_back: bool) -> Result<Option<&[u8]>> {
+        let direction = if is_from_back { Backward } else { Forward };
+        Ok(self.step(direction)?.then(|| self.current(direction).0))
+    }
+
+    /// Fails if an attempt could not begin it. For this project's bindings.
+    #[doc(hidden)]
+    pub fn begun(self) -> Result<Self> {
+        if matches!(self.error, Some(Error::WouldBlock)) { Err(Error::WouldBlock) } else { Ok(self) }
+    }
+
+    /// `None` if it has ended.
+    #[cfg(feature = "async")]
+    pub(crate) fn db(&self) -> Option<&super::Db> {
+        self.snapshot.as_ref().map(Snapshot::db)
     }
 
     /// [`next_ref`](Self::next_ref), with the entry's deadline.
@@ -168,16 +189,24 @@ impl Iter {
 
     #[inline(always)]
     fn lend(&mut self, direction: Direction) -> Result<Option<(&[u8], &[u8])>> {
-        if self.step(direction)? { self.read_current(direction).map(Some) } else { Ok(None) }
+        if self.is_unread || self.step(direction)? {
+            self.read_current(direction).map(Some)
+        } else {
+            Ok(None)
+        }
     }
 
     #[inline(always)]
     fn read_current(&mut self, direction: Direction) -> Result<(&[u8], &[u8])> {
         if let (_, Value::Overflow(value), _) = self.current(direction) {
             let snapshot = self.snapshot.take().ok_or(Error::Forked)?;
-            snapshot.engine()?.access()?.read_overflow(value, &mut self.overflow)?;
-            self.snapshot = Some(snapshot);
-            return Ok((self.current(direction).0, &self.overflow));
+            let read = snapshot
+                .engine()?
+                .access()
+                .and_then(|access| access.read_overflow(value, &mut self.overflow));
+            self.is_unread = matches!(read, Err(Error::WouldBlock));
+            self.snapshot = (read.is_ok() || self.is_unread).then_some(snapshot);
+            return read.map(|()| (self.current(direction).0, &self.overflow[..]));
         }
         let (key, _, value) = self.current(direction);
         Ok((key, value))
@@ -202,7 +231,7 @@ impl Iter {
             (Some(snapshot), Some(end)) if self.is_plain => end.advance(snapshot, None),
             _ => self.step_slowly(direction),
         };
-        if !matches!(stepped, Ok(true)) {
+        if !matches!(stepped, Ok(true) | Err(Error::WouldBlock)) {
             // Old versions need not be kept for an iterator that has ended.
             (self.snapshot, self.transaction) = (None, None);
         }

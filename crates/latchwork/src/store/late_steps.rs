@@ -14,7 +14,7 @@ pub struct BlindAdd {
     pub amount: i64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct LateSteps {
     /// By key, with its prefix. The transaction has written none of these.
     pub adds: BTreeMap<Vec<u8>, BlindAdd>,

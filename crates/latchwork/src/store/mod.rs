@@ -1,6 +1,7 @@
 //! The store: databases, tables, transactions, and the upkeep that keeps them bounded.
 
 mod alarms;
+mod attempt;
 mod backup;
 pub(crate) mod catalog;
 mod chores;
@@ -31,9 +32,12 @@ mod reads;
 mod reclaimer;
 mod reserve;
 mod retries;
-mod scopes;
+pub(crate) mod scopes;
 pub(crate) mod signal;
+#[cfg(feature = "async")]
+pub(crate) mod sleepers;
 mod snapshot;
+mod source;
 mod space;
 mod storage;
 pub(crate) mod structure_state;
@@ -60,6 +64,7 @@ pub use options::{Durability, Options};
 pub use scopes::identify_tasks;
 pub(crate) use snapshot::Sight;
 pub use snapshot::Snapshot;
+pub use source::Source;
 pub use table::{Table, TableSize};
 pub use transaction::Transaction;
 pub use ttl::Ttl;
@@ -67,4 +72,4 @@ pub use waiting::Waiting;
 pub use watch::Watcher;
 
 /// A key and its value.
-type Entry = (Vec<u8>, Vec<u8>);
+pub(crate) type Entry = (Vec<u8>, Vec<u8>);

@@ -2,11 +2,12 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::engine::Engine;
 use crate::os::fork::PerProcess;
 use crate::os::thread;
+use crate::os::worker::Worker;
 
 /// A forked child makes a list of its own, since it may have inherited this one locked.
 static WRITERS: OnceLock<PerProcess<Mutex<Vec<Weak<Engine>>>>> = OnceLock::new();
@@ -52,10 +53,18 @@ pub fn sync_before_exit() {
 /// `fork` finds none. One that is in the middle of long work is left running.
 pub fn pause_threads() {
     const LONGEST: Duration = Duration::from_millis(200);
-    attached_writers().iter().flat_map(|engine| engine.workers()).for_each(|worker| worker.pause(LONGEST));
+    let began = Instant::now();
+    for_each_worker(|worker| worker.pause(LONGEST.saturating_sub(began.elapsed()).max(LONGEST / 20)));
 }
 
 /// Starts again the threads that [`pause_threads`] ended. In a forked child it does nothing.
 pub fn resume_threads() {
-    attached_writers().iter().flat_map(|engine| engine.workers()).for_each(|worker| worker.resume());
+    for_each_worker(Worker::resume);
+}
+
+fn for_each_worker(action: impl Fn(&Worker)) {
+    // First, since they give the others work.
+    #[cfg(feature = "async")]
+    crate::os::helpers::workers().chain(super::sleepers::worker()).for_each(&action);
+    attached_writers().iter().flat_map(|engine| engine.workers()).for_each(action);
 }

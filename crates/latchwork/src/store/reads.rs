@@ -24,6 +24,7 @@ pub struct Reads {
     seen: Mutex<Seen>,
 }
 
+#[derive(Clone)]
 pub struct Seen {
     pub set: ReadSet,
     /// The wait for what is not yet on disk, for as long as that is put off. An iterator may

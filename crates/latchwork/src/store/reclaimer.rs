@@ -62,7 +62,7 @@ impl Reclaimer {
 
     #[cold]
     fn pay_vacuum(&self, access: Access<'_>, mut leaves: u64) {
-        while leaves > 0 {
+        while leaves > 0 && !access.client.region.is_in_attempt() {
             let step = leaves.min(LEAVES_PER_STEP);
             leaves = match access.vacuum_step(step) {
                 Ok(false) => leaves - step,
@@ -135,6 +135,7 @@ impl Reclaimer {
     }
 
     pub fn fill_reserve(&self, access: Access<'_>) -> Result<()> {
+        access.client.region.may_block()?;
         self.reserve.fill(access.client, self.tree().pool.file().data().disk_use()?)
     }
 

@@ -42,6 +42,8 @@ thread_local! {
     static SCOPES: RefCell<Vec<(Caller, Awaited)>> = const { RefCell::new(Vec::new()) };
     /// How many there are of each kind.
     static COUNTS: [Cell<usize>; 2] = const { [Cell::new(0), Cell::new(0)] };
+    /// What the attempt under way has put off. It is the thread's, since no task is switched to in an attempt.
+    static IN_ATTEMPT: Cell<Awaited> = const { Cell::new(Awaited { end: Lsn(0), position: None }) };
 }
 
 /// Marks this task as inside such a call, for as long as it lives.
@@ -96,10 +98,23 @@ pub fn is_inside_transact(region: &Region) -> bool {
     has_any(Kind::Transact) && with_innermost(Caller::of(region, Kind::Transact), |_| ()).is_some()
 }
 
-/// Leaves the wait for `end` to the calling task's `pipelined`, along with the `position` of the commit that it
+/// Runs an attempt, and returns the waits that it has put off.
+#[inline]
+pub fn gather_in_attempt<T>(attempt: impl FnOnce() -> T) -> (T, Awaited) {
+    let enclosing = IN_ATTEMPT.take();
+    (attempt(), IN_ATTEMPT.replace(enclosing))
+}
+
+/// Leaves the wait for `end` to the calling task's attempt or `pipelined`, along with the `position` of the commit that it
 /// has just made, if any. False if it is not inside one.
 #[inline]
 pub fn put_off(region: &Region, end: Lsn, position: Option<Lsn>) -> bool {
     let add = |awaited: &mut Awaited| awaited.add(Awaited { end, position });
+    if region.is_in_attempt() {
+        let mut awaited = IN_ATTEMPT.get();
+        add(&mut awaited);
+        IN_ATTEMPT.set(awaited);
+        return true;
+    }
     has_any(Kind::Pipelined) && with_innermost(Caller::of(region, Kind::Pipelined), add).is_some()
 }

@@ -115,7 +115,7 @@ impl Snapshot {
         }
     }
 
-    pub(super) fn db(&self) -> &Db {
+    pub(crate) fn db(&self) -> &Db {
         &self.0.db
     }
 

@@ -57,6 +57,7 @@ impl Space<'_> {
         if !error.is_out_of_space() {
             return Err(error);
         }
+        access.client.region.may_block()?;
         if need == Need::Removal && self.0.reserve.give_up_piece(access.client)? {
             return Ok(());
         }

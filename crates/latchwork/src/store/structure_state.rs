@@ -96,6 +96,7 @@ impl StructureState {
     #[inline]
     pub fn of_caches(&self, region: &Region) -> Result<(&[CacheCounts], &[AtomicU32])> {
         if !self.has_cache_space() {
+            region.may_block()?;
             region.space.claim(&self.counts)?;
             region.space.claim(&self.marks)?;
             self.words.has_cache_space.store(1, Relaxed);

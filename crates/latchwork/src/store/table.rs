@@ -16,7 +16,7 @@ use super::snapshot::Found;
 use super::target::{Length, Part, Short, Target};
 use super::{Db, Durability, Entry, Iter, Ttl, Watcher, counter, expiry};
 use crate::log::Lsn;
-use crate::tree::{Change, Deadline, Epoch, Lookup, OldValue, Value, Write};
+use crate::tree::{Change, Deadline, Epoch, Lookup, OldValue, Stretch, Value, Write};
 use crate::{Error, Result};
 
 /// Beside a longer key, a counter with a deadline may not fit in its leaf.
@@ -374,7 +374,27 @@ impl Table {
 
     /// Counts the entries and their bytes, by reading every key.
     pub fn size(&self) -> Result<TableSize> {
-        let (mut size, mut entries) = (TableSize::default(), self.iter());
+        self.size_of(self.iter())
+    }
+
+    /// [`size`](Self::size), from a sample of at most 200 pages. For a table with no more it is exact, and for keys and
+    /// values of like sizes it is within a few percent.
+    pub fn estimate_size(&self) -> Result<TableSize> {
+        let (snapshot, mut sums) = (self.db().snapshot()?, [0.0; 3]);
+        for Stretch { keys, weight } in
+            snapshot.engine()?.access()?.sample_leaves(keys::bounds(self.id, &..))?
+        {
+            let part = self.size_of(snapshot.iter_over(self, keys))?;
+            for (sum, count) in sums.iter_mut().zip([part.entries, part.key_bytes, part.value_bytes]) {
+                *sum += weight * count as f64;
+            }
+        }
+        let [entries, key_bytes, value_bytes] = sums.map(|sum| sum.round() as u64);
+        Ok(TableSize { entries, key_bytes, value_bytes })
+    }
+
+    fn size_of(&self, mut entries: Iter) -> Result<TableSize> {
+        let mut size = TableSize::default();
         while let Some((key, value_len)) = entries.next_key()? {
             if size.entries.is_multiple_of(4096) && self.db().original().region.is_interrupted() {
                 return Err(Error::Interrupted);

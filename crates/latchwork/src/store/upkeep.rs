@@ -134,6 +134,7 @@ impl Upkeep {
 
     #[cold]
     fn catch_up(&self, access: Access<'_>, intervals: u64) -> Result<()> {
+        access.client.region.may_block()?;
         while self.is_longer_than(intervals) {
             if let Some(held) = self.reclaimer.latch.acquire_or_wait(Wait::new(access.client, UPKEEP))?
                 && self.is_longer_than(intervals)

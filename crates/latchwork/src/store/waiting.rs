@@ -3,11 +3,15 @@
 //! The wait is a value, and holds no slot or latch between its steps. So it belongs to no thread.
 
 use std::sync::Arc;
+#[cfg(feature = "async")]
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::Db;
 use super::engine::Engine;
 use super::signal::Signal;
+#[cfg(feature = "async")]
+use super::sleepers::Sleeper;
 use crate::os::sync::{self, SECOND};
 use crate::{Error, Result, os};
 
@@ -34,6 +38,12 @@ pub trait Goal: Send + Sync {
     fn channel(&self) -> u64 {
         0
     }
+
+    /// Tells those who wait for the same thing from the others of its topic.
+    #[cfg(feature = "async")]
+    fn line(&self) -> u64 {
+        0
+    }
 }
 
 /// A wait that is under way. For this project's bindings, which take its steps themselves: not a stable API.
@@ -47,7 +57,7 @@ pub struct Waiting<T> {
     own_look: u64,
     engine: Arc<Engine>,
     /// Keeps the process attached.
-    _db: Db,
+    db: Db,
 }
 
 impl<T> Waiting<T> {
@@ -60,8 +70,13 @@ impl<T> Waiting<T> {
             token: None,
             own_look: u64::MAX,
             engine,
-            _db: db.clone(),
+            db: db.clone(),
         })
+    }
+
+    /// The database that it waits in.
+    pub fn db(&self) -> &Db {
+        &self.db
     }
 
     fn signal(&self) -> &Signal {
@@ -95,6 +110,18 @@ impl<T> Waiting<T> {
         let (nanos, event_count) = (self.own_look.saturating_sub(sync::now()), &self.signal().event_count);
         event_count.sleep_on_channel(token, sync::nanos(longest).min(nanos), self.goal.channel());
         event_count.has_advanced_since(token) || sync::now() >= self.own_look
+    }
+
+    /// [`sleep`](Self::sleep), for a future, which keeps its `sleeper` until its wait ends.
+    #[cfg(feature = "async")]
+    pub(crate) fn poll_sleep(
+        &self,
+        sleeper: &mut Option<Sleeper>,
+        context: &Context<'_>,
+    ) -> Poll<Result<()>> {
+        let Some(token) = self.token else { return Poll::Ready(Ok(())) };
+        let new = || Sleeper::new(&self.engine, self.topic, Some(self.goal.line()), self.goal.channel());
+        sleeper.get_or_insert_with(new).poll(context, token, self.own_look)
     }
 
     /// A function that ends the sleep, from any thread, if it is called after the last look began.

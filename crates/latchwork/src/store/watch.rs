@@ -39,6 +39,39 @@ impl Watcher {
         self.sleep(Some(timeout))
     }
 
+    /// [`wait`](Self::wait), as a future. If that is dropped, the next wait still sees the change.
+    #[cfg(feature = "async")]
+    pub async fn wait_async(&mut self) -> Result<()> {
+        self.changed().await.map(|()| _ = self.take_change())
+    }
+
+    /// Ready once there is a change to [take](Self::take_change). For this project's bindings.
+    #[cfg(feature = "async")]
+    #[doc(hidden)]
+    pub fn changed(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let (engine, topic, token) = (Arc::clone(&self.engine), self.table.id(), self.token);
+        async move {
+            let mut sleeper = super::sleepers::Sleeper::new(&engine, topic, None, 0);
+            loop {
+                std::future::poll_fn(|context| sleeper.poll(context, token, u64::MAX)).await?;
+                if engine.watches.claim(topic).event_count.has_advanced_since(token) {
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    /// Whether the table has changed since this was last true. For this project's bindings.
+    #[doc(hidden)]
+    pub fn take_change(&mut self) -> bool {
+        let event_count = &self.engine.watches.claim(self.table.id()).event_count;
+        let has_changed = event_count.has_advanced_since(self.token);
+        if has_changed {
+            self.token = event_count.prepare_wait();
+        }
+        has_changed
+    }
+
     fn sleep(&mut self, timeout: Option<Duration>) -> Result<bool> {
         if self.engine.region.is_inherited() {
             return Err(Error::Forked);
@@ -52,8 +85,8 @@ impl Watcher {
                 other => other?,
             };
         }
-        self.token = event_count.prepare_wait();
-        Ok(true)
+        drop(wait);
+        Ok(self.take_change())
     }
 }
 

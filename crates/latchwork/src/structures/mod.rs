@@ -16,7 +16,7 @@ mod rows;
 
 pub use cache::{Cache, CacheStats};
 pub use lock::{Lock, LockGuard, LockStats};
-pub use queue::{FailedJob, Job, NewJob, Queue, QueueStats};
+pub use queue::{FailedJob, Job, NewJob, Queue, QueueStats, Unseen};
 
 use crate::store::{Duties, Kind, catalog, commit, inspect};
 use crate::tree::features::STRUCTURES;

@@ -24,6 +24,7 @@ use super::read::maps::{self, PageCounts};
 use super::read::overflow;
 use super::read::range_tombstones::RangeTombstoneCache;
 use super::read::reader::Reader;
+use super::read::sample;
 use super::read::search::find_leaf;
 use super::state::allocation_hints::AllocationHints;
 use super::state::commit_table::CommitTable;
@@ -130,6 +131,10 @@ impl Tree {
     /// Counts `pages` that have been allocated, and returns how many leaves their allocator must vacuum.
     pub fn vacuum_owed_for(&self, pages: u32) -> u64 {
         if self.needs_vacuum() { self.state.vacuum.charge_for(pages) } else { 0 }
+    }
+
+    pub fn is_vacuum_behind(&self) -> bool {
+        self.needs_vacuum() && self.state.vacuum.is_behind()
     }
 
     /// Whether a large commit's owner has died, and vacuum has yet to notice.
@@ -307,6 +312,11 @@ impl<'a> Access<'a> {
         let TreeState { drop_epoch, hints, vacuum, dead_versions, .. } = &*self.tree.state;
         Checkpointer { pages: self.pages(), log: &self.tree.log, drop_epoch, hints, vacuum, dead_versions }
             .run(options, go_on)
+    }
+
+    /// See [`sample::leaves`].
+    pub fn sample_leaves(self, keys: std::ops::Range<Vec<u8>>) -> Result<Vec<sample::Stretch>> {
+        sample::leaves(self.pages(), keys)
     }
 
     /// Verifies the whole tree.

@@ -49,6 +49,8 @@ pub use page::system_row::{range_tombstone_keys, stored_bound};
 pub use read::cursor::{Cursor, Move};
 pub use read::lookup::{Copied, Lookup, Value};
 pub use read::maps::PageCounts;
+pub use read::overflow::may_copy;
+pub use read::sample::Stretch;
 pub use read::search::Direction;
 pub use state::drop_epoch::Epoch;
 pub use state::snapshots::{OldestSnapshot, OpenSnapshot, Purpose};

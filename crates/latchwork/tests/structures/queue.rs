@@ -284,7 +284,10 @@ fn job_that_nobody_saw_keeps_its_attempt_though_its_process_closes_at_once() {
     let db = crate::options().without_threads().open(site.path("db")).unwrap();
     let queue = db.queue("q").unwrap().with_max_attempts(1).unwrap();
     queue.push("job").unwrap();
-    queue.claim().unwrap().undo();
+    let unseen = queue.begin_claim().unwrap().look(true).unwrap();
+    // Where it cannot be put back at once.
+    let mut unseen = Some(unseen.unwrap());
+    db.transact(|_| Ok::<_, Error>(unseen.take().map(drop))).unwrap();
     drop((queue, db));
     assert_eq!(open(&site).queue("q").unwrap().stats().unwrap().ready, 1);
 }

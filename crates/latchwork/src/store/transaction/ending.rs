@@ -17,6 +17,29 @@ use crate::{Error, Result};
 impl Transaction {
     /// Ends the transaction, with its writes or without. It leaves what it read with `retries`.
     pub(in crate::store) fn install(self, keep_writes: bool, retries: &mut Retries<'_>) -> Result<Ended> {
+        self.install_in_place(keep_writes, retries)
+    }
+
+    /// Ends it, and waits for the disk. After `WouldBlock` it is as it was; after anything else it must be dropped.
+    #[cfg(feature = "async")]
+    pub(crate) fn end_in_place(&self, keep_writes: bool) -> Result<()> {
+        /// An attempt validates and writes no more keys.
+        const MOST_IN_ATTEMPT: usize = 256;
+        let engine = self.snapshot.engine()?;
+        if self.reads.seen().set.spans.len() + self.writes.len() + self.late_steps.adds.len()
+            > MOST_IN_ATTEMPT
+        {
+            engine.region.may_block()?;
+        }
+        let before = engine.region.is_in_attempt().then(|| self.reads.seen().clone());
+        let ended = self.install_in_place(keep_writes, &mut Retries::new(engine));
+        if let (Err(Error::WouldBlock), Some(before)) = (&ended, before) {
+            *self.reads.seen() = before;
+        }
+        ended?.wait(engine)
+    }
+
+    fn install_in_place(&self, keep_writes: bool, retries: &mut Retries<'_>) -> Result<Ended> {
         let (engine, durability) = (self.snapshot.engine()?, self.terms.durability);
         let mut sync_needed = self.take_reads(&mut retries.reads);
         let commit = match keep_writes {

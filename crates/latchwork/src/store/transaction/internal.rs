@@ -17,6 +17,19 @@ impl Transaction {
         Self::begin(db, Sight::Hasty, Reads::new(ReadSet::EMPTY, true), Terms::default())
     }
 
+    /// A handle that reads as this one would now, and whose reads count as this one's.
+    #[cfg(feature = "async")]
+    pub(crate) fn reader(&self) -> Self {
+        Self {
+            snapshot: self.snapshot.clone(),
+            writes: Arc::clone(&self.writes),
+            with_sums: Default::default(),
+            reads: Arc::clone(&self.reads),
+            late_steps: self.late_steps.clone(),
+            terms: Terms::default(),
+        }
+    }
+
     /// What is read through this is not validated.
     pub(crate) fn snapshot(&self) -> &Snapshot {
         &self.snapshot
@@ -69,10 +82,11 @@ impl Transaction {
         Arc::make_mut(&mut self.writes).insert(key, None, Deadline::NEVER);
     }
 
-    /// Waits now until what it has read is on disk.
+    /// Waits now, even inside `pipelined`, until what it has read is on disk.
     pub(in crate::store) fn wait_for_reads(&self) -> Result<()> {
         let end = self.reads.seen().deferred_sync.unwrap_or_default();
-        self.snapshot.engine()?.wait_for_sync(end)
+        let engine = self.snapshot.engine()?;
+        engine.tree.log.flush(engine.access()?.client, end)
     }
 
     /// Commits, and leaves the wait to the caller.

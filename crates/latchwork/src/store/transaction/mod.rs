@@ -19,7 +19,7 @@ use super::target::{Length, Number, Part, Short, Target};
 use super::write_set::WriteSet;
 use super::{Db, Durability, Entry, Iter, Snapshot, Table, Ttl, counter};
 use crate::log::Lsn;
-use crate::tree::{Deadline, Purpose, Span};
+use crate::tree::{Deadline, Purpose, Span, may_copy};
 use crate::{Error, Result};
 
 /// Reads and writes, over any tables, that take effect together or not at all.
@@ -55,7 +55,7 @@ struct Terms {
 }
 
 impl Transaction {
-    pub(super) fn new(db: &Db, defers_sync: bool) -> Result<Self> {
+    pub(crate) fn new(db: &Db, defers_sync: bool) -> Result<Self> {
         let terms = Terms { durability: Some(db.original().options.durability), ..Terms::default() };
         Self::begin(db, Sight::Live, Reads::new(ReadSet::EMPTY, defers_sync), terms)
     }
@@ -308,7 +308,7 @@ impl Transaction {
 
     fn write(&mut self, table: &Table, key: &[u8], value: Option<&[u8]>, deadline: Deadline) -> Result<()> {
         let mut full = FullKey::new();
-        self.snapshot.engine_for(table)?;
+        may_copy(&self.snapshot.engine_for(table)?.region, value.map_or(0, <[u8]>::len))?;
         self.expect_writable()?;
         table.full_key(key, &mut full)?;
         let size_of = |value: Option<&[u8]>| full.len() - PREFIX + value.map_or(0, <[u8]>::len);

@@ -53,6 +53,11 @@ impl Cache {
         self.rows.name()
     }
 
+    #[cfg(feature = "async")]
+    pub(crate) fn db(&self) -> &Db {
+        self.rows.db()
+    }
+
     /// A handle to the same cache whose writes have this durability.
     #[must_use]
     pub fn with_durability(&self, durability: Durability) -> Self {

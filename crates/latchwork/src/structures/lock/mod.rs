@@ -81,8 +81,28 @@ impl Lock {
     /// For this project's bindings.
     #[doc(hidden)]
     pub fn begin_acquire(&self) -> Result<Waiting<LockGuard>> {
+        self.begin(Release::Blocking)
+    }
+
+    /// The same, for a guard whose drop never blocks. For this project's bindings.
+    #[cfg(feature = "async")]
+    #[doc(hidden)]
+    pub fn begin_acquire_async(&self) -> Result<Waiting<LockGuard>> {
+        self.begin(Release::Promptly)
+    }
+
+    fn begin(&self, release: Release) -> Result<Waiting<LockGuard>> {
         commit::check_writable(self.rows.db().engine()?)?;
-        Waiting::new(self.rows.db(), self.line().topic(), Acquiring { lock: self.clone(), place: None })
+        Waiting::new(
+            self.rows.db(),
+            self.line().topic(),
+            Acquiring { lock: self.clone(), release, place: None },
+        )
+    }
+
+    #[cfg(feature = "async")]
+    pub(crate) fn db(&self) -> &Db {
+        self.rows.db()
     }
 
     /// Who holds it now, if anyone does.
@@ -102,8 +122,20 @@ impl fmt::Debug for Lock {
     }
 }
 
+/// How the drop of a guard leaves the line.
+#[derive(Clone, Copy, PartialEq)]
+enum Release {
+    Blocking,
+    /// In the background, if it would have to wait.
+    Promptly,
+    InBackground,
+    #[cfg(feature = "async")]
+    Done,
+}
+
 struct Acquiring {
     lock: Lock,
+    release: Release,
     /// Our place in the line, which is given up if this is dropped.
     place: Option<LockGuard>,
 }
@@ -111,8 +143,8 @@ struct Acquiring {
 impl Drop for Acquiring {
     fn drop(&mut self) {
         // Whoever gives a wait up must not then wait for the latch, which a stopped process may hold.
-        if let Some(place) = self.place.take() {
-            place.release_in_background();
+        if let Some(place) = &mut self.place {
+            place.release = Release::Promptly;
         }
     }
 }
@@ -129,7 +161,7 @@ impl Goal for Acquiring {
                 lock: self.lock.clone(),
                 ticket,
                 generation: Generation::current(),
-                may_block: true,
+                release: self.release,
             });
             is_holder = joined?;
             self.place = place;
@@ -150,6 +182,11 @@ impl Goal for Acquiring {
     fn channel(&self) -> u64 {
         self.place.as_ref().map_or(0, |place| place.ticket)
     }
+
+    #[cfg(feature = "async")]
+    fn line(&self) -> u64 {
+        siphasher::sip::SipHasher13::new().hash(&self.lock.prefix)
+    }
 }
 
 /// A [`Lock`] that is held, until this is dropped. It belongs to no thread. A forked child does not hold it, and dropping
@@ -159,7 +196,7 @@ pub struct LockGuard {
     lock: Lock,
     ticket: u64,
     generation: Generation,
-    may_block: bool,
+    release: Release,
 }
 
 impl LockGuard {
@@ -172,22 +209,46 @@ impl LockGuard {
     /// Leaves the release to another thread. For this project's bindings.
     #[doc(hidden)]
     pub fn release_in_background(mut self) {
-        self.may_block = false;
+        self.release = Release::InBackground;
+    }
+
+    /// Releases the lock. Dropping the guard of an [`acquire_async`](Lock::acquire_async) does so too, and never blocks,
+    /// but may leave it held for a moment longer.
+    #[cfg(feature = "async")]
+    pub fn release_async(mut self) -> impl Future<Output = Result<()>> + Send {
+        self.release = Release::Promptly;
+        async move {
+            let (lock, ticket) = (self.lock.clone(), self.ticket);
+            if !self.generation.is_inherited() {
+                crate::futures::call(self.lock.db(), move || lock.line().leave(ticket)).await?;
+            }
+            self.release = Release::Done;
+            drop(self);
+            Ok(())
+        }
     }
 }
 
 impl Drop for LockGuard {
     fn drop(&mut self) {
-        if self.generation.is_inherited() || self.may_block && self.lock.line().leave(self.ticket).is_ok() {
+        if self.generation.is_inherited()
+            || self.release == Release::Blocking && self.lock.line().leave(self.ticket).is_ok()
+        {
             return;
         }
-        // As inside `transact`, or after a timeout.
         let (prefix, limit, ticket) = (Arc::clone(&self.lock.prefix), self.lock.limit, self.ticket);
         let leave = move |db: &Db| {
             Line { rows: &Table::new(db, Kind::Locks, ""), prefix: &prefix, limit }.leave(ticket)
         };
-        if let Ok(engine) = self.lock.rows.db().engine() {
-            engine.chores.add(leave);
+        let db = self.lock.rows.db();
+        match self.release {
+            Release::Promptly => db.do_promptly(leave),
+            // A blocking one has failed, as it does inside `transact`, or after a timeout.
+            Release::Blocking | Release::InBackground => {
+                db.engine().into_iter().for_each(|engine| engine.chores.add(leave.clone()))
+            }
+            #[cfg(feature = "async")]
+            Release::Done => {}
         }
     }
 }

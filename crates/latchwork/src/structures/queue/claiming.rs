@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use zerocopy::IntoBytes;
 
-use super::rows::{CLAIMED, Claim, DELAYED, READY, Ticket, body_key};
-use super::{Job, Queue};
+use super::rows::{CLAIMED, Claim, DELAYED, READY, Ticket};
+use super::{Queue, Unseen};
 use crate::os::sync::shared_now;
 use crate::shm::Owner;
 use crate::store::engine::Engine;
@@ -25,8 +25,13 @@ use crate::{Error, Result, Snapshot, Table, Transaction};
 const BATCH: usize = 32;
 /// One look makes so many batches of delayed jobs ready before it takes one. Priorities hold among that many.
 const MOST_BATCHES: usize = 512;
+const MOST_BATCHES_IN_ATTEMPT: usize = 8;
 
-pub struct Claiming(pub Queue);
+pub struct Claiming {
+    pub queue: Queue,
+    /// A job that an attempt has claimed, and whose value it could not read.
+    pub unread: Option<Unseen>,
+}
 
 /// What one commit under the latch came to.
 enum Step {
@@ -39,10 +44,34 @@ enum Step {
 }
 
 impl Goal for Claiming {
-    type Output = Job;
+    type Output = Unseen;
 
-    fn look(&mut self, _is_last: bool) -> Result<Look<Job>> {
-        let (queue, rows) = (&self.0, &self.0.rows);
+    fn look(&mut self, _is_last: bool) -> Result<Look<Unseen>> {
+        loop {
+            let mut job = match self.unread.take().map_or_else(|| self.claim(), |job| Ok(Look::Found(job)))? {
+                Look::Found(job) => job,
+                not_yet => return Ok(not_yet),
+            };
+            match job.load() {
+                Ok(true) => return Ok(Look::Found(job)),
+                Ok(false) => {}
+                Err(error) => {
+                    match error {
+                        Error::WouldBlock => self.unread = Some(job),
+                        // The attempt counts, so that the job is set aside in the end.
+                        Error::Damaged { .. } => job.into_job().release(Duration::ZERO)?,
+                        _ => {}
+                    }
+                    return Err(error);
+                }
+            }
+        }
+    }
+}
+
+impl Claiming {
+    fn claim(&self) -> Result<Look<Unseen>> {
+        let (queue, rows) = (&self.queue, &self.queue.rows);
         let engine = rows.db().engine()?;
         engine.watches.claim(rows.id()).revise_if_due(|| revise(engine, rows))?;
         let mut batches = 0;
@@ -50,23 +79,10 @@ impl Goal for Claiming {
             match hastily(rows, |transaction| step(engine, queue, transaction, batches < MOST_BATCHES))? {
                 Step::Promoted => batches += 1,
                 Step::Nothing { next_look } => return Ok(Look::NotYet(next_look)),
-                Step::Claimed(claim) => {
-                    // This waits until a `Durable` push is on disk.
-                    match rows.get(body_key(claim.ticket.id.get())) {
-                        Ok(Some(value)) => return Ok(Look::Found(Job::new(queue, claim, value))),
-                        // The queue has been cleared since.
-                        Ok(None) => {}
-                        Err(error) => {
-                            let job = Job::new(queue, claim, Vec::new());
-                            match error {
-                                // The attempt counts, so that the job is set aside in the end.
-                                Error::Damaged { .. } => job.release(Duration::ZERO)?,
-                                _ => job.undo(),
-                            }
-                            return Err(error);
-                        }
-                    }
-                }
+                Step::Claimed(claim) => return Ok(Look::Found(Unseen::new(queue, claim))),
+            }
+            if batches > MOST_BATCHES_IN_ATTEMPT {
+                engine.region.may_block()?;
             }
         }
     }

@@ -23,7 +23,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub(super) fn new(queue: &Queue, claim: Claim, value: Vec<u8>) -> Self {
+    fn new(queue: &Queue, claim: Claim, value: Vec<u8>) -> Self {
         Self { queue: queue.clone(), claim, value }
     }
 
@@ -98,11 +98,43 @@ impl Job {
         transaction.commit()
     }
 
-    /// Has a job that no consumer has seen put back in the background, as if it had never been claimed. For this
-    /// project's bindings.
-    #[doc(hidden)]
-    pub fn undo(self) {
-        let (name, claim) = (self.queue.name().to_owned(), self.claim);
+    /// The same claim, without the value.
+    #[cfg(feature = "async")]
+    pub(crate) fn claim_only(&self) -> Self {
+        Self::new(&self.queue, self.claim, Vec::new())
+    }
+
+    #[cfg(feature = "async")]
+    pub(crate) fn db(&self) -> &Db {
+        self.queue.rows.db()
+    }
+}
+
+/// A job that has been claimed, and is put back as if it never had been unless it reaches its consumer. For this project's
+/// bindings: not a stable API.
+pub struct Unseen(Option<Job>);
+
+impl Unseen {
+    pub(super) fn new(queue: &Queue, claim: Claim) -> Self {
+        Self(Some(Job::new(queue, claim, Vec::new())))
+    }
+
+    /// Reads its value. That waits until a `Durable` push is on disk. False if the queue has been cleared since.
+    pub(super) fn load(&mut self) -> Result<bool> {
+        let job = self.0.as_mut().expect("only its end takes its job");
+        job.queue.rows.get_into(body_key(job.id()), &mut job.value)
+    }
+
+    /// Hands it to its consumer.
+    pub fn into_job(mut self) -> Job {
+        self.0.take().expect("only its end takes its job")
+    }
+}
+
+impl Drop for Unseen {
+    fn drop(&mut self) {
+        let Some(Job { queue, claim, .. }) = self.0.take() else { return };
+        let name = queue.name().to_owned();
         let put_back = move |db: &Db| {
             let rows = Table::new(db, Kind::Queue, &name);
             let mut transaction = while_claimed(&rows, &claim)?;
@@ -116,8 +148,9 @@ impl Job {
                 other => other,
             }
         };
-        if let Ok(engine) = self.queue.rows.db().engine() {
-            engine.chores.add(put_back);
+        // A forked child leaves it to its parent.
+        if claim.owner.pid() == std::process::id() {
+            queue.rows.db().do_promptly(put_back);
         }
     }
 }

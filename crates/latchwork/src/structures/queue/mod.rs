@@ -18,7 +18,7 @@ use std::time::Duration;
 
 pub use claiming::attend;
 pub use inspect::{FailedJob, QueueStats, check};
-pub use job::Job;
+pub use job::{Job, Unseen};
 
 use self::claiming::Claiming;
 use self::rows::{BODIES, Ticket, body_key, failed_key, id_in};
@@ -69,6 +69,11 @@ impl Queue {
         self.rows.name()
     }
 
+    #[cfg(feature = "async")]
+    pub(crate) fn db(&self) -> &crate::Db {
+        self.rows.db()
+    }
+
     /// A handle to the same queue whose own pushes and acknowledgements have this durability.
     #[must_use]
     pub fn with_durability(&self, durability: Durability) -> Self {
@@ -115,19 +120,19 @@ impl Queue {
 
     /// Takes the first ready job of the highest priority, and sleeps until there is one.
     pub fn claim(&self) -> Result<Job> {
-        Ok(self.begin_claim()?.wait(None)?.expect("a wait with no timeout ends with a job"))
+        Ok(self.begin_claim()?.wait(None)?.expect("a wait with no timeout ends with a job").into_job())
     }
 
     /// [`claim`](Self::claim), for at most `timeout`.
     pub fn claim_for(&self, timeout: Duration) -> Result<Option<Job>> {
-        self.begin_claim()?.wait(Some(timeout))
+        Ok(self.begin_claim()?.wait(Some(timeout))?.map(Unseen::into_job))
     }
 
     /// For this project's bindings.
     #[doc(hidden)]
-    pub fn begin_claim(&self) -> Result<Waiting<Job>> {
+    pub fn begin_claim(&self) -> Result<Waiting<Unseen>> {
         commit::check_writable(self.rows.db().engine()?)?;
-        Waiting::new(self.rows.db(), self.rows.id(), Claiming(self.clone()))
+        Waiting::new(self.rows.db(), self.rows.id(), Claiming { queue: self.clone(), unread: None })
     }
 
     /// The jobs that have had all their attempts, as of now, the oldest first.
@@ -172,7 +177,7 @@ impl Queue {
         let (last, nonce) = (&engine.structures.words.last_job, engine.region.nonce());
         if self.counter_checked_in.load(SeqCst) != nonce {
             let mut bodies = glance(self.rows.db())?.prefix(&self.rows, BODIES);
-            last.fetch_max(bodies.last_key()?.and_then(id_in).unwrap_or(0), SeqCst);
+            last.fetch_max(bodies.next_key_only(true)?.and_then(id_in).unwrap_or(0), SeqCst);
             self.counter_checked_in.store(nonce, SeqCst);
         }
         let after = |last: u64| engine.clock.now().0.max(last + 1);
@@ -218,6 +223,16 @@ impl NewJob<'_> {
         transaction.set_durability(self.queue.rows.durability());
         let id = self.push_in(&mut transaction)?;
         transaction.commit().map(|()| id)
+    }
+
+    /// [`push`](Self::push), as a future.
+    #[cfg(feature = "async")]
+    pub async fn push_async(self) -> Result<u64> {
+        let (queue, value, Self { delay, priority, .. }) = (self.queue.clone(), self.value.to_vec(), self);
+        crate::futures::call(self.queue.db(), move || {
+            NewJob { queue: &queue, value: &value, delay, priority }.push()
+        })
+        .await
     }
 
     /// Adds the job if `transaction` commits, and returns its id. This never makes it conflict.

@@ -10,5 +10,9 @@ const SUSPICIOUS_TRIES: u32 = 1000;
 /// For a loop that in a sound tree always ends: counts a try, and fails if the tree is to blame.
 pub fn count_failed_try(writer: &Writer<'_>, tries: &mut u32) -> Result<()> {
     *tries = tries.saturating_add(1);
-    if *tries == SUSPICIOUS_TRIES { expect_sound_shape(writer) } else { Ok(()) }
+    if *tries != SUSPICIOUS_TRIES {
+        return Ok(());
+    }
+    writer.pages.client.region.may_block()?;
+    expect_sound_shape(writer)
 }

@@ -168,15 +168,17 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
 
     let mut read_leaves = SmallVec::<[ReadLeaf<'_, '_>; 4]>::new();
     let mut validator = Validator::up_to_now(writer, commit.range_tombstones, commit.snapshot);
+    let is_in_attempt = || writer.pages.client.region.is_in_attempt();
+    let most_read = || if is_in_attempt() { most_pages } else { pool_share };
     for span in commit.reads {
         let remember = |read| {
             read_leaves.push(ReadLeaf { read, span });
-            read_leaves.len() <= pool_share
+            read_leaves.len() <= most_read()
         };
         if !validator.is_unchanged(span, remember)? {
             return Ok(Attempt::Conflict);
         }
-        if read_leaves.len() > pool_share {
+        if read_leaves.len() > most_read() {
             return Ok(Attempt::TooLarge);
         }
     }

@@ -10,6 +10,7 @@ pub mod outcomes;
 pub mod overflow;
 pub mod range_tombstones;
 pub mod reader;
+pub mod sample;
 pub mod search;
 pub mod skip;
 pub mod system_rows;

@@ -12,6 +12,7 @@
 use super::fetch::unexpected_page;
 use crate::Result;
 use crate::pool::{BLOCK, Heat, Piece, PoolClient};
+use crate::shm::Region;
 use crate::tree::page::kind::PageKind;
 use crate::tree::page::overflow::{MAX_SHARED, OverflowRef, PagePart, header};
 
@@ -22,9 +23,17 @@ const POOL_SHARE: usize = 16;
 /// So many pages are read with one call, and are still in the processor's cache for their checksums.
 const PAGES_PER_READ: usize = 32;
 
+/// Fails in an attempt, if copying so many bytes would hold an event loop up.
+#[inline]
+pub fn may_copy(region: &Region, len: usize) -> Result<()> {
+    const LONGEST_IN_ATTEMPT: usize = 1 << 20;
+    if len > LONGEST_IN_ATTEMPT { region.may_block() } else { Ok(()) }
+}
+
 /// Puts the bytes of `value` in `out`.
 #[inline]
 pub fn read(pages: PoolClient<'_>, value: OverflowRef, out: &mut Vec<u8>) -> Result<()> {
+    may_copy(pages.client.region, value.len)?;
     if value.len > TRUSTED_LEN && value.len as u64 > pages.pool.file().data().size()? {
         out.clear();
         return Err(pages
@@ -44,6 +53,7 @@ pub fn read(pages: PoolClient<'_>, value: OverflowRef, out: &mut Vec<u8>) -> Res
 #[inline]
 pub fn read_part(pages: PoolClient<'_>, value: OverflowRef, offset: usize, mut out: &mut [u8]) -> Result<()> {
     assert!(offset + out.len() <= value.len, "a part passes the end of its value");
+    may_copy(pages.client.region, out.len())?;
     let mut pieces = value.parts(offset..offset + out.len()).map(move |PagePart { page, in_page }| Piece {
         id: page.id(),
         start: in_page.start,

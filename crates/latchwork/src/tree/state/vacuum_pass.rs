@@ -118,6 +118,11 @@ impl VacuumPass {
         (self.debt.fetch_add(owed, Relaxed) + owed).saturating_sub(ALLOWED_DEBT).min(owed)
     }
 
+    /// Whether an allocator would have to vacuum.
+    pub fn is_behind(&self) -> bool {
+        self.debt.load(Relaxed) >= ALLOWED_DEBT
+    }
+
     pub fn repay(&self, leaves: u64) {
         let _ = self.debt.fetch_update(Relaxed, Relaxed, |debt| Some(debt.saturating_sub(leaves)));
     }

@@ -1,0 +1,67 @@
+//! `transact_async` always gets through.
+
+use std::time::Duration;
+
+use latchwork::{Db, Durability, Error, Result};
+
+use crate::steps::{self, text};
+use crate::support::Site;
+use crate::{on_tokio, open};
+
+/// Adds one to a counter, slowly.
+async fn add_slowly(db: Db, key: &'static str, pause: Duration) -> Result<()> {
+    let table = db.table("t")?;
+    db.transact_async(async |mut tx| {
+        let old =
+            tx.get_async(&table, key).await?.map_or(0, |old| str::from_utf8(&old).unwrap().parse().unwrap());
+        tokio::time::sleep(pause).await;
+        tx.put(&table, key, (old + 1).to_string())
+    })
+    .await
+}
+
+#[test]
+fn tasks_that_await_inside_it_each_commit_once() {
+    let site = Site::new();
+    let db = open(&site);
+    on_tokio(async {
+        let tasks = Vec::from_iter(
+            (0..100).map(|_| tokio::spawn(add_slowly(db.clone(), "n", Duration::from_millis(1)))),
+        );
+        for task in tasks {
+            task.await.unwrap().unwrap();
+        }
+    });
+    assert_eq!(text(&db.table("t").unwrap(), "n").unwrap(), "100");
+}
+
+#[test]
+fn it_gets_through_beside_a_process_that_keeps_writing_what_it_reads() {
+    let site = Site::new();
+    let db = open(&site);
+    let mut writer = site.spawn(0, |site, _| {
+        let table = open(site).table("t").unwrap().with_durability(Durability::Relaxed);
+        loop {
+            table.add("n", 1).unwrap();
+            steps::reach(site, 1);
+        }
+    });
+    steps::follow(&site, &mut writer, 1);
+    for pause in [10, 70].map(Duration::from_millis) {
+        on_tokio(add_slowly(db.clone(), "n", pause)).unwrap();
+    }
+    writer.kill();
+}
+
+#[test]
+fn work_that_fails_or_writes_past_its_transaction_commits_nothing() {
+    let site = Site::new();
+    let db = open(&site);
+    let table = db.table("t").unwrap();
+    let outcome = on_tokio(db.transact_async(async |mut tx| {
+        tx.put(&table, "key", "value")?;
+        table.put_async("other", "value").await
+    }));
+    assert!(matches!(outcome, Err(Error::Invalid { .. })));
+    assert_eq!(table.first().unwrap(), None);
+}
