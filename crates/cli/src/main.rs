@@ -18,6 +18,7 @@ mod repeats;
 mod spelling;
 mod structures;
 mod top;
+mod typed_keys;
 mod units;
 
 use std::process::ExitCode;

@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use crate::database::check_table_name;
 use crate::escape;
 use crate::failure::{Failure, Result};
+use crate::typed_keys::Keys;
 
 /// The table of a command whose arguments are also keys or values.
 #[derive(clap::Args)]
@@ -20,11 +21,22 @@ pub struct Spelling {
     /// Read keys and values as hexadecimal, as in scan's "key_hex"
     #[arg(long)]
     hex: bool,
+    /// The format of the table's keys
+    #[arg(long, value_name = "FORMAT", default_value = "bytes")]
+    pub keys: Keys,
 }
 
 impl Spelling {
     pub fn table(&self) -> Result<String> {
         table_name(&self.table, self.escaped)
+    }
+
+    /// The key that an argument stands for.
+    pub fn key(&self, argument: &OsStr) -> Result<Vec<u8>> {
+        match self.keys {
+            Keys::Bytes => self.bytes(argument),
+            typed => typed.parse(argument.as_bytes()).map_err(Failure::new),
+        }
     }
 
     /// The key or value that an argument stands for.

@@ -128,6 +128,15 @@ impl Error {
         Self::limit(path, limit, detail)
     }
 
+    #[cfg(feature = "async")]
+    pub(crate) fn no_thread(path: &Path) -> Self {
+        Self::io(
+            path,
+            "start a thread",
+            io::Error::other("the system refuses; raise the limit on processes (`ulimit -u`)"),
+        )
+    }
+
     pub(crate) fn outcome_unknown(self) -> Self {
         match self {
             Self::OutcomeUnknown { .. } => self,

@@ -55,7 +55,10 @@ pub mod typed;
 pub use error::{Error, Result};
 pub use log::Pending;
 #[doc(hidden)]
-pub use os::blocking::before_blocking;
+pub use os::{
+    blocking::{before_blocking, is_in_attempt},
+    thread::Thread,
+};
 pub use store::{
     Blocked, CheckReport, Db, Durability, Iter, KeyRange, MAX_KEY_SIZE, MAX_TRANSACTION_SIZE, MAX_VALUE_SIZE,
     Options, Snapshot, SnapshotHolder, Source, Stats, Table, TableSize, Transaction, Ttl, Watcher,
@@ -72,7 +75,7 @@ pub use structures::{
 };
 #[cfg(feature = "async")]
 #[doc(hidden)]
-pub use {futures::Attempts, os::helpers::in_background};
+pub use {futures::Attempts, os::helpers::Unblocked, store::has_attempted_write};
 #[cfg(feature = "async")]
 pub use {
     futures::{Entries, LentTransaction},

@@ -5,10 +5,14 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from pathlib import Path
+
+import valkey_server
 
 ROOT = Path(__file__).resolve().parents[3]
 
@@ -46,6 +50,22 @@ def check(parser: argparse.ArgumentParser, arguments: argparse.Namespace, block:
         parser.error(
             f"{arguments.page} lacks <!-- {block} --> or <!-- /{block} -->; add them, or give --no-save"
         )
+
+
+def parse_with_valkey(
+    parser: argparse.ArgumentParser, workloads: Collection[str], block: str
+) -> argparse.Namespace:
+    """Parses and checks the arguments of a benchmark that has several workloads, and Valkey as a peer."""
+    parser.add_argument(
+        "--only", choices=workloads, action="append", help="only this workload; implies --no-save"
+    )
+    parser.add_argument("--no-valkey", action="store_true", help=f"do without {valkey_server.PROGRAM}")
+    arguments = parser.parse_args()
+    arguments.no_save |= bool(arguments.only)
+    check(parser, arguments, block)
+    if not arguments.no_valkey and not shutil.which(valkey_server.PROGRAM):
+        parser.error(f"{valkey_server.PROGRAM} is not on the PATH; install it, or give --no-valkey")
+    return arguments
 
 
 def split(page: Path, block: str) -> tuple[str, str] | None:

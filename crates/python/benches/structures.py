@@ -1,7 +1,6 @@
 """Compare the cache and the queue with diskcache and Valkey, and write the table into the docs."""
 
 import argparse
-import shutil
 import statistics
 import sys
 import tempfile
@@ -39,17 +38,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--consumers", type=page.count, default=512, help="how many sleep on the queue")
     parser.add_argument("--depth", type=page.count, default=1_000_000, help="the jobs in a deep queue")
-    parser.add_argument(
-        "--only", choices=WORKLOADS, action="append", help="only this workload; implies --no-save"
-    )
-    parser.add_argument("--no-valkey", action="store_true", help=f"do without {valkey_server.PROGRAM}")
-    arguments = parser.parse_args()
-    arguments.no_save |= bool(arguments.only)
-    page.check(parser, arguments, BLOCK)
+    arguments = page.parse_with_valkey(parser, WORKLOADS, BLOCK)
     if arguments.keys < 1000:
         parser.error("--keys must be at least 1000")
-    if not arguments.no_valkey and not shutil.which(valkey_server.PROGRAM):
-        parser.error(f"{valkey_server.PROGRAM} is not on the PATH; install it, or give --no-valkey")
     return arguments
 
 

@@ -2,51 +2,99 @@
 
 use std::borrow::Cow;
 use std::ops::{Deref, Range};
+use std::path::Path;
+use std::sync::Arc;
 
 use latchwork::MAX_VALUE_SIZE;
-use pyo3::exceptions::PyTypeError;
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
 
 use crate::buffer::Buffer;
 use crate::failure::{Failure, invalid};
-use crate::imports::imports;
+use crate::imports::{self, imports};
+use crate::{callback, interpreter, tuples};
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone)]
 pub enum Codec {
     Bytes,
     Text,
     Json,
+    Int,
+    Tuple,
+    Pair(Arc<Pair>),
+}
+
+/// The user's own functions.
+pub struct Pair {
+    encode: Py<PyAny>,
+    decode: Py<PyAny>,
+}
+
+/// The argument `values`.
+pub struct Values(pub Codec);
+
+impl Values {
+    pub const BYTES: Self = Self(Codec::Bytes);
+}
+
+impl FromPyObject<'_, '_> for Values {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        const CHOICES: &str = "use \"bytes\", \"text\" or \"json\", or a pair of functions, (encode, decode)";
+        if let Ok(name) = object.cast::<PyString>() {
+            let name = name.to_str()?;
+            let named = Codec::among([Codec::Bytes, Codec::Text, Codec::Json], name);
+            return named
+                .map(Self)
+                .ok_or_else(|| invalid(object.py(), format!("`values` is {name:?}; {CHOICES}")));
+        }
+        match object.extract::<(Bound<'_, PyAny>, Bound<'_, PyAny>)>() {
+            Ok((encode, decode)) if encode.is_callable() && decode.is_callable() => {
+                Ok(Self(Codec::Pair(Arc::new(Pair { encode: encode.unbind(), decode: decode.unbind() }))))
+            }
+            _ => Err(PyTypeError::new_err(format!(
+                "`values` is of type {}; {CHOICES}",
+                object.get_type().name()?
+            ))),
+        }
+    }
 }
 
 /// A table's codecs.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Format {
     pub keys: Codec,
     pub values: Codec,
 }
 
 impl Format {
-    pub fn parse(py: Python<'_>, keys: &str, values: &str) -> PyResult<Self> {
-        let named = |name| [Codec::Bytes, Codec::Text, Codec::Json].into_iter().find(|c| c.name() == name);
-        let Some(keys) = named(keys).filter(|&codec| codec != Codec::Json) else {
-            return Err(invalid(py, format!("`keys` is {keys:?}; use \"bytes\" or \"text\"")));
-        };
-        let Some(values) = named(values) else {
-            return Err(invalid(py, format!("`values` is {values:?}; use \"bytes\", \"text\" or \"json\"")));
-        };
-        Ok(Self { keys, values })
+    pub fn parse(py: Python<'_>, keys: &str, Values(values): Values) -> PyResult<Self> {
+        let reason = || format!("`keys` is {keys:?}; use \"bytes\" or \"text\", or \"int\" or \"tuple\"");
+        let keys = Codec::among([Codec::Bytes, Codec::Text, Codec::Int, Codec::Tuple], keys);
+        Ok(Self { keys: keys.ok_or_else(|| invalid(py, reason()))?, values })
+    }
+
+    pub fn of_values(Values(values): Values) -> Self {
+        Self { keys: Codec::Bytes, values }
+    }
+
+    /// Whether decoding an entry may run Python code.
+    pub fn runs_python(&self) -> bool {
+        matches!(self.keys, Codec::Tuple) || matches!(self.values, Codec::Json | Codec::Pair(_))
     }
 
     #[inline]
-    pub fn key<'a>(self, key: &'a Bound<'_, PyAny>) -> PyResult<Cow<'a, [u8]>> {
+    pub fn key<'a>(&self, key: &'a Bound<'_, PyAny>) -> PyResult<Cow<'a, [u8]>> {
         self.keys.encode(key, "key")
     }
 
     #[inline]
-    pub fn value<'a>(self, value: &'a Bound<'_, PyAny>) -> PyResult<Value<'a>> {
-        if self.values == Codec::Bytes
+    pub fn value<'a>(&self, value: &'a Bound<'_, PyAny>) -> PyResult<Value<'a>> {
+        if matches!(self.values, Codec::Bytes)
             && !value.is_instance_of::<PyBytes>()
             && !value.is_instance_of::<PyString>()
             && let Some(buffer) = Buffer::of(value)?
@@ -110,17 +158,33 @@ impl Deref for Value<'_> {
 }
 
 impl Codec {
-    pub fn name(self) -> &'static str {
-        match self {
+    /// `None` for a pair.
+    pub fn name(&self) -> Option<&'static str> {
+        Some(match self {
             Self::Bytes => "bytes",
             Self::Text => "text",
             Self::Json => "json",
+            Self::Int => "int",
+            Self::Tuple => "tuple",
+            Self::Pair(_) => return None,
+        })
+    }
+
+    fn among<const N: usize>(choices: [Self; N], name: &str) -> Option<Self> {
+        choices.into_iter().find(|codec| codec.name() == Some(name))
+    }
+
+    /// What gives this codec as an argument.
+    pub fn as_argument(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        match self {
+            Self::Pair(pair) => (&pair.encode, &pair.decode).into_py_any(py),
+            named => named.name().into_py_any(py),
         }
     }
 
     /// Only what is immutable is borrowed, since other threads may run while the bytes are in use.
     #[inline]
-    fn encode<'a>(self, object: &'a Bound<'_, PyAny>, role: &str) -> PyResult<Cow<'a, [u8]>> {
+    fn encode<'a>(&self, object: &'a Bound<'_, PyAny>, role: &str) -> PyResult<Cow<'a, [u8]>> {
         if let (Self::Bytes, Ok(bytes)) = (self, object.cast::<PyBytes>()) {
             return Ok(bytes.as_bytes().into());
         }
@@ -130,10 +194,16 @@ impl Codec {
         self.encode_copy(object, role).map(Cow::Owned)
     }
 
-    fn encode_copy(self, object: &Bound<'_, PyAny>, role: &str) -> PyResult<Vec<u8>> {
+    fn encode_copy(&self, object: &Bound<'_, PyAny>, role: &str) -> PyResult<Vec<u8>> {
         let py = object.py();
         let expected = match self {
             Self::Json => return imports(py).json.encode(object),
+            Self::Int => return tuples::pack_int(object),
+            Self::Tuple => return tuples::pack(object),
+            Self::Pair(pair) => {
+                let encoded = callback::call(pair.encode.bind(py), (object,))?;
+                return Self::Bytes.encode(&encoded, "result of `encode`").map(Cow::into_owned);
+            }
             _ if object.is_instance_of::<PyString>() => {
                 return Ok(object.cast::<PyString>()?.to_str()?.into());
             }
@@ -154,11 +224,50 @@ impl Codec {
     }
 
     #[inline]
-    pub fn decode<'py>(self, py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    pub fn decode<'py>(&self, py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
         match self {
             Self::Bytes => Ok(PyBytes::new(py, bytes).into_any()),
             Self::Text => Ok(PyString::from_bytes(py, bytes)?.into_any()),
             Self::Json => imports(py).json.decode(py, bytes),
+            Self::Int => tuples::unpack_int(py, bytes),
+            Self::Tuple => tuples::unpack(py, bytes),
+            Self::Pair(pair) => callback::call(pair.decode.bind(py), (PyBytes::new(py, bytes),)),
         }
+    }
+}
+
+/// A table, a cache or a queue, as an error names it.
+pub struct Place<'p> {
+    pub path: &'p Path,
+    pub noun: &'static str,
+    pub name: &'p str,
+}
+
+impl Place<'_> {
+    /// Decodes what is stored here for the key that `key` gives.
+    #[inline]
+    pub fn decode<'py>(
+        &self,
+        py: Python<'py>,
+        codec: &Codec,
+        bytes: &[u8],
+        key: impl FnOnce() -> Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        codec.decode(py, bytes).map_err(|cause| self.explain(codec, cause, &key()))
+    }
+
+    #[cold]
+    fn explain(&self, codec: &Codec, cause: PyErr, key: &Bound<'_, PyAny>) -> PyErr {
+        let py = key.py();
+        let is_of_data = match codec {
+            Codec::Pair(_) => cause.is_instance_of::<PyException>(py),
+            _ => cause.is_instance_of::<PyValueError>(py),
+        };
+        if !is_of_data || interpreter::is_exiting() {
+            return cause;
+        }
+        let facts = (cause.into_value(py), self.path.as_os_str(), self.noun, self.name, key);
+        let made = imports::class(py, "undecodable").and_then(|make| callback::call(&make, facts));
+        made.map_or_else(|error| error, PyErr::from_value)
     }
 }

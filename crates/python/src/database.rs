@@ -5,16 +5,17 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::codec::Format;
+use crate::codec::{Format, Values};
 use crate::failure::Failure;
-use crate::handle::{Handle, Settings, parse_owner};
+use crate::futures::{self, Future};
+use crate::handle::{Handle, Settings, parse_durability, parse_owner};
 use crate::imports::imports;
 use crate::path::AnyPath;
 use crate::scope::Scope;
 use crate::snapshot::Snapshot;
 use crate::structures::{Cache, Lock, Queue, QueueSettings};
 use crate::table::Table;
-use crate::transaction::{self, Transaction};
+use crate::transaction::{self, AsyncAttempts, Transaction};
 use crate::{callback, gil, reports};
 
 /// Open the database in the directory `path`, from as many processes as you like.
@@ -35,7 +36,7 @@ use crate::{callback, gil, reports};
 /// The first process to open the database decides the last three.
 #[pyfunction]
 #[pyo3(signature = (
-    path, *, keys="bytes", values="bytes", durability="durable", timeout=None, read_only=false,
+    path, *, keys="bytes", values=Values::BYTES, durability="durable", timeout=None, read_only=false,
     create=true, owner=None, cache_size=None, max_clients=None, region_in_directory=false,
 ))]
 #[allow(clippy::too_many_arguments, reason = "they are keyword arguments")]
@@ -43,7 +44,7 @@ pub fn open<'py>(
     py: Python<'py>,
     path: AnyPath,
     keys: &str,
-    values: &str,
+    values: Values,
     durability: &str,
     timeout: Option<f64>,
     read_only: bool,
@@ -57,8 +58,7 @@ pub fn open<'py>(
     let owner = owner.map(parse_owner).transpose()?;
     let settings =
         Settings { durability, timeout, read_only, cache_size, max_clients, region_in_directory, owner };
-    let main = Table::open(py, Arc::new(Handle::open(py, &path.0, settings, create)?), "main", format)?;
-    Bound::new(py, Scope::over(main.clone()).add_subclass(Database { main }))
+    Database::over(py, Handle::open(py, &path.0, settings, create)?, format)
 }
 
 /// An open database, which is itself a mapping over its table `main`. Made by `latchwork.open`.
@@ -70,6 +70,11 @@ pub struct Database {
 }
 
 impl Database {
+    fn over(py: Python<'_>, handle: Handle, format: Format) -> PyResult<Bound<'_, Self>> {
+        let main = Table::open(py, Arc::new(handle), "main", format, None)?;
+        Bound::new(py, Scope::over(main.clone()).add_subclass(Self { main }))
+    }
+
     pub fn handle(&self) -> &Arc<Handle> {
         &self.main.handle
     }
@@ -106,14 +111,14 @@ impl Database {
     /// Return the cache `name`, which is made if it is missing.
     ///
     /// max_bytes: its bound, for all processes. None leaves it as it is; that of a new cache is 64 MiB.
-    /// values: "bytes", "text" or "json", as for a table.
+    /// values: their format, as for a table.
     /// durability: that of its writes, in place of the database's.
-    #[pyo3(signature = (name, /, max_bytes=None, *, values="bytes", durability=None))]
+    #[pyo3(signature = (name, /, max_bytes=None, *, values=Values::BYTES, durability=None))]
     fn cache(
         this: &Bound<'_, Self>,
         name: &str,
         max_bytes: Option<i128>,
-        values: &str,
+        values: Values,
         durability: Option<&str>,
     ) -> PyResult<Cache> {
         Cache::open(this, name, max_bytes, values, durability)
@@ -121,21 +126,21 @@ impl Database {
 
     /// Return the queue `name`, which is made if it is missing. The options are this object's own.
     ///
-    /// values: "bytes", "text" or "json", as for a table.
+    /// values: their format, as for a table.
     /// lease: the seconds after which a claim ends by itself, by default 600. That is for a consumer
     ///     that hangs: the job of one that dies returns at once.
     /// max_attempts: a job that is unfinished after so many claims is kept aside; by default 10.
     /// durability: that of its pushes and acknowledgements, in place of the database's.
-    #[pyo3(signature = (name, /, *, values="bytes", lease=None, max_attempts=None, durability=None))]
+    #[pyo3(signature = (name, /, *, values=Values::BYTES, lease=None, max_attempts=None, durability=None))]
     fn queue(
         this: &Bound<'_, Self>,
         name: &str,
-        values: &str,
+        values: Values,
         lease: Option<Py<PyAny>>,
         max_attempts: Option<i128>,
         durability: Option<String>,
     ) -> PyResult<Queue> {
-        Queue::open(this, name, QueueSettings { values: values.into(), lease, max_attempts, durability })
+        Queue::open(this, name, values, QueueSettings { lease, max_attempts, durability })
     }
 
     /// Return the lock `name`, not yet acquired. `with` raises WaitTimeoutError after `timeout` seconds.
@@ -178,17 +183,28 @@ impl Database {
     }
 
     /// Begin a transaction, for `with db.transaction() as tx:`. Its commit may raise ConflictError.
-    fn transaction<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, Transaction>> {
-        Transaction::begin(py, &self.main)
+    ///
+    /// durability: that of its commit, in place of the database's.
+    #[pyo3(signature = (*, durability=None))]
+    fn transaction<'py>(
+        &self,
+        py: Python<'py>,
+        durability: Option<&str>,
+    ) -> PyResult<Bound<'py, Transaction>> {
+        Transaction::begin(py, &self.main, durability.map(|name| parse_durability(py, name)).transpose()?)
     }
 
     /// Call `function` with a transaction, commit, and return what it returned.
     ///
     /// On a conflict it is called again, so it should have no other effects. It always gets through
     /// in the end. If it raises, nothing is written. It must write only through its transaction.
-    #[pyo3(signature = (function, /))]
-    fn transact(&self, function: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
-        transaction::transact(&self.main, function)
+    #[pyo3(signature = (function, /, *, durability=None))]
+    fn transact(&self, function: &Bound<'_, PyAny>, durability: Option<&str>) -> PyResult<Py<PyAny>> {
+        transaction::transact(
+            &self.main,
+            function,
+            durability.map(|name| parse_durability(function.py(), name)).transpose()?,
+        )
     }
 
     /// Return every table as it is now, for `with db.snapshot() as snapshot:`.
@@ -199,6 +215,14 @@ impl Database {
     /// Wait until every commit so far, by any process, is on disk.
     fn sync(&self, py: Python<'_>) -> PyResult<()> {
         self.main.handle.call(py, |db| Ok(db.sync()?))
+    }
+
+    /// Give the space of deleted and expired data back to the filesystem now, not a moment after writing stops.
+    fn reclaim(&self, py: Python<'_>) -> PyResult<()> {
+        self.main.handle.write(py, |db| {
+            gil::release();
+            Ok(db.reclaim()?)
+        })
     }
 
     /// Write a consistent, compact copy to the new directory `destination`, while writers go on.
@@ -241,5 +265,50 @@ impl Database {
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         self.main.reduce(py, None)
+    }
+
+    /// For `_pickling`: a copy on the same attachment, or None if this is closed, or its directory has been replaced.
+    fn _copy<'py>(&self, py: Python<'py>, keys: &str, values: Values) -> PyResult<Option<Bound<'py, Self>>> {
+        let handle = &self.main.handle;
+        // Another thread may close it at any time.
+        let copy = handle.call(py, |db| Ok(db.is_in_place())).and_then(|is_in_place| {
+            is_in_place
+                .then(|| Self::over(py, handle.copy(py)?, Format::parse(py, keys, values)?))
+                .transpose()
+        });
+        copy.or_else(|error| if handle.registry.is_closed(py) { Ok(None) } else { Err(error) })
+    }
+
+    /// For `aio`: the result of a call on this database, or a future of it if that must wait.
+    #[pyo3(signature = (function, *arguments))]
+    fn _attempt(&self, function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> PyResult<Py<PyAny>> {
+        futures::attempt(self.handle(), function, arguments)
+    }
+
+    /// For `aio`: the handle that a call makes, or None if that must wait.
+    #[pyo3(signature = (function, *arguments))]
+    fn _attempt_only(
+        &self,
+        function: &Bound<'_, PyAny>,
+        arguments: &Bound<'_, PyTuple>,
+    ) -> PyResult<Py<PyAny>> {
+        futures::attempt_only(self.handle(), function, arguments)
+    }
+
+    /// For `aio`: a future of a long call.
+    #[pyo3(signature = (function, *arguments))]
+    fn _on_helper(&self, function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> PyResult<Future> {
+        futures::on_helper(self.handle(), function, arguments)
+    }
+
+    /// For `aio`: `sync`, as a future.
+    fn _begin_sync(&self, py: Python<'_>) -> PyResult<Future> {
+        let db = self.handle().db.get(py)?;
+        Ok(Future::of_call(Some(db.clone()), async move { db.sync_async().await }, |py, ()| Ok(py.None())))
+    }
+
+    /// For `aio`: the steps of `transact`.
+    fn _attempts(&self, py: Python<'_>, durability: Option<&str>) -> PyResult<AsyncAttempts> {
+        AsyncAttempts::new(py, &self.main, durability.map(|name| parse_durability(py, name)).transpose()?)
     }
 }

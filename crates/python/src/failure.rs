@@ -36,7 +36,8 @@ pub fn invalid(py: Python<'_>, reason: impl Into<String>) -> PyErr {
 
 #[cold]
 pub fn missing(key: &Bound<'_, PyAny>) -> PyErr {
-    PyKeyError::new_err(key.clone().unbind())
+    // Or else a tuple would be taken for the arguments.
+    PyKeyError::new_err((key.clone().unbind(),))
 }
 
 impl Failure {
@@ -58,7 +59,9 @@ impl Failure {
             Self::TimedOut(reason) => ("WaitTimeoutError", reason.as_str()),
             Self::Damaged(problems) => return ("DamagedError", problems.join("\n")),
             Self::Closed => ("ClosedError", "the database is closed; open it again"),
-            Self::Ended => ("ClosedError", "this transaction or snapshot has ended; begin a new one"),
+            Self::Ended => {
+                ("ClosedError", "this transaction, snapshot, iterator or watcher has ended; begin a new one")
+            }
             Self::SnapshotWritten => {
                 ("ReadOnlyError", "a snapshot cannot be written; write to the database, or use a transaction")
             }
@@ -97,6 +100,7 @@ fn class_of(error: &Error) -> &'static str {
         Error::Invalid { .. } => "InvalidError",
         Error::ReadOnly { .. } => "ReadOnlyError",
         Error::ClaimLost => "ClaimLostError",
+        Error::WouldBlock => "WouldBlock",
         Error::Forked => "ForkedError",
         _ => "Error",
     }

@@ -7,6 +7,7 @@
 //!    So a `transact` that keeps conflicting also makes a [`Claim`]. Other greenlets of its thread then
 //!    wait in gevent's hub before they commit: once, and for no longer than the claim's budget.
 //! 3. No Python code runs while `CLAIMS` is borrowed.
+//! 4. Under gevent, a wait for a job, a lock, a change or the disk is a future, which `_gevent.py` drives.
 
 use std::cell::RefCell;
 use std::path::PathBuf;
@@ -17,9 +18,10 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
+use crate::futures::{self, Future};
 use crate::handle::{Handle, parse_timeout};
 use crate::imports::imports;
-use crate::{callback, gil};
+use crate::{callback, gil, interpreter};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -37,6 +39,9 @@ impl GreenletId {
     pub const MAIN: Self = Self(0);
 
     pub fn current(py: Python<'_>) -> Self {
+        if futures::is_on_helper() {
+            return Self::MAIN;
+        }
         current_and_parent(py).map_or(Self::MAIN, |(greenlet, _)| Self(greenlet.as_ptr().addr()))
     }
 }
@@ -77,6 +82,32 @@ impl Role {
             (false, false) => Self::Other,
         })
     }
+}
+
+/// Whether gevent has spawned the current greenlet, and can run others meanwhile.
+pub fn is_spawned(py: Python<'_>) -> PyResult<bool> {
+    Ok(!interpreter::is_exiting() && Role::current(py)? == Role::Spawned)
+}
+
+/// Whether this thread has a hub of gevent's, to which a wait of up to `timeout` should give way.
+pub fn would_hold_others_up(py: Python<'_>, timeout: Option<Duration>) -> PyResult<bool> {
+    let Some(module) = imported(intern!(py, "gevent.hub")) else { return Ok(false) };
+    Ok(timeout != Some(Duration::ZERO)
+        && !interpreter::is_exiting()
+        && Role::current(py)? != Role::Hub
+        && !callback::call_method(&module, "_get_hub")?.is_none())
+}
+
+/// Rule 4.
+pub fn wait_for(py: Python<'_>, future: Future, timeout: Option<Duration>) -> PyResult<Object<'_>> {
+    let module = match imported(intern!(py, "latchwork._gevent")) {
+        Some(module) if module.hasattr(intern!(py, "drive"))? => module,
+        _ => callback::call(imports(py).import_module.bind(py), ("latchwork._gevent",))?,
+    };
+    callback::call(
+        &module.getattr(intern!(py, "drive"))?,
+        (future, timeout.map(|timeout| timeout.as_secs_f64())),
+    )
 }
 
 /// A `transact`'s request that the other greenlets of its thread let it commit first.

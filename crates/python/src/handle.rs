@@ -10,10 +10,11 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
-use crate::failure::invalid;
-use crate::gil;
+use crate::failure::{Failure, invalid};
+use crate::futures::Future;
 use crate::greenlets::{self, GreenletId};
 use crate::resource::{Registry, Resource};
+use crate::{events, gil};
 
 /// The `Arc` makes a call's clone of it cheap.
 pub type StoredTable = Resource<Arc<Stored>>;
@@ -34,7 +35,7 @@ impl Deref for Stored {
 }
 
 /// The arguments of `open` that another process needs, to open the database alike.
-#[derive(IntoPyObjectRef)]
+#[derive(Clone, IntoPyObjectRef)]
 pub struct Settings {
     pub durability: String,
     pub timeout: Option<f64>,
@@ -80,6 +81,10 @@ pub fn parse_durability(py: Python<'_>, name: &str) -> PyResult<Durability> {
     }
 }
 
+pub fn durability_name(durability: Durability) -> &'static str {
+    if durability == Durability::Durable { "durable" } else { "relaxed" }
+}
+
 pub fn parse_owner(owner: &Bound<'_, PyAny>) -> PyResult<(u32, u32)> {
     let (uid, gid) = owner.extract::<(Bound<'_, PyInt>, Bound<'_, PyInt>)>().map_err(|_| {
         PyTypeError::new_err("`owner` must be a tuple of two ints, (uid, gid); `pwd.getpwnam` finds a user's")
@@ -105,22 +110,36 @@ pub struct Handle {
     pub path: PathBuf,
     pub settings: Settings,
     pub registry: Registry,
-    db: Resource<Db>,
+    pub db: Resource<Db>,
+    /// For a copy that was unpickled: the handle that keeps its attachment for later copies.
+    keeper: Option<Arc<Handle>>,
 }
 
 impl Handle {
     pub fn open(py: Python<'_>, path: &Path, settings: Settings, create: bool) -> PyResult<Self> {
         let options = settings.options(py)?.create(create);
-        let db = gil::call(py, || Ok(options.open(path)?))?;
+        let db = events::logged_at_once(py, || gil::call(py, || Ok(options.open(path)?)))?;
         let registry = Registry::new();
-        Ok(Self { path: db.path().into(), settings, db: registry.keep(py, db), registry })
+        Ok(Self { path: db.path().into(), settings, db: registry.keep(py, db), registry, keeper: None })
+    }
+
+    /// Another on the same attachment, which is closed apart from its like.
+    pub fn copy(self: &Arc<Self>, py: Python<'_>) -> PyResult<Self> {
+        let (registry, path, settings) = (Registry::new(), self.path.clone(), self.settings.clone());
+        Ok(Self {
+            path,
+            settings,
+            db: registry.keep(py, self.db.get(py)?),
+            registry,
+            keeper: Some(Arc::clone(self)),
+        })
     }
 
     /// Runs `work` as a [`gil::call`].
     pub fn call<T>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&Db) -> Result<T, crate::failure::Failure> + Send,
+        work: impl FnOnce(&Db) -> Result<T, Failure> + Send,
     ) -> PyResult<T> {
         let db = self.db.get(py)?;
         gil::call(py, move || work(&db))
@@ -130,11 +149,42 @@ impl Handle {
     pub fn write<T>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&Db) -> Result<T, crate::failure::Failure> + Send,
+        work: impl FnOnce(&Db) -> Result<T, Failure> + Send,
     ) -> PyResult<T> {
         let caller = self.before_commit(py)?;
         let db = self.db.get(py)?;
-        gil::call_as(py, caller, move || work(&db))
+        self.commit_as(py, caller, move || work(&db))
+    }
+
+    /// Runs `work`, which may commit, for the `caller` that [`before_commit`](Self::before_commit) gave. A greenlet that
+    /// gevent has spawned lets the others run while it waits for the disk.
+    #[inline]
+    pub fn commit_as<T>(
+        &self,
+        py: Python<'_>,
+        caller: GreenletId,
+        work: impl FnOnce() -> Result<T, Failure> + Send,
+    ) -> PyResult<T> {
+        if caller == GreenletId::MAIN || !greenlets::is_spawned(py)? {
+            return gil::call_as(py, caller, work);
+        }
+        let db = self.db.get(py)?;
+        let (value, synced) = gil::call_as(py, caller, move || {
+            let mut value = None;
+            let synced = db.pipelined(|| work().map(|made| value = Some(made)))?;
+            Ok((value.expect("the work has succeeded"), synced))
+        })?;
+        let waited = match synced.is_done() {
+            true => gil::call(py, || Ok(synced.wait()?)),
+            false => greenlets::wait_for(py, Future::of_call(None, synced, |_, ()| Ok(())), None).map(drop),
+        };
+        match waited {
+            Ok(()) => Ok(value),
+            Err(error) => {
+                gil::dispose(py, value);
+                Err(error)
+            }
+        }
     }
 
     /// Waits for any greenlet that should commit first. The result is for [`gil::call_as`].
@@ -155,8 +205,14 @@ impl Handle {
         })
     }
 
-    pub fn table(&self, py: Python<'_>, name: &str) -> PyResult<StoredTable> {
-        let table = self.call(py, |db| Ok(Stored { table: db.table(name)?, db: db.clone() }))?;
+    pub fn table(&self, py: Python<'_>, name: &str, durability: Option<Durability>) -> PyResult<StoredTable> {
+        let table = self.call(py, |db| {
+            let table = db.table(name)?;
+            Ok(Stored {
+                table: durability.map_or(table.clone(), |chosen| table.with_durability(chosen)),
+                db: db.clone(),
+            })
+        })?;
         Ok(self.registry.keep(py, Arc::new(table)))
     }
 
@@ -170,7 +226,8 @@ impl Handle {
         if self.registry.is_closed(py) {
             return Ok(());
         }
-        let (db, resources) = (self.db.get(py)?, self.registry.close(py));
+        let (db, mut resources) = (self.db.get(py)?, self.registry.close(py));
+        resources.extend(self.keeper.iter().flat_map(|keeper| keeper.registry.close(py)));
         if gil::is_in_handler() {
             // The interrupted call, if it is on this database, closes it as it ends.
             gil::dispose(py, (resources, db));

@@ -36,6 +36,7 @@ pub fn load(py: Python<'_>) -> PyResult<()> {
     let get = |module: &str, name: &str| py.import(module)?.getattr(name).map(Bound::unbind);
     let classes = py.import("latchwork._errors")?.dict().copy()?;
     classes.update(py.import("latchwork._views")?.dict().as_mapping())?;
+    classes.set_item("log", get("latchwork._events", "log")?)?;
     // PyO3 imports this when it first reports that something is not a pair.
     PySequence::type_object(py);
     let imports = Imports {
@@ -62,7 +63,7 @@ pub fn imports(py: Python<'_>) -> &'static Imports {
     IMPORTS.get(py).expect("importing the package loads them")
 }
 
-/// A class of `_errors.py` or `_views.py`.
+/// A class or a function of `_errors.py`, `_events.py` or `_views.py`.
 pub fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
     imports(py).classes.bind(py).as_any().get_item(name)
 }

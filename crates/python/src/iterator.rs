@@ -3,35 +3,26 @@
 use latchwork::Iter;
 use pyo3::prelude::*;
 
-use crate::codec::Format;
 use crate::gil;
 use crate::resource::Resource;
+use crate::source::Source;
 use crate::table::Table;
 
-/// What is yielded of each entry.
-#[derive(Clone, Copy)]
-pub enum Part {
-    Key,
-    Pair,
-}
-
 /// An iterator over a table as of one moment. Like a generator, it serves one thread at a time.
-#[pyclass(module = "latchwork")]
+#[pyclass(module = "latchwork", frozen, generic)]
 pub struct Entries {
     entries: Resource<Box<Iter>>,
-    format: Format,
-    part: Part,
+    table: Table,
+    is_of_keys: bool,
     reverse: bool,
 }
 
 impl Entries {
-    pub fn new(py: Python<'_>, table: &Table, entries: Iter, part: Part, reverse: bool) -> Self {
-        Self {
-            entries: table.handle.registry.keep(py, Box::new(entries)),
-            format: table.format,
-            part,
-            reverse,
-        }
+    pub fn new(py: Python<'_>, table: &Table, entries: Iter, is_of_keys: bool, reverse: bool) -> Self {
+        // It must not keep the table's snapshot or transaction, which may otherwise end before it.
+        let (entries, table) =
+            (table.handle.registry.keep(py, Box::new(entries)), table.seen_through(Source::Live));
+        Self { entries, table, is_of_keys, reverse }
     }
 }
 
@@ -41,17 +32,23 @@ impl Entries {
         this
     }
 
-    fn __next__<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let mut loan = self.entries.borrow(py)?;
+    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let mut loan = self.entries.borrow_alone(py, "iterator")?;
         let (entries, reverse) = (&mut *loan, self.reverse);
+        if self.is_of_keys {
+            let key = gil::call(py, move || Ok(entries.next_key_only(reverse)?))?;
+            return key.map(|key| self.table.decode_key(py, key)).transpose();
+        }
         let entry = gil::call(py, move || {
             Ok(if reverse { entries.next_back_ref() } else { entries.next_ref() }.transpose()?)
         })?;
         let Some((key, value)) = entry else { return Ok(None) };
-        let key = self.format.keys.decode(py, key)?;
-        Ok(Some(match self.part {
-            Part::Key => key,
-            Part::Pair => (key, self.format.values.decode(py, value)?).into_pyobject(py)?.into_any(),
-        }))
+        let pair = (self.table.decode_key(py, key)?, self.table.decode_value(py, key, value)?);
+        Ok(Some(pair.into_pyobject(py)?.into_any()))
+    }
+
+    /// End it, from any thread, so that the old versions which it sees can go. A later `next` raises ClosedError.
+    fn close(&self, py: Python<'_>) {
+        self.entries.end(py);
     }
 }

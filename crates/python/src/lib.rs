@@ -8,8 +8,10 @@ mod buffer;
 mod callback;
 mod codec;
 mod database;
+mod events;
 mod failure;
 mod fork;
+mod futures;
 mod gil;
 mod greenlets;
 mod handle;
@@ -27,6 +29,7 @@ mod structures;
 mod table;
 mod times;
 mod transaction;
+mod tuples;
 mod watcher;
 
 use pyo3::prelude::*;
@@ -38,6 +41,11 @@ fn _latchwork(module: &Bound<'_, PyModule>) -> PyResult<()> {
     latchwork::identify_tasks(|| gil::caller().0);
     module.add_class::<database::Database>()?;
     module.add_function(wrap_pyfunction!(database::open, module)?)?;
+    module.add_class::<futures::Bell>()?;
+    module.add_class::<futures::Future>()?;
+    module.add_function(wrap_pyfunction!(futures::unblock, module)?)?;
+    module.add_class::<iterator::Entries>()?;
+    module.add_class::<transaction::AsyncAttempts>()?;
     module.add_class::<scope::Scope>()?;
     module.add_class::<snapshot::Snapshot>()?;
     module.add_class::<structures::Cache>()?;
@@ -51,6 +59,7 @@ fn _latchwork(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     // Only now, since the package's Python modules import the names above.
     imports::load(module.py())?;
+    events::install();
     fork::install(module.py())?;
     let sync = wrap_pyfunction!(sync_before_exit, module.py())?;
     module.py().import("latchwork._workers")?.call_method1("install", (sync,)).map(drop)

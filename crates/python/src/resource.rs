@@ -10,6 +10,7 @@ use std::mem::replace;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::failure::Failure;
@@ -57,7 +58,7 @@ impl Registry {
     }
 
     pub fn keep<T: Send + 'static>(&self, py: Python<'_>, value: T) -> Resource<T> {
-        let resource = Resource(Arc::new(Mutex::new(State::Here(value))));
+        let resource = Resource::new(value);
         if let Some(known) = &mut *lock(py, &self.0) {
             if known.len() == known.capacity() {
                 known.retain(|resource| resource.strong_count() > 0);
@@ -84,6 +85,11 @@ impl Registry {
 pub struct Resource<T>(Arc<Mutex<State<T>>>);
 
 impl<T> Resource<T> {
+    /// One that no close takes away.
+    pub fn new(value: T) -> Self {
+        Self(Arc::new(Mutex::new(State::Here(value))))
+    }
+
     /// A clone, to be moved into a [`gil::call`].
     #[inline]
     pub fn get(&self, py: Python<'_>) -> PyResult<T>
@@ -112,9 +118,11 @@ impl<T> Resource<T> {
         }
     }
 
-    /// [`try_borrow`](Self::try_borrow), for a caller that has the resource to itself.
-    pub fn borrow<'a>(&'a mut self, py: Python<'a>) -> PyResult<Loan<'a, T>> {
-        Ok(self.try_borrow(py)?.expect("a loan ends with the borrow of its resource"))
+    /// [`try_borrow`](Self::try_borrow), for what serves one caller at a time. `noun` names it.
+    pub fn borrow_alone<'a>(&'a self, py: Python<'a>, noun: &str) -> PyResult<Loan<'a, T>> {
+        self.try_borrow(py)?.ok_or_else(|| {
+            PyRuntimeError::new_err(format!("this {noun} is in use; give each thread or task its own"))
+        })
     }
 
     pub fn has_ended(&self, py: Python<'_>) -> bool {

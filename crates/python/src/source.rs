@@ -42,6 +42,9 @@ impl Shared {
             if !gives_way && let Some(loan) = self.transaction.try_borrow(py)? {
                 return Ok(loan);
             }
+            if latchwork::is_in_attempt() {
+                return Err(Failure::from(latchwork::Error::WouldBlock).into_exception(py));
+            }
             self.is_wanted.store(!gives_way, Relaxed);
             gives_way = false;
             gil::call(py, || {

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -26,8 +27,15 @@ def test_the_benchmark_of_structures_has_each_figure(tmp_path):
     rows = [
         line for line in subprocess.check_output(command, text=True).splitlines() if line.startswith("| ")
     ]
-    assert len(rows) == 11 and all(row.split(" | ")[1][0].isdigit() for row in rows[1:])
+    assert len(rows) == 12 and all(row.split(" | ")[1][0].isdigit() for row in rows[1:])
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_benchmark_of_asyncio_has_each_figure(tmp_path):
+    options = ["--seconds=0.05", "--repeats=1", "--keys=100", "--tasks=10", "--waits=10", "--no-valkey"]
+    command = [sys.executable, BENCHES / "event_loop.py", *options, f"--dir={tmp_path}", "--no-save"]
+    figures = re.findall(r"^\| \w.* \| \d", subprocess.check_output(command, text=True), re.MULTILINE)
+    assert len(figures) == 8 and list(tmp_path.iterdir()) == []
 
 
 def test_the_audit_notices_lost_puts_and_wrong_values(path, monkeypatch):

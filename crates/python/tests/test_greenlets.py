@@ -303,3 +303,36 @@ def test_transactions_snapshots_and_iterators_interleave(db, interleave):
     db["n"] = "0"
     interleave([steps(db, index) for index in range(200)])
     assert (db["n"], len(db)) == (b"200", 201)
+
+
+@pytest.mark.parametrize("patch", ["", "from gevent import monkey; monkey.patch_all()"])
+def test_a_wait_lets_other_greenlets_run(path, patch):
+    program = """
+        import gevent
+
+        db = latchwork.open(path)
+        queue, lock, watcher = db.queue("q"), db.lock("l"), db.watch()
+        lock.acquire()
+        waits = list(map(gevent.spawn, [queue.claim, db.lock("l").acquire, watcher.wait, queue.claim]))
+        gevent.sleep(0.05)
+        waits.pop(0).kill()
+        assert queue.claim(timeout=0.01) is None and not any(wait.ready() for wait in waits)
+        queue.push("job"), lock.release(), db.set("key", "value")
+        assert all(wait.get() for wait in waits) and waits[-1].value.attempts == 1
+
+        before = db.stat()["syncs"]
+        gevent.joinall([gevent.spawn(db.add, "n") for _ in range(500)], raise_error=True)
+        assert db["n"] == b"500" and db.stat()["syncs"] - before < 450
+
+        if (child := os.fork()) == 0:
+            gevent.spawn_later(0.01, queue.push, "in the child")
+            os._exit(queue.claim().value != b"in the child")
+        assert os.waitpid(child, 0)[1] == 0
+
+        gevent.spawn_later(0.01, db.close)
+        try:
+            db.table("t").watch().wait()
+        except latchwork.ClosedError:
+            print("closed")
+    """
+    assert finish(start_program(program, path, patch)) == (0, "closed\n", "")

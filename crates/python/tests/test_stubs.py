@@ -5,12 +5,16 @@ from support import ROOT
 
 # Strict mypy reports an `ignore` that is not needed, so the refusals are checked too.
 PROGRAM = """
+import asyncio
 import mmap
 import os
 from array import array
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from typing_extensions import assert_type
 
 import latchwork
 
@@ -56,6 +60,29 @@ with latchwork.open(b"a.db", owner=(os.geteuid(), os.getegid())) as db:
     assert db.get_into("numpy", np.empty(4), offset=0) == db.value_len("numpy")
     assert db.get_part("array", 1, size=1).hex() == "02"
     assert (len(mixed), len(text), db["k"]) == (1, 0, b"a")
+
+def name_of(data: bytes) -> Path:
+    return Path(data.decode())
+
+async def main() -> None:
+    async with latchwork.aio.open("a.db", keys="int", values="text") as db:
+        assert_type(await db.get(1), str | None)
+        paths = db.table("paths", keys="tuple", values=(Path.as_posix, name_of))
+        await paths.set((1, "a"), Path("a"))
+        assert_type([path async for path in paths.values()], list[Path])
+        assert_type(await db.transact(lambda tx: tx.table(paths).pop((1, "a"))), Path)
+        with suppress(AttributeError, TypeError):
+            await paths.set((1,), "a")  # type: ignore[arg-type]
+        with suppress(TypeError):
+            await db.get("1")  # type: ignore[arg-type]
+
+with latchwork.open("a.db") as db:
+    queue = db.queue("paths queue", values=(Path.as_posix, name_of))
+    queue.push(Path("a"))
+    assert_type(queue.claim().value, Path)
+    assert_type(list(db.table("n", keys="int", values="json").range(keys_only=True)), list[int])
+    assert_type(db.table("n", values="json").get("k"), Any | None)
+asyncio.run(main())
 """
 
 

@@ -12,6 +12,7 @@ use crate::failure::{Failure, Kind, Result};
 use crate::input::source::Source;
 use crate::output::{self, Output};
 use crate::spelling::Spelling;
+use crate::typed_keys::Keys;
 use crate::{escape, units};
 
 #[derive(clap::Args)]
@@ -27,7 +28,7 @@ pub struct Target {
 
 impl Target {
     fn table_and_key(&self) -> Result<(String, Vec<u8>)> {
-        let key = self.spelling.bytes(&self.key)?;
+        let key = self.spelling.key(&self.key)?;
         check_sizes(&key, &[]).map_err(|cause| Failure::new(cause).within(self.database.path.display()))?;
         Ok((self.spelling.table()?, key))
     }
@@ -109,7 +110,10 @@ pub fn get(Get { target, raw }: Get) -> Result<()> {
     let value = db.table(&table)?.get(&key)?;
     db.close()?;
     let Some(value) = value else {
-        let hint = target.spelling.hint(&key);
+        let (key, hint) = match target.spelling.keys {
+            Keys::Bytes => (&key[..], target.spelling.hint(&key)),
+            _ => (target.key.as_encoded_bytes(), ""),
+        };
         let (key, table) = (escape::quoted(key), escape::quoted(&table));
         return Err(Failure::of_kind(Kind::Negative, format!("key {key} not found in table {table}{hint}")));
     };

@@ -8,6 +8,7 @@ use crate::input::Lookahead;
 use crate::input::source::Source;
 use crate::repeats::Repeats;
 use crate::spelling::TableSpelling;
+use crate::typed_keys::Keys;
 use crate::units::counted;
 use crate::{escape, import, input, output};
 
@@ -25,6 +26,9 @@ pub struct Args {
     table: String,
     #[command(flatten)]
     spelling: TableSpelling,
+    /// The format in which the keys are stored
+    #[arg(long, value_name = "FORMAT", default_value = "bytes")]
+    keys: Keys,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -42,11 +46,14 @@ pub fn run(args: Args) -> Result<()> {
         let mut repeats = Repeats::new(&args.database.path);
         sink.select(&table)?;
         let notes = input::read_rows(bytes, &args.file, &args.input, &mut lookahead, &mut |row| {
-            sink.put(row.line, row.key, row.value)?;
+            let typed = (args.keys != Keys::Bytes).then(|| args.keys.parse(row.key)).transpose();
+            let typed = typed.map_err(|cause| Failure::at_line(row.line, cause))?;
+            let key = typed.as_deref().unwrap_or(row.key);
+            sink.put(row.line, key, row.value)?;
             if sink.is_checking() {
                 return Ok(());
             }
-            sink.writing(|_| repeats.add(row.key).map_err(scratch_failed))
+            sink.writing(|_| repeats.add(key).map_err(scratch_failed))
         })?;
         Ok((notes, sink.writing(|_| repeats.tally().map_err(scratch_failed))?))
     })?;

@@ -3,11 +3,14 @@
 use std::ffi::OsString;
 use std::ops::Bound;
 
+use latchwork::typed::tuple::ESCAPE;
+
 use crate::database::Database;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::output::{self, Output};
 use crate::progress::Progress;
 use crate::spelling::Spelling;
+use crate::typed_keys::Keys;
 use crate::{escape, interrupt};
 
 #[derive(clap::Args)]
@@ -58,7 +61,7 @@ pub fn run(args: Args) -> Result<()> {
         true => Progress::bytes("scanning", None),
         false => Progress::default(),
     };
-    let mut count = 0;
+    let (mut count, mut typed) = (0, Vec::new());
     while args.limit != Some(count) {
         interrupt::check()?;
         let entry = if args.reverse { entries.next_back_ref() } else { entries.next_ref() };
@@ -69,9 +72,20 @@ pub fn run(args: Args) -> Result<()> {
         };
         count += 1;
         progress.advance(key.len() + value.len());
-        if !args.count {
-            output.append(|out| args.format.write(key, value, out))?;
+        if args.count {
+            continue;
         }
+        typed.clear();
+        let key = match args.spelling.keys {
+            Keys::Bytes => Key::Bytes(key),
+            keys => match keys.print(key, &mut typed) {
+                Ok(()) => Key::Json(&typed),
+                Err(cause) => {
+                    return output.flush().and(Err(Failure::new(cause).within(args.database.path.display())));
+                }
+            },
+        };
+        output.append(|out| args.format.write(key, value, out))?;
     }
     drop((progress, entries));
     if args.count {
@@ -86,9 +100,12 @@ type KeyBounds = (Bound<Vec<u8>>, Bound<Vec<u8>>);
 impl Args {
     /// The keys that all of `--prefix`, `--from` and `--to` allow.
     fn bounds(&self) -> Result<KeyBounds> {
-        let key = |key: &Option<OsString>| key.as_ref().map(|key| self.spelling.bytes(key)).transpose();
+        let key = |key: &Option<OsString>| key.as_ref().map(|key| self.spelling.key(key)).transpose();
         let (prefix, from, to) = (key(&self.prefix)?, key(&self.from)?, key(&self.to)?);
-        let past_prefix = prefix.as_deref().and_then(successor);
+        let past_prefix = prefix.as_deref().and_then(|prefix| match self.spelling.keys {
+            Keys::Bytes => successor(prefix),
+            _ => Some([prefix, &[ESCAPE]].concat()),
+        });
         let start = prefix.max(from).unwrap_or_default();
         let end = past_prefix.into_iter().chain(to).min();
         let end = end.map_or(Bound::Unbounded, |end| Bound::Excluded(end.max(start.clone())));
@@ -102,21 +119,32 @@ fn successor(prefix: &[u8]) -> Option<Vec<u8>> {
     Some([&prefix[..last], &[prefix[last] + 1]].concat())
 }
 
+#[derive(Clone, Copy)]
+enum Key<'k> {
+    Bytes(&'k [u8]),
+    /// It has no control code.
+    Json(&'k [u8]),
+}
+
 impl Format {
-    fn write(self, key: &[u8], value: &[u8], out: &mut Vec<u8>) {
+    fn write(self, key: Key<'_>, value: &[u8], out: &mut Vec<u8>) {
+        match (self, key) {
+            (Self::Text, Key::Bytes(key)) => escape::reversible(key, out),
+            (Self::Text, Key::Json(key)) => out.extend_from_slice(key),
+            (Self::Csv, Key::Bytes(key) | Key::Json(key)) => escape::csv_cell(key, out),
+            (Self::Jsonl, Key::Bytes(key)) => json_member(b"{\"key", key, out),
+            (Self::Jsonl, Key::Json(key)) => out.extend(b"{\"key\":".iter().chain(key)),
+        }
         match self {
             Self::Text => {
-                escape::reversible(key, out);
                 out.push(b'\t');
                 escape::reversible(value, out);
             }
             Self::Csv => {
-                escape::csv_cell(key, out);
                 out.push(b',');
                 escape::csv_cell(value, out);
             }
             Self::Jsonl => {
-                json_member(b"{\"key", key, out);
                 json_member(b",\"value", value, out);
                 out.push(b'}');
             }

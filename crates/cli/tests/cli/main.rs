@@ -13,3 +13,4 @@ mod operate;
 mod structures;
 mod support;
 mod terminal;
+mod typed_keys;

@@ -8,7 +8,9 @@ use super::call;
 use crate::log::Awaited;
 use crate::os::helpers::{in_background, unblock};
 use crate::os::oneshot::Oneshot;
-use crate::{Cache, Db, Error, Job, Lock, LockGuard, Options, Queue, Result, Snapshot, Table, Transaction};
+use crate::{
+    Cache, Db, Error, Job, Lock, LockGuard, Options, Queue, Result, Snapshot, Table, Transaction, Unseen,
+};
 
 impl Options {
     /// [`open`](Self::open), as a future.
@@ -128,9 +130,18 @@ impl Queue {
 
     /// [`claim`](Self::claim), as a future. Dropping that loses no job, so your runtime's timeout will do.
     pub async fn claim_async(&self) -> Result<Job> {
+        Ok(self.claim_until(|| false).await?.expect("a wait that is never over ends with a job"))
+    }
+
+    /// The same, which gives `None` if it is polled when the wait `is_over`. For this project's bindings.
+    #[doc(hidden)]
+    pub async fn claim_until(&self, is_over: impl Fn() -> bool) -> Result<Option<Job>> {
         let queue = self.clone();
-        let found = call(self.db(), move || queue.begin_claim()).await?.wait_async(|| false).await?;
-        Ok(found.expect("a wait that is never over ends with a job").into_job())
+        Ok(call(self.db(), move || queue.begin_claim())
+            .await?
+            .wait_async(is_over)
+            .await?
+            .map(Unseen::into_job))
     }
 }
 
@@ -157,8 +168,13 @@ impl Job {
 impl Lock {
     /// [`acquire`](Self::acquire), as a future. Dropping that gives up its place in the line.
     pub async fn acquire_async(&self) -> Result<LockGuard> {
+        Ok(self.acquire_until(|| false).await?.expect("a wait that is never over ends with the lock"))
+    }
+
+    /// See [`Queue::claim_until`].
+    #[doc(hidden)]
+    pub async fn acquire_until(&self, is_over: impl Fn() -> bool) -> Result<Option<LockGuard>> {
         let lock = self.clone();
-        let found = call(self.db(), move || lock.begin_acquire_async()).await?.wait_async(|| false).await?;
-        Ok(found.expect("a wait that is never over ends with the lock"))
+        call(self.db(), move || lock.begin_acquire_async()).await?.wait_async(is_over).await
     }
 }

@@ -8,6 +8,7 @@
 
 mod calls;
 mod entries;
+mod relay;
 mod transact;
 
 use std::cell::Cell;
@@ -17,8 +18,10 @@ use std::task::Poll;
 pub use entries::Entries;
 pub use transact::{Attempts, LentTransaction};
 
-use crate::os::helpers::unblock;
+use crate::os::helpers::Unblocked;
 use crate::shm::Client;
+use crate::store::has_attempted_write;
+use crate::store::scopes::{self, Kind, Scope};
 use crate::store::sleepers::Sleeper;
 use crate::{Db, Error, Pending, Result, Waiting};
 
@@ -37,14 +40,22 @@ async fn call_with<S: Send + 'static, T: Send + 'static>(
     work: fn(&mut S) -> Result<T>,
 ) -> (S, Result<T>) {
     yield_if_due().await;
-    if let Some(attempted) = db.attempt(|| work(&mut state)) {
+    let (attempted, is_write) = (db.attempt(|| work(&mut state)), has_attempted_write());
+    let is_in_transact =
+        db.engine_if_attached().is_some_and(|engine| scopes::is_inside_transact(&engine.region));
+    if let Some(attempted) = attempted {
         match attempted.await.and_then(|outcome| outcome) {
             Err(Error::WouldBlock) => {}
             outcome => return (state, outcome),
         }
     }
     let db = db.clone();
-    let (made, state) = unblock(move || (db.as_helper(|| work(&mut state)), state)).await;
+    let (made, state) = Unblocked::begin(is_write, move || {
+        let engine = db.engine_if_attached().filter(|_| is_in_transact);
+        let _inside = engine.map(|engine| Scope::enter(&engine.region, Kind::Transact));
+        (db.as_helper(|| work(&mut state)), state)
+    })
+    .await;
     (state, async { made?.await? }.await)
 }
 
@@ -73,7 +84,7 @@ impl Db {
 
 impl<T: Send + 'static> Waiting<T> {
     /// Takes all the steps of the wait. If it is polled when it `is_over`, it has a last look and gives `None`.
-    pub async fn wait_async(mut self, is_over: impl Fn() -> bool) -> Result<Option<T>> {
+    async fn wait_async(mut self, is_over: impl Fn() -> bool) -> Result<Option<T>> {
         let (db, mut sleeper) = (self.db().clone(), None);
         loop {
             let ((waiting, is_last), found) =

@@ -84,7 +84,7 @@ impl Syncer {
         state.requests += 1;
         state.furthest = state.furthest.max(end);
         drop(state);
-        if !self.worker.request(Duration::ZERO) {
+        if !self.worker.request_soon() {
             wake_all(self.attempt());
         }
         Some(request)

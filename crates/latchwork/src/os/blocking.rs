@@ -40,6 +40,11 @@ pub fn is_forbidden_in(attachment: u64) -> bool {
     FORBIDDEN_IN.get() == attachment
 }
 
+/// Whether this thread is in an attempt, on any database. For this project's bindings: not a stable API.
+pub fn is_in_attempt() -> bool {
+    FORBIDDEN_IN.get() != 0
+}
+
 /// Runs `work` with blocking forbidden in `attachment`.
 #[inline]
 pub fn forbid_in<T>(attachment: u64, work: impl FnOnce() -> T) -> T {

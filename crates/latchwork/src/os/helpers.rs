@@ -3,8 +3,9 @@
 //! Rules:
 //! 1. A task whose future has been dropped is not begun. If it is under way, its next wait ends as interrupted.
 //! 2. A task that is not begun is still dropped on a helper, since that too may block.
+//! 3. Writes take only some of the helpers. They may be waiting for a turn whose holder needs one to read.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::panic::{self, AssertUnwindSafe};
 use std::pin::Pin;
@@ -18,6 +19,7 @@ use super::oneshot::Oneshot;
 use super::worker::{Job, Worker};
 
 const HELPERS: usize = 16;
+const MOST_WRITERS: usize = 8;
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -26,12 +28,15 @@ static POOL: ProcessLocal<Pool> = ProcessLocal::new();
 thread_local! {
     /// That of the task under way. Relaxed: it only cuts work short.
     static IS_CANCELLED: RefCell<Option<Arc<AtomicBool>>> = const { RefCell::new(None) };
+    static IS_STANDING_IN: Cell<bool> = const { Cell::new(false) };
 }
 
 #[derive(Default)]
 struct State {
-    tasks: VecDeque<Task>,
-    /// Whether each helper will look at `tasks` again before it rests.
+    writes: VecDeque<Task>,
+    others: VecDeque<Task>,
+    writers: usize,
+    /// Whether each helper will look for a task again before it rests.
     is_busy: [bool; HELPERS],
 }
 
@@ -73,18 +78,30 @@ pub fn is_cancelled() -> bool {
     IS_CANCELLED.try_with(is_set).unwrap_or(false)
 }
 
-/// Has a helper run `task`, whatever happens to the caller. For this project's bindings: not a stable API.
+/// Whether this thread runs a task only because no helper could be started.
+pub fn is_standing_in() -> bool {
+    IS_STANDING_IN.get()
+}
+
+/// Has a helper run `task`, whatever happens to the caller.
 pub fn in_background(task: impl FnOnce() + Send + 'static) {
+    submit(Box::new(task), false);
+}
+
+fn submit(task: Task, is_write: bool) {
     let pool = pool();
     let mut state = pool.state();
-    state.tasks.push_back(Box::new(task));
-    let Some(index) = state.is_busy.iter().position(|is_busy| !is_busy) else { return };
+    if is_write { &mut state.writes } else { &mut state.others }.push_back(task);
+    let is_to_wait = is_write && state.writers + state.writes.len() > MOST_WRITERS;
+    let Some(index) = state.is_busy.iter().position(|is_busy| !is_busy && !is_to_wait) else { return };
     state.is_busy[index] = true;
     drop(state);
     let helper = &pool.helpers[index];
-    if !helper.worker.request(Duration::ZERO) && !helper.worker.should_return() {
-        // No thread can be started. To block is better than to hang.
+    if !helper.worker.request_soon() {
+        // To block is better than to hang.
+        let enclosing = IS_STANDING_IN.replace(true);
         helper.run(0);
+        IS_STANDING_IN.set(enclosing);
     }
 }
 
@@ -92,11 +109,15 @@ impl Job for Helper {
     fn run(&self, _runs: u32) -> Option<Duration> {
         while !self.worker.should_return() {
             let mut state = pool().state();
-            let task = state.tasks.pop_front();
+            let write = if state.writers < MOST_WRITERS { state.writes.pop_front() } else { None };
+            let writers = usize::from(write.is_some());
+            let task = write.or_else(|| state.others.pop_front());
+            state.writers += writers;
             state.is_busy[self.index] = task.is_some();
             drop(state);
             // A panic has been printed.
             let _ = panic::catch_unwind(AssertUnwindSafe(task?));
+            pool().state().writers -= writers;
         }
         Some(Duration::ZERO)
     }
@@ -109,26 +130,29 @@ impl Job for Helper {
 pub fn unblock<T: Send + 'static, W: FnOnce() -> T + Send + 'static>(
     work: W,
 ) -> impl Future<Output = T> + Unpin + Send + use<T, W> {
-    Unblocked::begin(work)
+    Unblocked::begin(false, work)
 }
 
+/// A task of a helper. For this project's bindings: not a stable API.
 pub struct Unblocked<T> {
     outcome: Arc<Oneshot<std::thread::Result<T>>>,
     is_cancelled: Arc<AtomicBool>,
 }
 
 impl<T: Send + 'static> Unblocked<T> {
-    pub fn begin(work: impl FnOnce() -> T + Send + 'static) -> Self {
+    /// See [`unblock`].
+    pub fn begin(is_write: bool, work: impl FnOnce() -> T + Send + 'static) -> Self {
         let future = Self { outcome: Arc::default(), is_cancelled: Arc::default() };
         let (outcome, is_cancelled) = (Arc::clone(&future.outcome), Arc::clone(&future.is_cancelled));
-        in_background(move || {
+        let task = move || {
             if !is_cancelled.load(Relaxed) {
                 let enclosing = IS_CANCELLED.replace(Some(is_cancelled));
                 let result = panic::catch_unwind(AssertUnwindSafe(work));
                 IS_CANCELLED.set(enclosing);
                 outcome.send(result);
             }
-        });
+        };
+        submit(Box::new(task), is_write);
         future
     }
 }

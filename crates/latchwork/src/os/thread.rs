@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 pub struct Thread(JoinHandle<libc::pid_t>);
 
 impl Thread {
+    /// Dropping it leaves the thread running.
     pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Self> {
         let run = || {
             work();

@@ -132,12 +132,21 @@ impl Worker {
 
     /// Has the job run within `delay`. False if there is no thread to run it.
     pub fn request(&self, delay: Duration) -> bool {
+        self.request_in(&mut self.shared.plan(), delay)
+    }
+
+    /// Has the job run now, or as a pause ends. False if it will not.
+    pub fn request_soon(&self) -> bool {
         let mut plan = self.shared.plan();
+        self.request_in(&mut plan, Duration::ZERO) || self.should_return() && !plan.is_stopped
+    }
+
+    fn request_in(&self, plan: &mut Plan, delay: Duration) -> bool {
         plan.runs = 0;
         if plan.run_within(delay) {
             self.shared.changed.notify_all();
         }
-        self.start(&mut plan)
+        self.start(plan)
     }
 
     fn start(&self, plan: &mut Plan) -> bool {

@@ -67,7 +67,8 @@ impl<'r> Reaper<'r> {
     pub fn check_liveness(self, holder: Option<SlotId>) {
         let (began, next_check) = (shared_now(), &self.state.next_check);
         let due = next_check.load(Relaxed);
-        if sync::is_within(began, due, SECOND)
+        if !self.may_block
+            || sync::is_within(began, due, SECOND)
             || next_check.compare_exchange(due, began + LONGEST_BETWEEN_CHECKS, Relaxed, Relaxed).is_err()
         {
             return;

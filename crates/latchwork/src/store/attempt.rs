@@ -8,6 +8,8 @@
 //! 3. So nothing fails after a commit. Its wait for the disk is put off, and the work that it would do for upkeep is left
 //!    out. Lest that never be done, [`admit`] turns an attempt away while any is due.
 
+use std::cell::Cell;
+
 use super::engine::Engine;
 use super::{Db, scopes};
 use crate::Result;
@@ -15,12 +17,23 @@ use crate::log::Pending;
 use crate::os::blocking;
 use crate::shm::Client;
 
+thread_local! {
+    static HAS_COME_TO_WRITE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread's last attempt got as far as a commit. For this project's bindings: not a stable API.
+#[cfg(feature = "async")]
+pub fn has_attempted_write() -> bool {
+    HAS_COME_TO_WRITE.get()
+}
+
 impl Db {
     /// Runs `work` as an attempt. The handle gives its result once all that it has read and written is as durable as it
     /// would otherwise have waited for. `None` if it was not even begun. For this project's bindings.
     #[doc(hidden)]
     #[inline]
     pub fn attempt<T>(&self, work: impl FnOnce() -> T) -> Option<Pending<T>> {
+        HAS_COME_TO_WRITE.set(false);
         // A forked child must attach first; and a slot that holds something is in the middle of another call.
         let engine = self.engine_if_attached()?;
         if Client::recent(&engine.region).is_some_and(|client| client.slot.has_holds()) {
@@ -28,12 +41,6 @@ impl Db {
         }
         let (value, awaited) = scopes::gather_in_attempt(|| blocking::forbid_in(engine.region.id(), work));
         Some(self.pending(engine, value, awaited))
-    }
-
-    /// Fails in an attempt. For this project's bindings.
-    #[doc(hidden)]
-    pub fn may_block(&self) -> Result<()> {
-        self.engine_if_attached().map_or(Ok(()), |engine| engine.region.may_block())
     }
 
     /// Does `chore` now if that needs no wait, and otherwise in the background. For a destructor.
@@ -49,6 +56,10 @@ impl Db {
 /// Rule 3, before a commit.
 #[inline]
 pub fn admit(engine: &Engine) -> Result<()> {
-    let is_due = || engine.tree.is_vacuum_behind() || engine.held_files.is_due(engine.tree.log.end());
-    if engine.region.is_in_attempt() && is_due() { engine.region.may_block() } else { Ok(()) }
+    if !engine.region.is_in_attempt() {
+        return Ok(());
+    }
+    HAS_COME_TO_WRITE.set(true);
+    let is_due = engine.tree.is_vacuum_behind() || engine.held_files.is_due(engine.tree.log.end());
+    if is_due { engine.region.may_block() } else { Ok(()) }
 }

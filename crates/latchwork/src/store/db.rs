@@ -93,6 +93,15 @@ impl Db {
         Pending::new(value, awaited, &engine.syncer, self.0.clone())
     }
 
+    /// Drops it, and if that ends the attachment, leaves the close to a helper. For this project's bindings.
+    #[cfg(feature = "async")]
+    #[doc(hidden)]
+    pub fn drop_without_blocking(self) {
+        if let Some(last) = Arc::into_inner(self.0) {
+            crate::os::helpers::in_background(move || drop(last));
+        }
+    }
+
     /// Whether its directory has not been removed or replaced. For this project's bindings.
     #[doc(hidden)]
     pub fn is_in_place(&self) -> bool {

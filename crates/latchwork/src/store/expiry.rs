@@ -94,6 +94,9 @@ pub fn help(tables: &[(&Table, bool)], rows: u64, position: Lsn) {
     let chance = siphasher::sip::SipHasher13::new().hash(&position.0.to_le_bytes()) % HELP_EVERY;
     match (0..(rows + chance) / HELP_EVERY).try_for_each(|_| Index::of(table.db())?.help()) {
         Ok(()) | Err(Error::Conflict) => {}
+        Err(Error::WouldBlock) => {
+            table.db().engine().into_iter().for_each(|engine| engine.chores.start_revision())
+        }
         Err(error) => tracing::debug!(%error, "a commit could not help to remove expired keys"),
     }
 }

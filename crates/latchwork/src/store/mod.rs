@@ -53,6 +53,8 @@ mod watch;
 mod watches;
 mod write_set;
 
+#[cfg(feature = "async")]
+pub use attempt::has_attempted_write;
 pub(crate) use chores::Duties;
 pub use db::Db;
 pub(crate) use ended::Ended;

@@ -238,13 +238,13 @@ fn assemble(
     let cleaner = Cleaner::new(&storage, offsets.cleaner.within(mapping), tuning.threads);
     let upkeep =
         Upkeep::new(&storage, &flusher, cleaner, offsets.upkeep.within(mapping), reclaimer, tuning.threads);
-    // A handle that only reads has no threads.
+    // A handle that only reads has no threads, but for the syncer, which a future needs.
     let has_threads = tuning.threads && !options.read_only;
     Arc::new_cyclic(|this| {
         let chores = Chores::new(this, crate::structures::DUTIES, has_threads);
         Engine {
             supervisor: Supervisor::new(&storage, &flusher, &upkeep, &chores, tuning.supervisor),
-            syncer: Syncer::new(storage.clone(), has_threads),
+            syncer: Syncer::new(storage.clone(), options.tuning.threads),
             storage,
             options: options.clone(),
             turn: offsets.turn.within(mapping),

@@ -162,7 +162,8 @@ impl Signal {
         let is_ours = !sync::is_within(began, resting, SECOND)
             && self.rests_until.compare_exchange(resting, began + LEAST_REST, Relaxed, Relaxed).is_ok();
         if is_ours || self.is_shared() {
-            revision()?;
+            // An attempt that fails is made again at once.
+            revision().inspect_err(|_| self.rests_until.store(resting, Relaxed))?;
             let ended = shared_now();
             let rest = ((REVISION_SHARE - 1) * ended.saturating_sub(began)).clamp(LEAST_REST, 2 * LOOK_EVERY);
             self.rests_until.store(ended + rest, Relaxed);

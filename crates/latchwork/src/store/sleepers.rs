@@ -9,7 +9,6 @@
 //! 5. A waker is the user's code, so it is woken, and dropped, with nothing held.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -235,12 +234,8 @@ impl Sleeper {
         drop(groups);
         if is_new {
             sleepers.ring();
-            if !sleepers.worker.request(Duration::ZERO) && !sleepers.worker.should_return() {
-                return Poll::Ready(Err(Error::io(
-                    self.word.engine.path(),
-                    "start a thread",
-                    io::ErrorKind::OutOfMemory,
-                )));
+            if !sleepers.worker.request_soon() {
+                return Poll::Ready(Err(Error::no_thread(self.word.engine.path())));
             }
         }
         Poll::Pending

@@ -57,6 +57,7 @@ pub struct Waiting<T> {
     own_look: u64,
     engine: Arc<Engine>,
     /// Keeps the process attached.
+    #[cfg_attr(not(feature = "async"), expect(dead_code))]
     db: Db,
 }
 
@@ -74,8 +75,8 @@ impl<T> Waiting<T> {
         })
     }
 
-    /// The database that it waits in.
-    pub fn db(&self) -> &Db {
+    #[cfg(feature = "async")]
+    pub(crate) fn db(&self) -> &Db {
         &self.db
     }
 
@@ -120,7 +121,9 @@ impl<T> Waiting<T> {
         context: &Context<'_>,
     ) -> Poll<Result<()>> {
         let Some(token) = self.token else { return Poll::Ready(Ok(())) };
-        let new = || Sleeper::new(&self.engine, self.topic, Some(self.goal.line()), self.goal.channel());
+        let new = || {
+            Sleeper::new(&self.engine, self.topic, Some(self.goal.line() ^ self.topic), self.goal.channel())
+        };
         sleeper.get_or_insert_with(new).poll(context, token, self.own_look)
     }
 

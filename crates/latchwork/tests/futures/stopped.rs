@@ -44,3 +44,20 @@ fn runtime_runs_on_and_shuts_down_while_its_calls_wait_for_a_stopped_process() {
         assert_sound(&db);
     }
 }
+
+#[test]
+fn reader_that_may_not_write_does_not_wait_on_its_own_thread_for_a_stopped_sync() {
+    let site = Site::new();
+    open(&site).table("t").unwrap().put("key", "old").unwrap();
+    let mut stopped = site.spawn(0, |site, _| {
+        let table = open(site).table("t").unwrap();
+        table.put("key", "older").unwrap();
+        arm("log.leading", 0, Fate::Stop);
+        table.put("key", "new").unwrap();
+    });
+    wait_until_stopped(&mut stopped);
+    let table = crate::options().read_only(true).open(site.path("db")).unwrap().table("t").unwrap();
+    assert!(on_tokio(async { timeout(Duration::from_millis(50), table.get_async("key")).await }).is_err());
+    stopped.signal(libc::SIGCONT);
+    assert_eq!(on_tokio(table.get_async("key")).unwrap().unwrap(), b"new");
+}

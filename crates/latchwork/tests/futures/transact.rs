@@ -65,3 +65,23 @@ fn work_that_fails_or_writes_past_its_transaction_commits_nothing() {
     assert!(matches!(outcome, Err(Error::Invalid { .. })));
     assert_eq!(table.first().unwrap(), None);
 }
+
+#[test]
+fn its_work_has_a_helper_to_read_with_while_many_tasks_wait_for_its_turn_to_end() {
+    let site = Site::new();
+    let db = open(&site);
+    let table = db.table("t").unwrap().with_durability(Durability::Relaxed);
+    table.put("long", vec![0; 2 << 20]).unwrap();
+    on_tokio(async {
+        for table in vec![table.clone(); 40] {
+            tokio::spawn(async move { while table.add_async("n", 1).await.is_ok() {} });
+        }
+        let work = db.transact_async(async |mut tx| {
+            tx.get_async(&table, "n").await?;
+            tokio::time::sleep(Duration::from_millis(5)).await;
+            tx.get_async(&table, "long").await?;
+            tx.put(&table, "n", "0")
+        });
+        work.await.unwrap();
+    });
+}

@@ -118,3 +118,20 @@ fn forked_child_has_helpers_and_sleepers_of_its_own() {
     };
     site.spawn(0, work).finish();
 }
+
+#[test]
+fn consumers_of_queues_that_share_a_signal_each_get_their_job() {
+    let site = Site::new();
+    let db = crate::options().durability(Durability::Relaxed).open(site.path("db")).unwrap();
+    // More than there are signals.
+    let queues = Vec::from_iter((0..1200).map(|number| db.queue(&number.to_string()).unwrap()));
+    on_tokio(async {
+        let claim = |queue: latchwork::Queue| tokio::spawn(async move { queue.claim_async().await });
+        let claims = Vec::from_iter(queues.iter().cloned().map(claim));
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        for (queue, claim) in queues.iter().zip(claims).rev().take(60) {
+            queue.push_async("job").await.unwrap();
+            assert_eq!(claim.await.unwrap().unwrap().value(), b"job");
+        }
+    });
+}

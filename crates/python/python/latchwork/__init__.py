@@ -6,6 +6,8 @@ with latchwork.open("app.db") as db:
 """
 
 from collections.abc import MutableMapping as _MutableMapping
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from latchwork import _build as _build
 from latchwork._errors import (
@@ -14,6 +16,7 @@ from latchwork._errors import (
     ClosedError,
     ConflictError,
     DamagedError,
+    DecodeError,
     Error,
     ForkedError,
     InvalidError,
@@ -28,6 +31,7 @@ from latchwork._errors import (
 from latchwork._latchwork import (
     Cache,
     Database,
+    Entries,
     FailedJob,
     Job,
     Lock,
@@ -52,6 +56,8 @@ __all__ = [
     "ConflictError",
     "DamagedError",
     "Database",
+    "DecodeError",
+    "Entries",
     "Error",
     "FailedJob",
     "ForkedError",
@@ -78,3 +84,13 @@ __all__ = [
 ]
 
 _MutableMapping.register(Table)
+
+if _TYPE_CHECKING:
+    from latchwork import aio as aio
+else:
+
+    def __getattr__(name: str) -> object:
+        # Only now, since asyncio takes longer to import than all the rest.
+        if name != "aio":
+            raise AttributeError(f"module 'latchwork' has no attribute {name!r}")
+        return _import_module("latchwork.aio")

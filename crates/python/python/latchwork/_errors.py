@@ -1,5 +1,7 @@
 """The exceptions. The native module raises them by name."""
 
+import json
+
 
 class Error(Exception):
     """The base of latchwork's exceptions."""
@@ -37,6 +39,23 @@ class InvalidError(Error, ValueError):
     """An argument or a call makes no sense. Nothing was written."""
 
 
+class DecodeError(Error, ValueError):
+    """A stored key or value is not in its format. Nothing was changed.
+
+    `table` is the name of the table, cache or queue, and `key` the key, or the job's id.
+    """
+
+    table: str
+    key: object
+    _message: str
+
+    def __str__(self) -> str:
+        return vars(self).get("_message") or super().__str__()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return DecodeError, (str(self),), {name: vars(self).get(name) for name in ("table", "key")}
+
+
 class LimitError(Error, ValueError):
     """A key, value, transaction or count is past its limit. Nothing was written."""
 
@@ -67,3 +86,30 @@ class AccessError(StorageError, PermissionError):
 
 class RefusedError(StorageError):
     """The path holds something else, or cannot be shared safely from here."""
+
+
+class WouldBlock(BaseException):
+    """An attempt must be made again on a helper thread. It never reaches a user."""
+
+
+# The formats "text" and "json" also raise what the standard library does.
+class _TextDecodeError(DecodeError, UnicodeDecodeError):
+    __qualname__ = "DecodeError"
+
+
+class _JSONDecodeError(DecodeError, json.JSONDecodeError):
+    __qualname__ = "DecodeError"
+
+
+def undecodable(cause: Exception, path: str, noun: str, name: str, key: object) -> DecodeError:
+    error = DecodeError()
+    if isinstance(cause, UnicodeDecodeError):
+        error = _TextDecodeError(*cause.args)
+    elif isinstance(cause, json.JSONDecodeError):
+        error = _JSONDecodeError(cause.msg, cause.doc, cause.pos)
+    error.table, error.key, error.__cause__ = name, key, cause
+    error._message = (
+        f"{path}: cannot decode the {'job' if noun == 'queue' else 'entry'} {key!r:.200} "
+        f"of the {noun} {name!r}: {cause}; open it with the formats that wrote it"
+    )
+    return error

@@ -1,4 +1,4 @@
-from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, MutableMapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, KeysView, MutableMapping, ValuesView
 from datetime import timedelta
 from pathlib import Path
 from types import GenericAlias, TracebackType
@@ -9,14 +9,14 @@ from typing import (
     ParamSpec,
     Protocol,
     TypeAlias,
-    TypeVar,
+    TypedDict,
     final,
     overload,
     type_check_only,
 )
 
 from _typeshed import StrOrBytesPath, SupportsKeysAndGetItem, WriteableBuffer
-from typing_extensions import Self, disjoint_base
+from typing_extensions import Self, TypeVar, Unpack, disjoint_base
 
 from latchwork._memoize import Memoized, Serializer
 from latchwork._reports import CacheStats, CheckReport, LockStats, QueueStats, Stats
@@ -24,6 +24,7 @@ from latchwork._reports import CacheStats, CheckReport, LockStats, QueueStats, S
 __all__ = [
     "Cache",
     "Database",
+    "Entries",
     "FailedJob",
     "Job",
     "Lock",
@@ -33,7 +34,11 @@ __all__ = [
     "Table",
     "Transaction",
     "Watcher",
+    "_Attempts",
+    "_Bell",
+    "_Future",
     "__version__",
+    "_unblock",
     "open",
 ]
 __version__: str
@@ -43,10 +48,16 @@ _V = TypeVar("_V")
 _T = TypeVar("_T")
 _U = TypeVar("_U")
 _T_co = TypeVar("_T_co", covariant=True)
+_C = TypeVar("_C", default=Any)
 _P = ParamSpec("_P")
 
-# These match `bytearray` and `memoryview` only as `[bytes]`, each by a method that returns `bytes`. So a
-# text table still refuses them, and the methods below need no overload for each format.
+# These match `str`, `bytearray` and `memoryview` only as `[bytes]`, each by a method that returns `bytes`.
+# So a text table still refuses them, and the methods below need no overload for each format.
+@type_check_only
+class _Str(Protocol[_T_co]):
+    def encode(self) -> _T_co: ...
+    def casefold(self) -> str: ...
+
 @type_check_only
 class _ByteArray(Protocol[_T_co]):
     def maketrans(self, frm: bytes, to: bytes, /) -> _T_co: ...
@@ -69,10 +80,39 @@ class _Mmap(Protocol[_T_co]):
     def read_byte(self) -> int: ...
 
 # What a table that yields `_T` takes: as a key, and as a value.
-_Input: TypeAlias = _T | str | _ByteArray[_T] | _MemoryView[_T]
+_Input: TypeAlias = _T | _Str[_T] | _ByteArray[_T] | _MemoryView[_T]
 _Value: TypeAlias = _Input[_T] | _Array[_T] | _Mmap[_T]
 _Time: TypeAlias = float | timedelta
 _Durability: TypeAlias = Literal["durable", "relaxed"]
+_Tuple: TypeAlias = tuple[Any, ...]
+_Coded: TypeAlias = Literal["json"] | tuple[Callable[[_C], bytes | bytearray | str], Callable[[bytes], _C]]
+_Keys: TypeAlias = Literal["bytes", "text", "int", "tuple"]
+_Values: TypeAlias = Literal["bytes", "text"] | _Coded[Any]
+
+@type_check_only
+class _Options(TypedDict, total=False):
+    durability: _Durability
+    timeout: float | None
+    read_only: bool
+    create: bool
+    owner: tuple[int, int] | None
+    cache_size: int | None
+    max_clients: int | None
+    region_in_directory: bool
+
+@type_check_only
+class _QueueOptions(TypedDict, total=False):
+    lease: _Time | None
+    max_attempts: int | None
+    durability: _Durability | None
+
+@final
+class Entries(Generic[_T_co]):
+    @classmethod
+    def __class_getitem__(cls, key: Any) -> GenericAlias: ...
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> _T_co: ...
+    def close(self) -> None: ...
 
 @disjoint_base
 class Table(MutableMapping[_K, _V]):
@@ -86,8 +126,8 @@ class Table(MutableMapping[_K, _V]):
     def __contains__(self, key: object, /) -> bool: ...
     def __len__(self) -> int: ...
     def __bool__(self) -> bool: ...
-    def __iter__(self) -> Iterator[_K]: ...
-    def __reversed__(self) -> Iterator[_K]: ...
+    def __iter__(self) -> Entries[_K]: ...
+    def __reversed__(self) -> Entries[_K]: ...
     def keys(self) -> KeysView[_K]: ...
     def values(self) -> ValuesView[_V]: ...
     def items(self) -> ItemsView[_K, _V]: ...
@@ -133,47 +173,167 @@ class Table(MutableMapping[_K, _V]):
     def popitem(self, *, last: bool = False) -> tuple[_K, _V]: ...
     def delete_range(self, start: _Input[_K] | None, stop: _Input[_K] | None) -> int: ...
     def clear(self) -> None: ...
+    @overload
     def range(
-        self, start: _Input[_K] | None = None, stop: _Input[_K] | None = None, *, reverse: bool = False
-    ) -> Iterator[tuple[_K, _V]]: ...
-    def prefix(self, prefix: _Input[_K], /, *, reverse: bool = False) -> Iterator[tuple[_K, _V]]: ...
+        self,
+        start: _Input[_K] | None = None,
+        stop: _Input[_K] | None = None,
+        *,
+        reverse: bool = False,
+        keys_only: Literal[False] = False,
+    ) -> Entries[tuple[_K, _V]]: ...
+    @overload
+    def range(
+        self,
+        start: _Input[_K] | None = None,
+        stop: _Input[_K] | None = None,
+        *,
+        reverse: bool = False,
+        keys_only: Literal[True],
+    ) -> Entries[_K]: ...
+    @overload
+    def prefix(
+        self, prefix: _Input[_K], /, *, reverse: bool = False, keys_only: Literal[False] = False
+    ) -> Entries[tuple[_K, _V]]: ...
+    @overload
+    def prefix(
+        self, prefix: _Input[_K], /, *, reverse: bool = False, keys_only: Literal[True]
+    ) -> Entries[_K]: ...
+    def estimate_len(self) -> int: ...
     def watch(self) -> Watcher: ...
 
 class Scope(Table[_K, _V]):
     @overload
-    def table(self, table: Table[_T, _U], /) -> Table[_T, _U]: ...
+    def table(self, table: Table[_T, _U], /, *, durability: _Durability | None = None) -> Table[_T, _U]: ...
     @overload
     def table(
-        self, table: str, /, *, keys: Literal["bytes"] = ..., values: Literal["bytes"] = ...
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["bytes"] = ...,
+        values: Literal["bytes"] = ...,
+        durability: _Durability | None = None,
     ) -> Table[bytes, bytes]: ...
     @overload
     def table(
-        self, table: str, /, *, keys: Literal["bytes"] = ..., values: Literal["text"]
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["bytes"] = ...,
+        values: Literal["text"],
+        durability: _Durability | None = None,
     ) -> Table[bytes, str]: ...
     @overload
     def table(
-        self, table: str, /, *, keys: Literal["bytes"] = ..., values: Literal["json"]
-    ) -> Table[bytes, Any]: ...
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["bytes"] = ...,
+        values: _Coded[_C],
+        durability: _Durability | None = None,
+    ) -> Table[bytes, _C]: ...
     @overload
     def table(
-        self, table: str, /, *, keys: Literal["text"], values: Literal["bytes"] = ...
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["text"],
+        values: Literal["bytes"] = ...,
+        durability: _Durability | None = None,
     ) -> Table[str, bytes]: ...
     @overload
-    def table(self, table: str, /, *, keys: Literal["text"], values: Literal["text"]) -> Table[str, str]: ...
+    def table(
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["text"],
+        values: Literal["text"],
+        durability: _Durability | None = None,
+    ) -> Table[str, str]: ...
     @overload
-    def table(self, table: str, /, *, keys: Literal["text"], values: Literal["json"]) -> Table[str, Any]: ...
+    def table(
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["text"],
+        values: _Coded[_C],
+        durability: _Durability | None = None,
+    ) -> Table[str, _C]: ...
+    @overload
+    def table(
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["int"],
+        values: Literal["bytes"] = ...,
+        durability: _Durability | None = None,
+    ) -> Table[int, bytes]: ...
+    @overload
+    def table(
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["int"],
+        values: Literal["text"],
+        durability: _Durability | None = None,
+    ) -> Table[int, str]: ...
+    @overload
+    def table(
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["int"],
+        values: _Coded[_C],
+        durability: _Durability | None = None,
+    ) -> Table[int, _C]: ...
+    @overload
+    def table(
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["tuple"],
+        values: Literal["bytes"] = ...,
+        durability: _Durability | None = None,
+    ) -> Table[_Tuple, bytes]: ...
+    @overload
+    def table(
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["tuple"],
+        values: Literal["text"],
+        durability: _Durability | None = None,
+    ) -> Table[_Tuple, str]: ...
+    @overload
+    def table(
+        self,
+        table: str,
+        /,
+        *,
+        keys: Literal["tuple"],
+        values: _Coded[_C],
+        durability: _Durability | None = None,
+    ) -> Table[_Tuple, _C]: ...
     @overload
     def table(
         self,
         table: Table[Any, Any],
         /,
         *,
-        keys: Literal["bytes", "text"],
-        values: Literal["bytes", "text", "json"] | None = None,
-    ) -> Table[Any, Any]: ...
-    @overload
-    def table(
-        self, table: Table[Any, Any], /, *, keys: None = None, values: Literal["bytes", "text", "json"]
+        keys: _Keys | None = None,
+        values: _Values | None = None,
+        durability: _Durability | None = None,
     ) -> Table[Any, Any]: ...
 
 @final
@@ -211,42 +371,19 @@ class Database(Scope[_K, _V]):
         /,
         max_bytes: int | None = None,
         *,
-        values: Literal["json"],
+        values: _Coded[_C],
         durability: _Durability | None = None,
-    ) -> Cache[Any]: ...
+    ) -> Cache[_C]: ...
     @overload
     def queue(
-        self,
-        name: str,
-        /,
-        *,
-        values: Literal["bytes"] = ...,
-        lease: _Time | None = None,
-        max_attempts: int | None = None,
-        durability: _Durability | None = None,
+        self, name: str, /, *, values: Literal["bytes"] = ..., **options: Unpack[_QueueOptions]
     ) -> Queue[bytes]: ...
     @overload
     def queue(
-        self,
-        name: str,
-        /,
-        *,
-        values: Literal["text"],
-        lease: _Time | None = None,
-        max_attempts: int | None = None,
-        durability: _Durability | None = None,
+        self, name: str, /, *, values: Literal["text"], **options: Unpack[_QueueOptions]
     ) -> Queue[str]: ...
     @overload
-    def queue(
-        self,
-        name: str,
-        /,
-        *,
-        values: Literal["json"],
-        lease: _Time | None = None,
-        max_attempts: int | None = None,
-        durability: _Durability | None = None,
-    ) -> Queue[Any]: ...
+    def queue(self, name: str, /, *, values: _Coded[_C], **options: Unpack[_QueueOptions]) -> Queue[_C]: ...
     def lock(self, name: str, /, timeout: float | None = None) -> Lock: ...
     def semaphore(self, name: str, /, limit: int, timeout: float | None = None) -> Lock: ...
     def caches(self) -> list[str]: ...
@@ -254,16 +391,25 @@ class Database(Scope[_K, _V]):
     def locks(self) -> list[LockStats]: ...
     def drop_cache(self, name: str, /) -> bool: ...
     def drop_queue(self, name: str, /) -> bool: ...
-    def transaction(self) -> Transaction[_K, _V]: ...
-    def transact(self, function: Callable[[Transaction[_K, _V]], _T], /) -> _T: ...
+    def transaction(self, *, durability: _Durability | None = None) -> Transaction[_K, _V]: ...
+    def transact(
+        self, function: Callable[[Transaction[_K, _V]], _T], /, *, durability: _Durability | None = None
+    ) -> _T: ...
     def snapshot(self) -> Snapshot[_K, _V]: ...
     def sync(self) -> None: ...
+    def reclaim(self) -> None: ...
     def backup(self, destination: StrOrBytesPath) -> None: ...
     def check(self) -> CheckReport: ...
     def stat(self) -> Stats: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *details: object) -> None: ...
+    def _copy(self, keys: str, values: object) -> Database[Any, Any] | None: ...
+    def _attempt(self, function: Callable[..., object], *arguments: object) -> Any: ...
+    def _attempt_only(self, function: Callable[..., object], *arguments: object) -> Any: ...
+    def _on_helper(self, function: Callable[..., object], *arguments: object) -> _Future: ...
+    def _begin_sync(self) -> _Future: ...
+    def _attempts(self, durability: str | None) -> _Attempts: ...
 
 @final
 class Transaction(Scope[_K, _V]):
@@ -387,6 +533,7 @@ class Lock:
 @final
 class Watcher:
     def wait(self, timeout: float | None = None) -> bool: ...
+    def close(self) -> None: ...
 
 @overload
 def open(
@@ -394,14 +541,7 @@ def open(
     *,
     keys: Literal["bytes"] = ...,
     values: Literal["bytes"] = ...,
-    durability: Literal["durable", "relaxed"] = "durable",
-    timeout: float | None = None,
-    read_only: bool = False,
-    create: bool = True,
-    owner: tuple[int, int] | None = None,
-    cache_size: int | None = None,
-    max_clients: int | None = None,
-    region_in_directory: bool = False,
+    **options: Unpack[_Options],
 ) -> Database[bytes, bytes]: ...
 @overload
 def open(
@@ -409,72 +549,70 @@ def open(
     *,
     keys: Literal["bytes"] = ...,
     values: Literal["text"],
-    durability: Literal["durable", "relaxed"] = "durable",
-    timeout: float | None = None,
-    read_only: bool = False,
-    create: bool = True,
-    owner: tuple[int, int] | None = None,
-    cache_size: int | None = None,
-    max_clients: int | None = None,
-    region_in_directory: bool = False,
+    **options: Unpack[_Options],
 ) -> Database[bytes, str]: ...
 @overload
 def open(
-    path: StrOrBytesPath,
-    *,
-    keys: Literal["bytes"] = ...,
-    values: Literal["json"],
-    durability: Literal["durable", "relaxed"] = "durable",
-    timeout: float | None = None,
-    read_only: bool = False,
-    create: bool = True,
-    owner: tuple[int, int] | None = None,
-    cache_size: int | None = None,
-    max_clients: int | None = None,
-    region_in_directory: bool = False,
-) -> Database[bytes, Any]: ...
+    path: StrOrBytesPath, *, keys: Literal["bytes"] = ..., values: _Coded[_C], **options: Unpack[_Options]
+) -> Database[bytes, _C]: ...
 @overload
 def open(
     path: StrOrBytesPath,
     *,
     keys: Literal["text"],
     values: Literal["bytes"] = ...,
-    durability: Literal["durable", "relaxed"] = "durable",
-    timeout: float | None = None,
-    read_only: bool = False,
-    create: bool = True,
-    owner: tuple[int, int] | None = None,
-    cache_size: int | None = None,
-    max_clients: int | None = None,
-    region_in_directory: bool = False,
+    **options: Unpack[_Options],
 ) -> Database[str, bytes]: ...
 @overload
 def open(
-    path: StrOrBytesPath,
-    *,
-    keys: Literal["text"],
-    values: Literal["text"],
-    durability: Literal["durable", "relaxed"] = "durable",
-    timeout: float | None = None,
-    read_only: bool = False,
-    create: bool = True,
-    owner: tuple[int, int] | None = None,
-    cache_size: int | None = None,
-    max_clients: int | None = None,
-    region_in_directory: bool = False,
+    path: StrOrBytesPath, *, keys: Literal["text"], values: Literal["text"], **options: Unpack[_Options]
 ) -> Database[str, str]: ...
+@overload
+def open(
+    path: StrOrBytesPath, *, keys: Literal["text"], values: _Coded[_C], **options: Unpack[_Options]
+) -> Database[str, _C]: ...
+@overload
+def open(
+    path: StrOrBytesPath, *, keys: Literal["int"], values: Literal["bytes"] = ..., **options: Unpack[_Options]
+) -> Database[int, bytes]: ...
+@overload
+def open(
+    path: StrOrBytesPath, *, keys: Literal["int"], values: Literal["text"], **options: Unpack[_Options]
+) -> Database[int, str]: ...
+@overload
+def open(
+    path: StrOrBytesPath, *, keys: Literal["int"], values: _Coded[_C], **options: Unpack[_Options]
+) -> Database[int, _C]: ...
 @overload
 def open(
     path: StrOrBytesPath,
     *,
-    keys: Literal["text"],
-    values: Literal["json"],
-    durability: Literal["durable", "relaxed"] = "durable",
-    timeout: float | None = None,
-    read_only: bool = False,
-    create: bool = True,
-    owner: tuple[int, int] | None = None,
-    cache_size: int | None = None,
-    max_clients: int | None = None,
-    region_in_directory: bool = False,
-) -> Database[str, Any]: ...
+    keys: Literal["tuple"],
+    values: Literal["bytes"] = ...,
+    **options: Unpack[_Options],
+) -> Database[_Tuple, bytes]: ...
+@overload
+def open(
+    path: StrOrBytesPath, *, keys: Literal["tuple"], values: Literal["text"], **options: Unpack[_Options]
+) -> Database[_Tuple, str]: ...
+@overload
+def open(
+    path: StrOrBytesPath, *, keys: Literal["tuple"], values: _Coded[_C], **options: Unpack[_Options]
+) -> Database[_Tuple, _C]: ...
+def _unblock(function: Callable[..., object], *arguments: object) -> _Future: ...
+
+@final
+class _Bell:
+    def fileno(self) -> int: ...
+    def take(self) -> list[int]: ...
+
+@final
+class _Future:
+    def poll(self, bell: _Bell) -> Any: ...
+    def expire(self) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class _Attempts:
+    def step(self, last: Transaction[Any, Any] | None = None, keep_writes: bool = False) -> _Future: ...
+    def close(self) -> None: ...

@@ -118,6 +118,36 @@ class _Literals:
         return parse(data[1:].decode())
 
 
+class Calls:
+    """How the calls of one function are named, and their results kept."""
+
+    def __init__(
+        self,
+        function: Callable[..., object],
+        name: str | None,
+        key: Callable[..., object] | None,
+        serializer: Serializer | None,
+    ) -> None:
+        if name is None and "<lambda>" in getattr(function, "__qualname__", "<lambda>"):
+            raise TypeError(f"{function!r} has no name of its own; give `memoize` a `name`")
+        self._key = key
+        self._codec: Serializer = _Literals if serializer is None else serializer
+        self.loads = self._codec.loads
+        # So that what one serializer wrote is never handed to another.
+        codec_name = getattr(self._codec, "__name__", type(self._codec).__name__)
+        self._prefix = _PREFIX + repr((name or _name_of(function), codec_name)).encode()
+
+    def key_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        if self._key is not None:
+            return self._prefix + _spell(self._key(*args, **kwargs)).encode()
+        parts = [*map(_spell, args), *sorted(f"{word!r}={_spell(it)}" for word, it in kwargs.items())]
+        return self._prefix + ",".join(parts).encode()
+
+    def dumps(self, result: object) -> bytes:
+        encoded = self._codec.dumps(result)
+        return encoded.encode() if isinstance(encoded, str) else encoded
+
+
 def memoizer(
     cache: "Cache[Any]",
     ttl: float | datetime.timedelta | None,
@@ -125,35 +155,22 @@ def memoizer(
     key: Callable[..., object] | None,
     serializer: Serializer | None,
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    codec: Serializer = _Literals if serializer is None else serializer
-    # So that what one serializer wrote is never handed to another.
-    codec_name = getattr(codec, "__name__", type(codec).__name__)
-
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
-        if name is None and "<lambda>" in getattr(function, "__qualname__", "<lambda>"):
-            raise TypeError(f"{function!r} has no name of its own; give `memoize` a `name`")
-        prefix = _PREFIX + repr((name or _name_of(function), codec_name)).encode()
-
-        def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-            if key is not None:
-                return prefix + _spell(key(*args, **kwargs)).encode()
-            parts = [*map(_spell, args), *sorted(f"{word!r}={_spell(it)}" for word, it in kwargs.items())]
-            return prefix + ",".join(parts).encode()
+        calls = Calls(function, name, key, serializer)
 
         @functools.wraps(function)
         def memoized(*args: _P.args, **kwargs: _P.kwargs) -> Any:  # noqa: ANN401
-            call = key_of(args, kwargs)
+            call = calls.key_of(args, kwargs)
             if (stored := cache._load(call)) is not None:
-                return codec.loads(stored)
+                return calls.loads(stored)
             with cache._lock_for(call):
                 if (stored := cache._peek(call)) is None:
                     result = function(*args, **kwargs)
-                    encoded = codec.dumps(result)
-                    cache._offer(call, encoded.encode() if isinstance(encoded, str) else encoded, ttl)
+                    cache._offer(call, calls.dumps(result), ttl)
                     return result
-            return codec.loads(stored)
+            return calls.loads(stored)
 
-        vars(memoized)["forget"] = lambda *args, **kwargs: cache.delete(key_of(args, kwargs))
+        vars(memoized)["forget"] = lambda *args, **kwargs: cache.delete(calls.key_of(args, kwargs))
         return memoized
 
     return decorate

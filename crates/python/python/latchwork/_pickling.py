@@ -2,17 +2,31 @@
 
 from typing import Any
 
-from latchwork._latchwork import Table, open
+from latchwork._latchwork import Database, Table, open
+
+_MOST_KEPT = 8
+KEPT: "dict[object, Database[Any, Any]]" = {}
+"""The attachments that copies share, the latest last. A pool's worker gets a new copy with each task."""
 
 
 def reopen(
-    path: str | bytes, settings: dict[str, Any], table: str | None, keys: str, values: str
+    path: str | bytes,
+    settings: dict[str, Any],
+    table: str | None,
+    keys: str,
+    values: object,
+    durability: str | None = None,
 ) -> Table[Any, Any]:
     """Open the database at `path`, or one of its tables. A database that has gone is not made anew."""
-    formats: dict[str, Any] = {"keys": keys, "values": values}
-    database: Any = open(path, create=False, **settings, **formats)
-    opened: Table[Any, Any] = database if table is None else database.table(table, **formats)
-    return opened
+    identity = (path, *settings.items())
+    keeper = KEPT.pop(identity, None)
+    while keeper is None or (database := keeper._copy(keys, values)) is None:
+        keeper = open(path, create=False, **settings)
+    KEPT[identity] = keeper
+    for stale in list(KEPT)[:-_MOST_KEPT]:
+        KEPT.pop(stale, None)
+    options: dict[str, Any] = {"keys": keys, "values": values, "durability": durability}
+    return database if table is None else database.table(table, **options)
 
 
 def reopen_structure(database: object, method: str, name: str, options: dict[str, Any]) -> object:

@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Callable
 
+from latchwork._pickling import KEPT
+
 
 def install(sync: Callable[[], None]) -> None:
     """Have `sync` called at the end of this process if it is a worker, and of workers forked from it."""
@@ -21,6 +23,7 @@ def install(sync: Callable[[], None]) -> None:
                 thread.join()
             finish()
 
+        KEPT.clear()
         sync()
         if others:
             threading.Thread(target=finish_later, name="latchwork-exit", daemon=False).start()

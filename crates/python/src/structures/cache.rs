@@ -1,11 +1,12 @@
 //! The cache as Python sees it. `_memoize.py` has the decorator.
 
 use latchwork::Error;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyTuple};
 
 use super::{Lock, Object, Opened};
-use crate::codec::{Codec, Format};
+use crate::codec::{Codec, Format, Values};
 use crate::database::Database;
 use crate::failure::{invalid, missing};
 use crate::handle::parse_durability;
@@ -30,11 +31,11 @@ impl Cache {
         database: &Bound<'_, Database>,
         name: &str,
         max_bytes: Option<i128>,
-        values: &str,
+        values: Values,
         durability: Option<&str>,
     ) -> PyResult<Self> {
         let py = database.py();
-        let format = Format::parse(py, "bytes", values)?;
+        let format = Format::of_values(values);
         let chosen = durability.map(|name| parse_durability(py, name)).transpose()?;
         let bound = |bytes| {
             u64::try_from(bytes)
@@ -51,11 +52,11 @@ impl Cache {
     }
 
     #[inline]
-    fn look_up<'py>(&self, key: &Object<'py>, codec: Codec) -> PyResult<Option<Object<'py>>> {
-        let (py, key) = (key.py(), self.format.key(key)?);
+    fn look_up<'py>(&self, key: &Object<'py>, codec: &Codec) -> PyResult<Option<Object<'py>>> {
+        let (py, encoded) = (key.py(), self.format.key(key)?);
         with_buffer(|buffer| {
-            let is_hit = self.opened.call(py, |cache| cache.get_into(&key, buffer))?;
-            is_hit.then(|| codec.decode(py, buffer)).transpose()
+            let is_hit = self.opened.call(py, |cache| cache.get_into(&encoded, buffer))?;
+            is_hit.then(|| self.opened.place("cache").decode(py, codec, buffer, || key.clone())).transpose()
         })
     }
 }
@@ -71,11 +72,11 @@ impl Cache {
     /// Return the value of `key`, or `default` if there is none.
     #[pyo3(signature = (key, /, default=None))]
     fn get<'py>(&self, key: &Object<'py>, default: Option<Object<'py>>) -> PyResult<Option<Object<'py>>> {
-        Ok(self.look_up(key, self.format.values)?.or(default))
+        Ok(self.look_up(key, &self.format.values)?.or(default))
     }
 
     fn __getitem__<'py>(&self, key: &Object<'py>) -> PyResult<Object<'py>> {
-        self.look_up(key, self.format.values)?.ok_or_else(|| missing(key))
+        self.look_up(key, &self.format.values)?.ok_or_else(|| missing(key))
     }
 
     fn __contains__(&self, py: Python<'_>, key: &Object<'_>) -> PyResult<bool> {
@@ -195,7 +196,7 @@ impl Cache {
 
     /// For `memoize`: `get`, of bytes.
     fn _load<'py>(&self, key: &Object<'py>) -> PyResult<Option<Object<'py>>> {
-        self.look_up(key, Codec::Bytes)
+        self.look_up(key, &Codec::Bytes)
     }
 
     /// The same, which is not counted.
@@ -224,8 +225,10 @@ impl Cache {
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        let options =
-            [("values", Some(self.format.values.name())), ("durability", self.durability.as_deref())];
+        let options = [
+            ("values", self.format.values.as_argument(py)?),
+            ("durability", self.durability.as_deref().into_py_any(py)?),
+        ];
         self.opened.reduce("cache", options.into_py_dict(py)?)
     }
 

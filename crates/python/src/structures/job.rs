@@ -5,46 +5,38 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyInt};
 
 use super::Object;
-use crate::codec::Codec;
+use crate::codec::{Codec, Place};
 use crate::gil;
 use crate::handle::Handle;
 use crate::resource::Resource;
 use crate::times::parse_time;
 use crate::transaction::Transaction;
 
-/// A job that has been claimed, and is put back if an exception keeps it from its consumer.
-pub struct Unseen(Option<latchwork::Job>);
-
-impl Unseen {
-    pub fn new(job: latchwork::Job) -> Self {
-        Self(Some(job))
-    }
-}
-
-impl Drop for Unseen {
-    fn drop(&mut self) {
-        if let Some(job) = self.0.take() {
-            job.undo();
-        }
-    }
+/// The queue that a job is of.
+pub struct Origin {
+    pub handle: Arc<Handle>,
+    pub queue: String,
+    pub codec: Codec,
 }
 
 struct Facts {
     id: u64,
     attempts: u32,
     value: Py<PyBytes>,
-    codec: Codec,
+    origin: Arc<Origin>,
 }
 
 impl Facts {
     fn value<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        match self.codec {
-            Codec::Bytes => Ok(self.value.bind(py).clone().into_any()),
-            codec => codec.decode(py, self.value.as_bytes(py)),
+        let Origin { handle, queue, codec } = &*self.origin;
+        if let Codec::Bytes = codec {
+            return Ok(self.value.bind(py).clone().into_any());
         }
+        let place = Place { path: &handle.path, noun: "queue", name: queue };
+        place.decode(py, codec, self.value.as_bytes(py), || PyInt::new(py, self.id).into_any())
     }
 
     fn describe(&self, class: &str) -> String {
@@ -59,16 +51,14 @@ impl Facts {
 #[pyclass(module = "latchwork", frozen, generic)]
 pub struct Job {
     facts: Facts,
-    handle: Arc<Handle>,
     claim: Resource<Arc<latchwork::Job>>,
 }
 
 impl Job {
-    pub fn new(py: Python<'_>, handle: &Arc<Handle>, mut unseen: Unseen, codec: Codec) -> Self {
-        let mut job = unseen.0.take().expect("only dropping it takes its job");
+    pub fn new(py: Python<'_>, origin: &Arc<Origin>, mut job: latchwork::Job) -> Self {
         let value = PyBytes::new(py, &job.take_value()).unbind();
-        let facts = Facts { id: job.id(), attempts: job.attempts(), value, codec };
-        Self { facts, handle: Arc::clone(handle), claim: handle.registry.keep(py, Arc::new(job)) }
+        let facts = Facts { id: job.id(), attempts: job.attempts(), value, origin: Arc::clone(origin) };
+        Self { facts, claim: origin.handle.registry.keep(py, Arc::new(job)) }
     }
 
     fn write(
@@ -76,9 +66,10 @@ impl Job {
         py: Python<'_>,
         work: impl FnOnce(&latchwork::Job) -> latchwork::Result<()> + Send,
     ) -> PyResult<()> {
-        let caller = self.handle.before_commit(py)?;
+        let handle = &self.facts.origin.handle;
+        let caller = handle.before_commit(py)?;
         let job = self.claim.get(py)?;
-        gil::call_as(py, caller, move || Ok(work(&job)?))
+        handle.commit_as(py, caller, move || Ok(work(&job)?))
     }
 }
 
@@ -138,12 +129,12 @@ impl Job {
 pub struct FailedJob(Facts);
 
 impl FailedJob {
-    pub fn new(py: Python<'_>, job: &latchwork::FailedJob, codec: Codec) -> Self {
+    pub fn new(py: Python<'_>, origin: &Arc<Origin>, job: &latchwork::FailedJob) -> Self {
         Self(Facts {
             id: job.id,
             attempts: job.attempts,
             value: PyBytes::new(py, &job.value).unbind(),
-            codec,
+            origin: Arc::clone(origin),
         })
     }
 }

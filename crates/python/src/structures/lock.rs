@@ -10,9 +10,10 @@ use super::Opened;
 use super::waiting::wait;
 use crate::database::Database;
 use crate::failure::{Failure, invalid};
-use crate::gil;
+use crate::futures::{Future, IsOver};
 use crate::handle::parse_timeout;
 use crate::resource::Resource;
+use crate::{gil, greenlets};
 
 /// A guard that may be dropped anywhere.
 struct Guard(Option<LockGuard>);
@@ -30,7 +31,7 @@ struct Hold {
     fence: u64,
     /// A forked child has its parent's in its list.
     pid: u32,
-    _guard: Resource<Guard>,
+    guard: Resource<Guard>,
 }
 
 /// A lock or a semaphore among all processes, for `with db.lock(name):`.
@@ -69,6 +70,24 @@ impl Lock {
         self.holds.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// False if there is no guard.
+    fn hold(&self, py: Python<'_>, guard: Option<Guard>) -> bool {
+        let Some(guard) = guard else { return false };
+        let fence = guard.0.as_ref().map_or(0, LockGuard::fence);
+        let guard = self.opened.handle().registry.keep(py, guard);
+        self.holds(py).push(Hold { fence, pid: std::process::id(), guard });
+        true
+    }
+
+    fn begin_acquire(this: &Bound<'_, Self>, adapt: fn(LockGuard) -> LockGuard) -> PyResult<Future> {
+        let (py, opened, holder) = (this.py(), &this.get().opened, this.clone().unbind());
+        let lock = opened.inner.get(py)?;
+        let acquire = |is_over: IsOver| async move { lock.acquire_until(move || is_over.get()).await };
+        Future::of_wait(py, opened.handle(), acquire, move |py, guard| {
+            Ok(holder.get().hold(py, guard.map(|guard| Guard(Some(adapt(guard))))))
+        })
+    }
+
     /// False if this object has no hold. One that a parent process has counts, so that a child can leave a `with`.
     fn release_latest(&self, py: Python<'_>) -> bool {
         let latest = self.holds(py).pop();
@@ -95,17 +114,46 @@ impl Lock {
 
     /// Sleep until the lock is held. Return False if `timeout` seconds pass first; by default, those that it was made with.
     #[pyo3(signature = (timeout=None))]
-    fn acquire(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
-        let timeout = parse_timeout(py, timeout.or(self.timeout))?;
-        let wrap = |guard: LockGuard| (guard.fence(), Guard(Some(guard)));
-        let Some((fence, guard)) = wait(py, &self.opened, timeout, latchwork::Lock::begin_acquire, wrap)?
-        else {
-            return Ok(false);
-        };
-        let hold =
-            Hold { fence, pid: std::process::id(), _guard: self.opened.handle().registry.keep(py, guard) };
-        self.holds(py).push(hold);
-        Ok(true)
+    fn acquire(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<bool> {
+        let (py, lock) = (this.py(), this.get());
+        let timeout = parse_timeout(py, timeout.or(lock.timeout))?;
+        if greenlets::would_hold_others_up(py, timeout)? {
+            // It is this greenlet that may be inside `transact`.
+            lock.opened.write(py, |lock| lock.begin_acquire().map(drop))?;
+            return greenlets::wait_for(py, Self::begin_acquire(this, LockGuard::blocking)?, timeout)?
+                .is_truthy();
+        }
+        let guard =
+            wait(py, &lock.opened, timeout, latchwork::Lock::begin_acquire, |guard| Guard(Some(guard)))?;
+        Ok(lock.hold(py, guard))
+    }
+
+    /// For `aio`: `acquire`, as a future. `timeout` is only checked.
+    fn _begin_acquire(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Future> {
+        parse_timeout(this.py(), timeout)?;
+        Self::begin_acquire(this, |guard| guard)
+    }
+
+    /// For `aio`: a future of ending the latest hold, or None if there is none that this process can end.
+    fn _begin_release(&self, py: Python<'_>) -> Option<Future> {
+        let hold = self.holds(py).pop()?;
+        let guard = hold.guard.try_borrow(py).ok()??.0.take()?;
+        Some(Future::of_call(self.opened.handle().db.get(py).ok(), guard.release_async(), |py, ()| {
+            Ok(py.None())
+        }))
+    }
+
+    /// Raise what `with` does after its timeout.
+    fn _time_out(&self, py: Python<'_>) -> PyResult<()> {
+        let holders =
+            self.opened.call(py, latchwork::Lock::stats)?.map(|stats| stats.holders).unwrap_or_default();
+        let holder = holders.first().map(|pid| format!(", which process {pid} holds")).unwrap_or_default();
+        let (path, name, seconds) =
+            (self.opened.handle().path.display(), self.name(), self.timeout.unwrap_or_default());
+        let reason = format!(
+            "{path}: waited {seconds} s for the lock {name:?}{holder}; try again, or raise `timeout`"
+        );
+        Err(Failure::TimedOut(reason).into_exception(py))
     }
 
     /// End this object's latest hold. Raise InvalidError if it has none.
@@ -120,19 +168,10 @@ impl Lock {
     }
 
     fn __enter__<'py>(this: Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
-        let (py, lock) = (this.py(), this.get());
-        if lock.acquire(py, None)? {
-            return Ok(this);
+        if !Self::acquire(&this, None)? {
+            this.get()._time_out(this.py())?;
         }
-        let holders =
-            lock.opened.call(py, latchwork::Lock::stats)?.map(|stats| stats.holders).unwrap_or_default();
-        let holder = holders.first().map(|pid| format!(", which process {pid} holds")).unwrap_or_default();
-        let (path, name, seconds) =
-            (lock.opened.handle().path.display(), lock.name(), lock.timeout.unwrap_or_default());
-        let reason = format!(
-            "{path}: waited {seconds} s for the lock {name:?}{holder}; try again, or raise `timeout`"
-        );
-        Err(Failure::TimedOut(reason).into_exception(py))
+        Ok(this)
     }
 
     #[pyo3(signature = (*_details))]

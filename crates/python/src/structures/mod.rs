@@ -16,6 +16,7 @@ pub use job::{FailedJob, Job};
 pub use lock::Lock;
 pub use queue::{Queue, QueueSettings};
 
+use crate::codec::Place;
 use crate::database::Database;
 use crate::gil;
 use crate::handle::Handle;
@@ -52,6 +53,10 @@ impl<T: Send + Sync + 'static> Opened<T> {
         self.database.get().handle()
     }
 
+    fn place(&self, noun: &'static str) -> Place<'_> {
+        Place { path: &self.handle().path, noun, name: &self.name }
+    }
+
     /// Runs `work` as a [`gil::call`].
     #[inline]
     fn call<R>(&self, py: Python<'_>, work: impl FnOnce(&T) -> latchwork::Result<R> + Send) -> PyResult<R> {
@@ -64,7 +69,7 @@ impl<T: Send + Sync + 'static> Opened<T> {
     fn write<R>(&self, py: Python<'_>, work: impl FnOnce(&T) -> latchwork::Result<R> + Send) -> PyResult<R> {
         let caller = self.handle().before_commit(py)?;
         let inner = self.inner.get(py)?;
-        gil::call_as(py, caller, move || Ok(work(&inner)?))
+        self.handle().commit_as(py, caller, move || Ok(work(&inner)?))
     }
 
     /// How another process opens it: by this `method` of the database, with these `options`.

@@ -1,26 +1,28 @@
 //! The queue as Python sees it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use super::job::Unseen;
+use super::job::Origin;
 use super::waiting::wait;
 use super::{FailedJob, Job, Object, Opened};
-use crate::codec::Format;
+use crate::codec::{Format, Values};
 use crate::database::Database;
 use crate::failure::invalid;
+use crate::futures::{Future, IsOver};
 use crate::handle::{parse_durability, parse_timeout};
 use crate::table::release_to_copy;
 use crate::times::parse_time;
 use crate::transaction::Transaction;
-use crate::{gil, reports};
+use crate::{gil, greenlets, reports};
 
 /// The arguments of `Database.queue`.
 #[derive(IntoPyObjectRef)]
 pub struct QueueSettings {
-    pub values: String,
     pub lease: Option<Py<PyAny>>,
     pub max_attempts: Option<i128>,
     pub durability: Option<String>,
@@ -31,13 +33,19 @@ pub struct QueueSettings {
 pub struct Queue {
     opened: Opened<latchwork::Queue>,
     format: Format,
+    origin: Arc<Origin>,
     settings: QueueSettings,
 }
 
 impl Queue {
-    pub fn open(database: &Bound<'_, Database>, name: &str, settings: QueueSettings) -> PyResult<Self> {
+    pub fn open(
+        database: &Bound<'_, Database>,
+        name: &str,
+        values: Values,
+        settings: QueueSettings,
+    ) -> PyResult<Self> {
         let py = database.py();
-        let format = Format::parse(py, "bytes", &settings.values)?;
+        let format = Format::of_values(values);
         let durability = settings.durability.as_ref().map(|name| parse_durability(py, name)).transpose()?;
         let lease = settings.lease.as_ref().map(|lease| parse_time("lease", lease.bind(py))).transpose()?;
         let count = |count| {
@@ -55,8 +63,14 @@ impl Queue {
             max_attempts.map_or(Ok(queue.clone()), |count| queue.with_max_attempts(count))
         };
         let opened = Opened::new(database, name, |db| db.queue_with(name, configure))?;
-        Ok(Self { opened, format, settings })
+        let origin =
+            Origin { handle: Arc::clone(opened.handle()), queue: name.into(), codec: format.values.clone() };
+        Ok(Self { opened, format, origin: Arc::new(origin), settings })
     }
+}
+
+fn with_lease(queue: &latchwork::Queue, lease: Option<Duration>) -> latchwork::Result<latchwork::Queue> {
+    lease.map_or_else(|| Ok(queue.clone()), |lease| queue.with_lease(lease))
 }
 
 #[pymethods]
@@ -102,19 +116,34 @@ impl Queue {
     ///
     /// lease: the seconds after which the claim ends by itself, in place of the queue's.
     #[pyo3(signature = (timeout=None, *, lease=None))]
-    fn claim(
+    fn claim(&self, py: Python<'_>, timeout: Option<f64>, lease: Option<&Object<'_>>) -> PyResult<Py<PyAny>> {
+        let timeout = parse_timeout(py, timeout)?;
+        if greenlets::would_hold_others_up(py, timeout)? {
+            // It is this greenlet that may be inside `transact`.
+            self.opened.write(py, |queue| queue.begin_claim().map(drop))?;
+            return greenlets::wait_for(py, self._begin_claim(py, None, lease)?, timeout).map(Bound::unbind);
+        }
+        let lease = lease.map(|lease| parse_time("lease", lease)).transpose()?;
+        let claimed =
+            wait(py, &self.opened, timeout, |queue| with_lease(queue, lease)?.begin_claim(), |job| job)?;
+        claimed.map(|job| Job::new(py, &self.origin, job.into_job())).into_py_any(py)
+    }
+
+    /// `claim`, as a future. `timeout` is only checked.
+    fn _begin_claim(
         &self,
         py: Python<'_>,
         timeout: Option<f64>,
         lease: Option<&Object<'_>>,
-    ) -> PyResult<Option<Job>> {
-        let lease = lease.map(|lease| parse_time("lease", lease)).transpose()?;
-        let begin = |queue: &latchwork::Queue| match lease {
-            Some(lease) => queue.with_lease(lease)?.begin_claim(),
-            None => queue.begin_claim(),
-        };
-        let claimed = wait(py, &self.opened, parse_timeout(py, timeout)?, begin, Unseen::new)?;
-        Ok(claimed.map(|job| Job::new(py, self.opened.handle(), job, self.format.values)))
+    ) -> PyResult<Future> {
+        parse_timeout(py, timeout)?;
+        let (lease, origin) =
+            (lease.map(|lease| parse_time("lease", lease)).transpose()?, Arc::clone(&self.origin));
+        let queue = self.opened.call(py, |queue| with_lease(queue, lease))?;
+        let claim = |is_over: IsOver| async move { queue.claim_until(move || is_over.get()).await };
+        Future::of_wait(py, self.opened.handle(), claim, move |py, job| {
+            Ok(job.map(|job| Job::new(py, &origin, job)))
+        })
     }
 
     /// Return the jobs that have had all their attempts, the oldest first, and at most `limit` of them.
@@ -124,7 +153,7 @@ impl Queue {
             gil::release();
             queue.failed()?.take(limit.unwrap_or(usize::MAX)).collect()
         })?;
-        Ok(jobs.iter().map(|job| FailedJob::new(py, job, self.format.values)).collect())
+        Ok(jobs.iter().map(|job| FailedJob::new(py, &self.origin, job)).collect())
     }
 
     /// Make the failed job with this `id` ready, with all its attempts before it. Return whether there is one.
@@ -157,7 +186,9 @@ impl Queue {
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        self.opened.reduce("queue", (&self.settings).into_pyobject(py)?)
+        let options = (&self.settings).into_pyobject(py)?;
+        options.set_item("values", self.format.values.as_argument(py)?)?;
+        self.opened.reduce("queue", options)
     }
 
     fn __repr__(&self, py: Python<'_>) -> String {

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 
 use super::{Entry, MANY_BYTES, MANY_KEYS, Object, Table, is_mapping};
 use crate::callback::{call, call_method, convert_each};
+use crate::codec::Codec;
 use crate::gil;
 use crate::imports::imports;
 
@@ -15,7 +16,7 @@ impl Table {
         default: Option<Object<'py>>,
     ) -> PyResult<Vec<Option<Object<'py>>>> {
         let py = keys.py();
-        if self.format.key(keys).is_ok() {
+        if !matches!(self.format.keys, Codec::Tuple) && self.format.key(keys).is_ok() {
             return Err(PyTypeError::new_err("get_many takes an iterable of keys; use get for one key"));
         }
         let keys = convert_each(keys, |key| Ok(self.format.key(&key)?.into_owned()))?;
@@ -29,11 +30,11 @@ impl Table {
             };
             keys.iter().map(read).collect()
         })?;
-        let decode = |value: Option<Vec<u8>>| match value {
-            Some(value) => self.format.values.decode(py, &value).map(Some),
+        let decode = |(key, value): (&Vec<u8>, Option<Vec<u8>>)| match value {
+            Some(value) => self.decode_value(py, key, &value).map(Some),
             None => Ok(default.clone()),
         };
-        values.into_iter().map(decode).collect()
+        keys.iter().zip(values).map(decode).collect()
     }
 
     pub(super) fn encode_items(&self, items: &Object<'_>) -> PyResult<Vec<Entry>> {

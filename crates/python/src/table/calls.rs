@@ -7,7 +7,6 @@ use pyo3::prelude::*;
 
 use super::{Object, Table};
 use crate::failure::Failure;
-use crate::gil;
 use crate::handle::Stored;
 use crate::source::{Access, KeyRange, Source};
 use crate::times::parse_ttl;
@@ -33,7 +32,7 @@ impl Table {
         let Source::Live = self.source else { return self.call(py, |access, table| work(access, table)) };
         let caller = self.handle.before_commit(py)?;
         let table = self.stored.get(py)?;
-        gil::call_as(py, caller, move || work(Access::Live, &table))
+        self.handle.commit_as(py, caller, move || work(Access::Live, &table))
     }
 
     /// [`write`](Self::write), through a handle that gives what it puts this time to live.
@@ -81,8 +80,13 @@ impl Table {
         mut work: impl FnMut(&mut Transaction, &latchwork::Table) -> Result<T, Failure> + Send,
     ) -> PyResult<T> {
         if let Source::Live = self.source {
-            let table = self.stored.get(py)?;
-            return self.handle.write(py, move |db| db.transact(|transaction| work(transaction, &table)));
+            let (table, durability) = (self.stored.get(py)?, self.durability);
+            return self.handle.write(py, move |db| {
+                db.transact(|transaction| {
+                    durability.inspect(|&durability| transaction.set_durability(durability));
+                    work(transaction, &table)
+                })
+            });
         }
         self.call(py, |access, table| match access {
             Access::Transaction(transaction) => work(transaction, table),

@@ -29,7 +29,7 @@ impl Table {
             }
             Ok(found)
         })?;
-        self.format.values.decode(py, found.as_deref().unwrap_or(&default))
+        self.decode_value(py, &key, found.as_deref().unwrap_or(&default))
     }
 
     pub(super) fn swap(
@@ -42,7 +42,7 @@ impl Table {
         let key = self.format.key(key)?;
         let expected = expected.map(|value| self.format.value(value)).transpose()?;
         let new = new.map(|value| self.format.value(value)).transpose()?;
-        // JSON has many spellings of one value. The stored one is learnt from a first attempt.
+        // JSON, or a pair of functions, may have many spellings of one value. The stored one is learnt from a first attempt.
         let mut spelling = expected.as_deref().map(Cow::Borrowed);
         loop {
             let swapped = self.atomically(py, |transaction, table| {
@@ -52,14 +52,16 @@ impl Table {
                 }
                 Access::Transaction(transaction).write(table, &key, new.as_deref()).map(Ok)
             })?;
-            let decode = |value: Option<&[u8]>| Codec::Json.decode(py, value.unwrap_or(b"null"));
+            let is_as_expected = |found: Option<&[u8]>| {
+                let [found, expected] = match (&self.format.values, found, expected.as_deref()) {
+                    (Codec::Json, found, expected) => [found, expected].map(|value| value.unwrap_or(b"null")),
+                    (Codec::Pair(_), Some(found), Some(expected)) => [found, expected],
+                    _ => return Ok(false),
+                };
+                self.decode_value(py, &key, found)?.eq(self.decode_value(py, &key, expected)?)
+            };
             match swapped {
-                Err(found)
-                    if self.format.values == Codec::Json
-                        && decode(found.as_deref())?.eq(decode(expected.as_deref())?)? =>
-                {
-                    spelling = found.map(Cow::Owned);
-                }
+                Err(found) if is_as_expected(found.as_deref())? => spelling = found.map(Cow::Owned),
                 swapped => return Ok(swapped.is_ok()),
             }
         }
@@ -83,16 +85,14 @@ impl Table {
         py: Python<'_>,
         find: impl Fn(&Transaction, &latchwork::Table) -> latchwork::Result<Option<Entry>> + Sync,
     ) -> PyResult<Option<Pair>> {
-        if matches!(self.source, Source::Transaction(_)) && self.format.values == Codec::Json {
+        if matches!(self.source, Source::Transaction(_)) && self.format.runs_python() {
             return self.take_from_transaction(py, find);
         }
-        let (format, mut decoded) = (self.format, Ok(None));
+        let mut decoded = Ok(None);
         let taken = self.atomically(py, |transaction, table| {
             let Some((key, value)) = find(transaction, table)? else { return Ok(false) };
             gil::holding(|py| {
-                let decode = |codec: Codec, bytes| codec.decode(py, bytes).map(Bound::unbind);
-                decoded =
-                    decode(format.keys, &key).and_then(|key| Ok(Some((key, decode(format.values, &value)?))));
+                decoded = self.decode_entry(py, &key, &value).map(Some);
                 Ok(())
             })?;
             if decoded.is_ok() {
@@ -103,7 +103,11 @@ impl Table {
         if taken { decoded } else { Ok(None) }
     }
 
-    /// Decodes between two calls. Decoding JSON can run a finalizer, or switch to a greenlet, that uses
+    fn decode_entry(&self, py: Python<'_>, key: &[u8], value: &[u8]) -> PyResult<Pair> {
+        Ok((self.decode_key(py, key)?.unbind(), self.decode_value(py, key, value)?.unbind()))
+    }
+
+    /// Decodes between two calls. Decoding can run a finalizer, or switch to a greenlet, that uses
     /// the transaction; if we had it on loan then, the thread would wait for itself.
     fn take_from_transaction(
         &self,
@@ -111,8 +115,7 @@ impl Table {
         find: impl Fn(&Transaction, &latchwork::Table) -> latchwork::Result<Option<Entry>> + Sync,
     ) -> PyResult<Option<Pair>> {
         while let Some(entry) = self.atomically(py, |transaction, table| Ok(find(transaction, table)?))? {
-            let key = self.format.keys.decode(py, &entry.0)?;
-            let value = self.format.values.decode(py, &entry.1)?;
+            let pair = self.decode_entry(py, &entry.0, &entry.1)?;
             let is_taken = self.atomically(py, |transaction, table| {
                 let is_unchanged = transaction.get(table, &entry.0)?.as_ref() == Some(&entry.1);
                 if is_unchanged {
@@ -121,7 +124,7 @@ impl Table {
                 Ok(is_unchanged)
             })?;
             if is_taken {
-                return Ok(Some((key.unbind(), value.unbind())));
+                return Ok(Some(pair));
             }
         }
         Ok(None)

@@ -27,11 +27,11 @@ pub fn with_buffer<T>(work: impl FnOnce(&mut Vec<u8>) -> T) -> T {
 impl Table {
     #[inline]
     pub(super) fn look_up<'py>(&self, key: &Object<'py>) -> PyResult<Option<Object<'py>>> {
-        let (py, key, codec) = (key.py(), self.format.key(key)?, self.format.values);
+        let (py, key, codec) = (key.py(), self.format.key(key)?, &self.format.values);
         with_buffer(|buffer| {
             let mut long = NewBytes::default();
             let is_in_buffer = self.call(py, |access, table| {
-                if codec != Codec::Bytes {
+                if !matches!(codec, Codec::Bytes) {
                     return access.get_into(table, &key, buffer);
                 }
                 match access.get_if_short(table, &key, buffer)? {
@@ -41,7 +41,7 @@ impl Table {
                     len => Ok(len.is_some()),
                 }
             })?;
-            if is_in_buffer { codec.decode(py, buffer).map(Some) } else { long.finish(py) }
+            if is_in_buffer { self.decode_value(py, &key, buffer).map(Some) } else { long.finish(py) }
         })
     }
 }

@@ -7,9 +7,12 @@ mod look_up;
 mod new_bytes;
 mod parts;
 
+use std::ops::Bound::{Excluded, Included};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
+use latchwork::Durability;
+use latchwork::typed::tuple::ESCAPE;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
@@ -17,11 +20,11 @@ use pyo3::types::{PyBytes, PyDict, PyTuple};
 
 pub use look_up::with_buffer;
 
-use crate::codec::Format;
+use crate::codec::{Codec, Format, Place};
 use crate::failure::{invalid, missing};
-use crate::handle::{Handle, StoredTable};
+use crate::handle::{Handle, StoredTable, durability_name};
 use crate::imports::{self, imports};
-use crate::iterator::{Entries, Part};
+use crate::iterator::Entries;
 use crate::source::{EVERYTHING, Source};
 use crate::times::{parse_ttl, seconds_left};
 use crate::watcher::Watcher;
@@ -45,6 +48,8 @@ pub struct Table {
     pub stored: Arc<StoredTable>,
     pub name: Arc<str>,
     pub format: Format,
+    /// In place of the database's.
+    pub durability: Option<Durability>,
     pub source: Source,
 }
 
@@ -112,6 +117,11 @@ impl Table {
             gil::release();
             access.count(table)
         })
+    }
+
+    /// Return about how many keys the table has now, from a sample of at most 200 pages. For a small table that is exact.
+    fn estimate_len(&self, py: Python<'_>) -> PyResult<u64> {
+        self.call(py, |_, table| Ok(table.estimate_size()?.entries))
     }
 
     fn __bool__(&self, py: Python<'_>) -> PyResult<bool> {
@@ -278,35 +288,50 @@ impl Table {
 
     /// Iterate over the (key, value) pairs from `start` up to, but without, `stop`.
     ///
-    /// None is no bound. With `reverse`, the same pairs come highest first.
-    #[pyo3(signature = (start=None, stop=None, *, reverse=false))]
+    /// None is no bound. With `reverse`, the same pairs come highest first. With `keys_only`, no value is read.
+    #[pyo3(signature = (start=None, stop=None, *, reverse=false, keys_only=false))]
     fn range(
         &self,
         py: Python<'_>,
         start: Option<&Object<'_>>,
         stop: Option<&Object<'_>>,
         reverse: bool,
+        keys_only: bool,
     ) -> PyResult<Entries> {
-        let entries = self
-            .with_range(start, stop, |range| self.call(py, |access, table| Ok(access.range(table, range))))?;
-        Ok(Entries::new(py, self, entries, Part::Pair, reverse))
+        let entries = self.with_range(start, stop, |range| {
+            self.call(py, |access, table| Ok(access.range(table, range).begun()?))
+        })?;
+        Ok(Entries::new(py, self, entries, keys_only, reverse))
     }
 
-    /// Iterate over the (key, value) pairs whose keys begin with `prefix`.
-    #[pyo3(signature = (prefix, /, *, reverse=false))]
-    fn prefix(&self, py: Python<'_>, prefix: &Object<'_>, reverse: bool) -> PyResult<Entries> {
+    /// As `range`, over the keys that begin with `prefix`. That of a tuple is its first parts, each whole.
+    #[pyo3(signature = (prefix, /, *, reverse=false, keys_only=false))]
+    fn prefix(
+        &self,
+        py: Python<'_>,
+        prefix: &Object<'_>,
+        reverse: bool,
+        keys_only: bool,
+    ) -> PyResult<Entries> {
         let prefix = self.format.key(prefix)?;
-        let entries = self.call(py, |access, table| Ok(access.prefix(table, &prefix)))?;
-        Ok(Entries::new(py, self, entries, Part::Pair, reverse))
+        let past_tuple = matches!(self.format.keys, Codec::Tuple).then(|| [&prefix[..], &[ESCAPE]].concat());
+        let entries = self.call(py, |access, table| {
+            let entries = match &past_tuple {
+                Some(end) => access.range(table, (Included(&prefix), Excluded(end))),
+                None => access.prefix(table, &prefix),
+            };
+            Ok(entries.begun()?)
+        })?;
+        Ok(Entries::new(py, self, entries, keys_only, reverse))
     }
 
     fn __iter__(&self, py: Python<'_>) -> PyResult<Entries> {
-        self.every_key(py, false)
+        self.range(py, None, None, false, true)
     }
 
     /// Iterate over the keys, highest first.
     fn __reversed__(&self, py: Python<'_>) -> PyResult<Entries> {
-        self.every_key(py, true)
+        self.range(py, None, None, true, true)
     }
 
     /// Return a view of the keys.
@@ -332,7 +357,7 @@ impl Table {
             return Err(invalid(py, "a snapshot or transaction sees no commits; watch the database's table"));
         }
         let watcher = self.call(py, |_, table| Ok(table.watch()?))?;
-        Ok(Watcher::new(self.handle.registry.keep(py, watcher)))
+        Ok(Watcher::new(py, &self.handle, watcher))
     }
 
     fn __eq__(&self, py: Python<'_>, other: &Object<'_>) -> PyResult<Py<PyAny>> {
@@ -340,7 +365,7 @@ impl Table {
             return Ok(py.NotImplemented());
         }
         let dict = py.get_type::<PyDict>();
-        let ours = dict.call1((self.range(py, None, None, false)?,))?;
+        let ours = dict.call1((self.range(py, None, None, false, false)?,))?;
         let theirs = callback::call(&dict, (callback::call_method(other, "items")?,))?;
         ours.eq(theirs)?.into_py_any(py)
     }
@@ -356,9 +381,31 @@ impl Table {
 }
 
 impl Table {
-    pub fn open(py: Python<'_>, handle: Arc<Handle>, name: &str, format: Format) -> PyResult<Self> {
-        let stored = Arc::new(handle.table(py, name)?);
-        Ok(Self { handle, stored, name: name.into(), format, source: Source::Live })
+    pub fn open(
+        py: Python<'_>,
+        handle: Arc<Handle>,
+        name: &str,
+        format: Format,
+        durability: Option<Durability>,
+    ) -> PyResult<Self> {
+        let stored = Arc::new(handle.table(py, name, durability)?);
+        Ok(Self { handle, stored, name: name.into(), format, durability, source: Source::Live })
+    }
+
+    #[inline]
+    fn place(&self) -> Place<'_> {
+        Place { path: &self.handle.path, noun: "table", name: &self.name }
+    }
+
+    #[inline]
+    pub fn decode_key<'py>(&self, py: Python<'py>, key: &[u8]) -> PyResult<Object<'py>> {
+        self.place().decode(py, &self.format.keys, key, || PyBytes::new(py, key).into_any())
+    }
+
+    #[inline]
+    pub fn decode_value<'py>(&self, py: Python<'py>, key: &[u8], value: &[u8]) -> PyResult<Object<'py>> {
+        let key = || self.format.keys.decode(py, key).unwrap_or_else(|_| PyBytes::new(py, key).into_any());
+        self.place().decode(py, &self.format.values, value, key)
     }
 
     /// The same table, as `source` has it.
@@ -373,19 +420,16 @@ impl Table {
                 "cannot pickle a transaction or snapshot; pass the database instead",
             ));
         }
-        let (Handle { path, settings, .. }, Format { keys, values }) = (&*self.handle, self.format);
+        let (Handle { path, settings, .. }, Format { keys, values }) = (&*self.handle, &self.format);
         self.call(py, |_, _| Ok(()))?;
         // As a `str`, anything but ASCII would name another file in a process with another locale.
         let path = match path.as_os_str() {
             path if path.is_ascii() => path.into_bound_py_any(py)?,
             path => PyBytes::new(py, path.as_bytes()).into_any(),
         };
-        (&imports(py).reopen, (path, settings, name, keys.name(), values.name())).into_pyobject(py)
-    }
-
-    fn every_key(&self, py: Python<'_>, reverse: bool) -> PyResult<Entries> {
-        let entries = self.call(py, |access, table| Ok(access.range(table, EVERYTHING)))?;
-        Ok(Entries::new(py, self, entries, Part::Key, reverse))
+        let durability = self.durability.map(durability_name);
+        (&imports(py).reopen, (path, settings, name, keys.name(), values.as_argument(py)?, durability))
+            .into_pyobject(py)
     }
 }
 

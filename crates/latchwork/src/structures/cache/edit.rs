@@ -80,15 +80,19 @@ fn edit_with<T>(
     let engine = rows.db().engine()?;
     let (marks, mut batch) = (Marks::of(engine, rows.id())?, FIRST_BATCH);
     loop {
-        let ((progress, evictions), ended) = serially(rows, |transaction| {
-            let mut edit = Edit::begin(engine, rows, marks, transaction, batch)?;
+        let mut spared = Vec::new();
+        let edited = serially(rows, |transaction| {
+            let mut edit = Edit::begin(engine, rows, marks, transaction, batch, &mut spared)?;
             let progress = work(&mut edit)?;
             let evictions = edit.finish()?;
             if let (Progress::Done(_), Some(durability)) = (&progress, durability) {
                 transaction.set_durability(durability);
             }
             Ok((progress, evictions))
-        })?;
+        });
+        // The hand has not moved, so it will come to these again.
+        let ((progress, evictions), ended) =
+            edited.inspect_err(|_| spared.iter().for_each(|key| marks.visit(key)))?;
         ended.wait(engine)?;
         if evictions > 0 {
             marks.count(Client::current(&engine.region)?, |counts| &counts.evictions, evictions);
@@ -114,6 +118,8 @@ pub struct Edit<'e> {
     removed: BTreeSet<u64>,
     batch: usize,
     evictions: u64,
+    /// In an attempt, the entries whose visits the hand has taken.
+    spared: &'e mut Vec<EntryKey>,
     has_inserted: bool,
 }
 
@@ -124,6 +130,7 @@ impl<'e> Edit<'e> {
         marks: Marks<'e>,
         transaction: &'e mut Transaction,
         batch: usize,
+        spared: &'e mut Vec<EntryKey>,
     ) -> Result<Self> {
         let snapshot = transaction.snapshot().clone();
         let (bound, state) = (read_bound(&snapshot, rows)?, State::read(&snapshot, rows)?);
@@ -140,6 +147,7 @@ impl<'e> Edit<'e> {
             removed,
             batch,
             evictions: 0,
+            spared,
             has_inserted: false,
         })
     }
@@ -320,7 +328,7 @@ impl<'e> Edit<'e> {
                 self.state.hand = (entry.number + 1).into();
                 let is_spared = Some(entry.number) == kept
                     || self.removed.contains(&entry.number)
-                    || self.marks.take_visit(&entry.key) && round < SPARING_ROUNDS;
+                    || self.take_visit(&entry.key) && round < SPARING_ROUNDS;
                 if !is_spared {
                     self.evict(&entry)?;
                     if is_done(self) {
@@ -335,6 +343,14 @@ impl<'e> Edit<'e> {
             self.state.hand = 0.into();
         }
         Err(damaged(self.rows, "has less than it has counted"))
+    }
+
+    fn take_visit(&mut self, key: &EntryKey) -> bool {
+        let was_visited = self.marks.take_visit(key);
+        if was_visited && self.engine.region.is_in_attempt() {
+            self.spared.push(key.clone());
+        }
+        was_visited
     }
 
     fn evict(&mut self, entry: &Entry) -> Result<()> {

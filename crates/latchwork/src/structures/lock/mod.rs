@@ -84,10 +84,9 @@ impl Lock {
         self.begin(Release::Blocking)
     }
 
-    /// The same, for a guard whose drop never blocks. For this project's bindings.
+    /// The same, for a guard whose drop never blocks.
     #[cfg(feature = "async")]
-    #[doc(hidden)]
-    pub fn begin_acquire_async(&self) -> Result<Waiting<LockGuard>> {
+    pub(crate) fn begin_acquire_async(&self) -> Result<Waiting<LockGuard>> {
         self.begin(Release::Promptly)
     }
 
@@ -206,6 +205,13 @@ impl LockGuard {
         self.ticket
     }
 
+    /// Has its drop wait for the release, though it came from a future. For this project's bindings.
+    #[doc(hidden)]
+    pub fn blocking(mut self) -> Self {
+        self.release = Release::Blocking;
+        self
+    }
+
     /// Leaves the release to another thread. For this project's bindings.
     #[doc(hidden)]
     pub fn release_in_background(mut self) {
@@ -215,7 +221,7 @@ impl LockGuard {
     /// Releases the lock. Dropping the guard of an [`acquire_async`](Lock::acquire_async) does so too, and never blocks,
     /// but may leave it held for a moment longer.
     #[cfg(feature = "async")]
-    pub fn release_async(mut self) -> impl Future<Output = Result<()>> + Send {
+    pub fn release_async(mut self) -> impl Future<Output = Result<()>> + Send + use<> {
         self.release = Release::Promptly;
         async move {
             let (lock, ticket) = (self.lock.clone(), self.ticket);

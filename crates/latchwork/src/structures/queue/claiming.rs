@@ -55,15 +55,17 @@ impl Goal for Claiming {
             match job.load() {
                 Ok(true) => return Ok(Look::Found(job)),
                 Ok(false) => {}
-                Err(error) => {
-                    match error {
-                        Error::WouldBlock => self.unread = Some(job),
-                        // The attempt counts, so that the job is set aside in the end.
-                        Error::Damaged { .. } => job.into_job().release(Duration::ZERO)?,
-                        _ => {}
-                    }
-                    return Err(error);
+                Err(Error::WouldBlock | Error::Damaged { .. })
+                    if self.queue.rows.db().engine()?.region.is_in_attempt() =>
+                {
+                    self.unread = Some(job);
+                    return Err(Error::WouldBlock);
                 }
+                // The claim counts, so that the job is set aside in the end.
+                Err(error @ Error::Damaged { .. }) => {
+                    return job.into_job().release(Duration::ZERO).and(Err(error));
+                }
+                Err(error) => return Err(error),
             }
         }
     }

@@ -1,11 +1,17 @@
 //! Transactions: those that the user ends, and those that `transact` runs.
 
+mod steps;
+
 use std::mem::replace;
 use std::sync::Arc;
 
+use latchwork::Durability;
 use pyo3::prelude::*;
 
+pub use steps::AsyncAttempts;
+
 use crate::failure::{Failure, invalid};
+use crate::futures::Future;
 use crate::greenlets::Attempts;
 use crate::handle::Handle;
 use crate::scope::Scope;
@@ -26,8 +32,13 @@ pub struct Transaction {
 }
 
 impl Transaction {
-    pub fn begin<'py>(py: Python<'py>, main: &Table) -> PyResult<Bound<'py, Self>> {
-        let transaction = main.handle.call(py, |db| Ok(db.begin()?))?;
+    pub fn begin<'py>(
+        py: Python<'py>,
+        main: &Table,
+        durability: Option<Durability>,
+    ) -> PyResult<Bound<'py, Self>> {
+        let mut transaction = main.handle.call(py, |db| Ok(db.begin()?))?;
+        durability.inspect(|&durability| transaction.set_durability(durability));
         Self::wrap(py, main, transaction, false)
     }
 
@@ -52,6 +63,10 @@ impl Transaction {
         work(&mut *self.shared.borrow(py)?)
     }
 
+    fn take(&self, py: Python<'_>) -> PyResult<latchwork::Transaction> {
+        Ok(self.shared.transaction.borrow_alone(py, "transaction")?.into_inner())
+    }
+
     fn check_unmanaged(&self, py: Python<'_>) -> PyResult<()> {
         match self.is_managed {
             true => {
@@ -71,11 +86,33 @@ impl Transaction {
         self.check_unmanaged(py)?;
         let caller = self.handle.before_commit(py).inspect_err(|_| self.shared.transaction.end(py))?;
         let transaction = self.shared.borrow(py)?.into_inner();
-        gil::call_as(py, caller, || {
+        self.handle.commit_as(py, caller, || {
             // It may have any number of writes.
             gil::release();
             Ok(transaction.commit()?)
         })
+    }
+
+    /// For `aio`: return once no other thread is using it.
+    fn _wait_until_unused(&self, py: Python<'_>) -> PyResult<()> {
+        self.shared.borrow(py).map(drop)
+    }
+
+    /// For `aio`: `commit`, as a future.
+    fn _begin_commit(&self, py: Python<'_>) -> PyResult<Future> {
+        self.check_unmanaged(py)?;
+        let (db, transaction) = (self.handle.db.get(py)?, self.take(py)?);
+        Ok(Future::of_call(Some(db), transaction.commit_async(), |py, ()| Ok(py.None())))
+    }
+
+    /// For `aio`: whether it has ended.
+    fn _has_ended(&self, py: Python<'_>) -> bool {
+        self.shared.transaction.has_ended(py)
+    }
+
+    /// For `aio`: `rollback`, even of one that `transact` runs.
+    fn _end(&self, py: Python<'_>) {
+        self.shared.transaction.end(py);
     }
 
     /// Forget the writes, and end the transaction. If it has ended, do nothing.
@@ -106,13 +143,18 @@ impl Transaction {
 }
 
 /// Calls `function` with a transaction until that commits or the function raises.
-pub fn transact(main: &Table, function: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+pub fn transact(
+    main: &Table,
+    function: &Bound<'_, PyAny>,
+    durability: Option<Durability>,
+) -> PyResult<Py<PyAny>> {
     let (py, function) = (function.py(), function.as_unbound());
     // Python's objects stay out here, so that none is dropped without the lock.
     let (mut outcome, mut attempts) = (Ok(py.None()), Attempts::default());
     let finished = main.handle.write(py, |db| {
         let caller = gil::caller();
         let finished = db.transact(|transaction| {
+            durability.inspect(|&durability| transaction.set_durability(durability));
             // Python may keep what it is given, so it gets the transaction itself, in exchange.
             let stand_in = db.begin()?;
             gil::holding(|py| {

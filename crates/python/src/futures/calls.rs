@@ -1,0 +1,116 @@
+//! Making any of the package's blocking calls without blocking: as an attempt, and if that is refused, on a helper thread.
+
+use std::cell::Cell;
+
+use latchwork::{Db, Unblocked};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::Future;
+use crate::failure::Failure;
+use crate::handle::Handle;
+use crate::{callback, imports};
+
+type Outcome = PyResult<Py<PyAny>>;
+
+thread_local! {
+    static IS_ON_HELPER: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn is_on_helper() -> bool {
+    IS_ON_HELPER.get()
+}
+
+struct Call {
+    function: Py<PyAny>,
+    arguments: Py<PyTuple>,
+}
+
+impl Call {
+    fn new(function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> Self {
+        Self { function: function.clone().unbind(), arguments: arguments.clone().unbind() }
+    }
+
+    /// `None` once the interpreter is exiting.
+    fn make(self) -> Option<Outcome> {
+        let was_on_helper = IS_ON_HELPER.replace(true);
+        let outcome = Python::try_attach(|py| {
+            callback::call(&self.function.into_bound(py), self.arguments.into_bound(py)).map(Bound::unbind)
+        });
+        IS_ON_HELPER.set(was_on_helper);
+        outcome
+    }
+
+    async fn make_on_helper(self, db: Db, is_write: bool) -> latchwork::Result<Option<Outcome>> {
+        Unblocked::begin(is_write, move || db.as_helper(|| self.make())).await?.await
+    }
+}
+
+fn finish(py: Python<'_>, outcome: Option<Outcome>) -> Outcome {
+    outcome.unwrap_or_else(|| Err(Failure::Abandoned.into_exception(py)))
+}
+
+/// `None` if it was refused.
+fn try_call(function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> Option<Outcome> {
+    let py = function.py();
+    let is_refusal =
+        |error: &PyErr| imports::class(py, "WouldBlock").is_ok_and(|class| error.is_instance(py, &class));
+    Some(callback::call(function, arguments.clone()).map(Bound::unbind))
+        .filter(|outcome| !outcome.as_ref().is_err_and(is_refusal))
+}
+
+/// The result of `function(*arguments)`, if that needs no wait at all, and otherwise a future of it.
+pub fn attempt(handle: &Handle, function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> Outcome {
+    let (py, mut outcome) = (function.py(), None);
+    let db = handle.db.get(py)?;
+    let synced = db.attempt(|| outcome = try_call(function, arguments));
+    let future = match (outcome, synced) {
+        (Some(outcome), Some(synced)) if synced.is_done() => {
+            let synced = synced.wait().map_err(|error| Failure::from(error).into_exception(py));
+            db.drop_without_blocking();
+            return synced.and(outcome);
+        }
+        (Some(outcome), Some(synced)) => Future::of_call(Some(db), synced, |_, ()| outcome),
+        (_, synced) => {
+            let (call, helpers_db) = (Call::new(function, arguments), db.clone());
+            let is_write = latchwork::has_attempted_write();
+            let work = async move {
+                if let Some(synced) = synced {
+                    synced.await?;
+                }
+                call.make_on_helper(helpers_db, is_write).await
+            };
+            Future::of_call(Some(db), work, finish)
+        }
+    };
+    future.into_py_any(py)
+}
+
+/// The result of a `function` that only makes a handle, or Python's `None` if that was refused.
+pub fn attempt_only(handle: &Handle, function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> Outcome {
+    let (py, mut outcome) = (function.py(), None);
+    let db = handle.db.get(py)?;
+    drop(db.attempt(|| outcome = try_call(function, arguments)));
+    db.drop_without_blocking();
+    outcome.unwrap_or_else(|| Ok(py.None()))
+}
+
+/// A future of a call that is long, even if it never waits.
+pub fn on_helper(
+    handle: &Handle,
+    function: &Bound<'_, PyAny>,
+    arguments: &Bound<'_, PyTuple>,
+) -> PyResult<Future> {
+    let db = handle.db.get(function.py())?;
+    Ok(Future::of_call(Some(db.clone()), Call::new(function, arguments).make_on_helper(db, false), finish))
+}
+
+/// Return a future of `function(*arguments)`, for a call that opens or closes a database.
+#[pyfunction]
+#[pyo3(name = "_unblock", signature = (function, *arguments))]
+pub fn unblock(function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> Future {
+    let call = Call::new(function, arguments);
+    let made = latchwork::unblock(|| call.make());
+    Future::of_call(None, async { Ok(made.await) }, finish)
+}
