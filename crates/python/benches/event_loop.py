@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
+from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -217,7 +218,7 @@ def main() -> None:
         lines.append(
             f"| {row} | {cell} | " + (f"{page.rounded(*peer)} | {ours / peer[0]:.1f}x |" if peer else " |  |")
         )
-    versions = [f"latchwork {latchwork.__version__}", f"uvloop {uvloop.__version__}"]
+    versions = [f"latchwork {latchwork.__version__}", f"uvloop {metadata.version('uvloop')}"]
     if not arguments.no_valkey:
         versions += [f"redis-py {redis.__version__} with hiredis", f"Valkey {valkey_server.version()}"]
     page.publish(COMMAND, arguments, BLOCK, ["\n".join(lines)], versions)

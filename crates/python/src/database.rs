@@ -296,9 +296,14 @@ impl Database {
     }
 
     /// For `aio`: a future of a long call.
-    #[pyo3(signature = (function, *arguments))]
-    fn _on_helper(&self, function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> PyResult<Future> {
-        futures::on_helper(self.handle(), function, arguments)
+    #[pyo3(signature = (function, *arguments, is_write))]
+    fn _on_helper(
+        &self,
+        function: &Bound<'_, PyAny>,
+        arguments: &Bound<'_, PyTuple>,
+        is_write: bool,
+    ) -> PyResult<Future> {
+        futures::on_helper(self.handle(), function, arguments, is_write)
     }
 
     /// For `aio`: `sync`, as a future.

@@ -126,6 +126,18 @@ pub fn uninterrupted(_py: Python<'_>, work: impl FnOnce()) {
     });
 }
 
+/// Runs `work`, which never blocks, for this `caller` and with the lock held throughout. It may be called inside a call,
+/// where the library allows user code.
+pub fn keeping<T>(caller: GreenletId, work: impl FnOnce() -> T) -> T {
+    STATE.with(|cell| {
+        let mut state = cell.get();
+        state.take_lock_back();
+        cell.set(state);
+        let _visit = Visit::new(cell, Place::Outside, caller);
+        work()
+    })
+}
+
 /// Whether [`call`] would be refused.
 #[inline]
 pub fn is_in_handler() -> bool {

@@ -84,9 +84,14 @@ impl Role {
     }
 }
 
-/// Whether gevent has spawned the current greenlet, and can run others meanwhile.
-pub fn is_spawned(py: Python<'_>) -> PyResult<bool> {
-    Ok(!interpreter::is_exiting() && Role::current(py)? == Role::Spawned)
+/// Whether the current greenlet expects others to run during its I/O. Without gevent's patches, it may hold a lock of
+/// `threading` that the next would wait for.
+pub fn yields_for_io(py: Python<'_>) -> PyResult<bool> {
+    let Some(monkey) = imported(intern!(py, "gevent.monkey")).filter(|_| !interpreter::is_exiting()) else {
+        return Ok(false);
+    };
+    // Not `is_module_patched`, which is Python code.
+    Ok(monkey.getattr(intern!(py, "saved"))?.contains("threading")? && Role::current(py)? == Role::Spawned)
 }
 
 /// Whether this thread has a hub of gevent's, to which a wait of up to `timeout` should give way.

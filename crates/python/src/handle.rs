@@ -10,9 +10,11 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
+use crate::database::Database;
 use crate::failure::{Failure, invalid};
 use crate::futures::Future;
 use crate::greenlets::{self, GreenletId};
+use crate::imports::imports;
 use crate::resource::{Registry, Resource};
 use crate::{events, gil};
 
@@ -111,8 +113,8 @@ pub struct Handle {
     pub settings: Settings,
     pub registry: Registry,
     pub db: Resource<Db>,
-    /// For a copy that was unpickled: the handle that keeps its attachment for later copies.
-    keeper: Option<Arc<Handle>>,
+    /// Whether it was unpickled, and shares its attachment with a *keeper*; see `_pickling.py`.
+    pub is_copy: bool,
 }
 
 impl Handle {
@@ -120,19 +122,13 @@ impl Handle {
         let options = settings.options(py)?.create(create);
         let db = events::logged_at_once(py, || gil::call(py, || Ok(options.open(path)?)))?;
         let registry = Registry::new();
-        Ok(Self { path: db.path().into(), settings, db: registry.keep(py, db), registry, keeper: None })
+        Ok(Self { path: db.path().into(), settings, db: registry.keep(py, db), registry, is_copy: false })
     }
 
     /// Another on the same attachment, which is closed apart from its like.
-    pub fn copy(self: &Arc<Self>, py: Python<'_>) -> PyResult<Self> {
+    pub fn copy(&self, py: Python<'_>) -> PyResult<Self> {
         let (registry, path, settings) = (Registry::new(), self.path.clone(), self.settings.clone());
-        Ok(Self {
-            path,
-            settings,
-            db: registry.keep(py, self.db.get(py)?),
-            registry,
-            keeper: Some(Arc::clone(self)),
-        })
+        Ok(Self { path, settings, db: registry.keep(py, self.db.get(py)?), registry, is_copy: true })
     }
 
     /// Runs `work` as a [`gil::call`].
@@ -156,8 +152,8 @@ impl Handle {
         self.commit_as(py, caller, move || work(&db))
     }
 
-    /// Runs `work`, which may commit, for the `caller` that [`before_commit`](Self::before_commit) gave. A greenlet that
-    /// gevent has spawned lets the others run while it waits for the disk.
+    /// Runs `work`, which may commit, for the `caller` that [`before_commit`](Self::before_commit) gave. Under gevent's
+    /// patches, a spawned greenlet lets the others run while it waits for the disk.
     #[inline]
     pub fn commit_as<T>(
         &self,
@@ -165,18 +161,20 @@ impl Handle {
         caller: GreenletId,
         work: impl FnOnce() -> Result<T, Failure> + Send,
     ) -> PyResult<T> {
-        if caller == GreenletId::MAIN || !greenlets::is_spawned(py)? {
+        if caller == GreenletId::MAIN || !greenlets::yields_for_io(py)? {
             return gil::call_as(py, caller, work);
         }
         let db = self.db.get(py)?;
-        let (value, synced) = gil::call_as(py, caller, move || {
+        let (value, synced, db) = gil::call_as(py, caller, move || {
             let mut value = None;
             let synced = db.pipelined(|| work().map(|made| value = Some(made)))?;
-            Ok((value.expect("the work has succeeded"), synced))
+            Ok((value.expect("the work has succeeded"), synced, db))
         })?;
         let waited = match synced.is_done() {
-            true => gil::call(py, || Ok(synced.wait()?)),
-            false => greenlets::wait_for(py, Future::of_call(None, synced, |_, ()| Ok(())), None).map(drop),
+            true => gil::call(py, move || Ok(synced.wait().map(|()| drop(db))?)),
+            false => {
+                greenlets::wait_for(py, Future::of_call(Some(db), synced, |_, ()| Ok(())), None).map(drop)
+            }
         };
         match waited {
             Ok(()) => Ok(value),
@@ -216,6 +214,18 @@ impl Handle {
         Ok(self.registry.keep(py, Arc::new(table)))
     }
 
+    /// Has the attachments of this database end with their last copies. The caller drops what this returns.
+    pub fn close_keepers(&self, py: Python<'_>) -> Vec<Box<dyn Send>> {
+        let keepers = imports(py).keepers.bind(py).values();
+        let handles = keepers
+            .iter()
+            .filter_map(|keeper| Some(Arc::clone(keeper.cast::<Database>().ok()?.get().handle())));
+        handles
+            .filter(|keeper| keeper.path == self.path)
+            .flat_map(|keeper| keeper.registry.close(py))
+            .collect()
+    }
+
     /// The `repr` of an object of this database.
     pub fn describe(&self, py: Python<'_>, class: &str, name: &str) -> String {
         let state = if self.registry.is_closed(py) { "closed " } else { "" };
@@ -227,7 +237,7 @@ impl Handle {
             return Ok(());
         }
         let (db, mut resources) = (self.db.get(py)?, self.registry.close(py));
-        resources.extend(self.keeper.iter().flat_map(|keeper| keeper.registry.close(py)));
+        resources.append(&mut self.close_keepers(py));
         if gil::is_in_handler() {
             // The interrupted call, if it is on this database, closes it as it ends.
             gil::dispose(py, (resources, db));

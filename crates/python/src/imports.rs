@@ -21,6 +21,8 @@ pub struct Imports {
     pub import_module: Py<PyAny>,
     pub isinstance: Py<PyAny>,
     pub iter: Py<PyAny>,
+    /// The databases that keep attachments for unpickled copies.
+    pub keepers: Py<PyDict>,
     pub mapping: Py<PyAny>,
     pub path: Py<PyAny>,
     pub reopen: Py<PyAny>,
@@ -47,6 +49,7 @@ pub fn load(py: Python<'_>) -> PyResult<()> {
         import_module: get("importlib", "import_module")?,
         isinstance: get("builtins", "isinstance")?,
         iter: get("builtins", "iter")?,
+        keepers: get("latchwork._pickling", "KEEPERS")?.extract(py)?,
         mapping: get("collections.abc", "Mapping")?,
         path: get("pathlib", "Path")?,
         reopen: get("latchwork._pickling", "reopen")?,

@@ -226,6 +226,18 @@ def test_a_close_ends_the_waits_and_lets_the_writes_finish(run, path):
         until(lambda: db.stat()["processes"] == [os.getpid()])
 
 
+def test_a_close_that_is_cancelled_goes_on(run):
+    async def main(db):
+        claim, closing = asyncio.create_task(db.queue("q").claim()), db.close()
+        await settle()
+        next(closing.__await__(), None)
+        closing.close()
+        with pytest.raises(latchwork.ClosedError):
+            await claim
+
+    run(main)
+
+
 def test_the_loop_runs_on_while_a_stopped_process_holds_a_latch(run, blocker):
     async def main(db):
         writes = [asyncio.create_task(db.add("n")) for _ in range(100)]

@@ -95,6 +95,20 @@ def test_a_copy_does_not_use_the_attachment_to_a_database_that_has_been_replaced
     in_child(use_copies)
 
 
+def test_a_claim_ends_with_the_copy_that_made_it(db):
+    queue = db.queue("q")
+    queue.push("job")
+    assert pickle.loads(pickle.dumps(queue)).claim().attempts == 1
+    assert queue.claim(timeout=60).attempts == 2
+
+
+def test_a_process_that_has_only_had_copies_closes_the_database_as_it_exits(path):
+    with latchwork.open(path) as db:
+        pickled = pickle.dumps(db)
+    program = f"import pickle; print(pickle.loads({pickled!r}).stat()['region'], end='')"
+    assert not os.path.exists(region := finish(start_program(program, path))[1]) and region
+
+
 def test_the_librarys_events_reach_logging(db, blocker, caplog):
     caplog.set_level(logging.INFO, "latchwork")
     with ThreadPoolExecutor() as pool:

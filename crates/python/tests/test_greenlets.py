@@ -308,7 +308,7 @@ def test_transactions_snapshots_and_iterators_interleave(db, interleave):
 @pytest.mark.parametrize("patch", ["", "from gevent import monkey; monkey.patch_all()"])
 def test_a_wait_lets_other_greenlets_run(path, patch):
     program = """
-        import gevent
+        import gevent.monkey
 
         db = latchwork.open(path)
         queue, lock, watcher = db.queue("q"), db.lock("l"), db.watch()
@@ -322,7 +322,11 @@ def test_a_wait_lets_other_greenlets_run(path, patch):
 
         before = db.stat()["syncs"]
         gevent.joinall([gevent.spawn(db.add, "n") for _ in range(500)], raise_error=True)
-        assert db["n"] == b"500" and db.stat()["syncs"] - before < 450
+        is_patched = gevent.monkey.is_module_patched("threading")
+        assert db["n"] == b"500" and (db.stat()["syncs"] - before < 500) == is_patched
+
+        # Only the greenlet that is inside `transact` is refused.
+        assert db.transact(lambda tx: gevent.spawn(db.lock("other").acquire).get())
 
         if (child := os.fork()) == 0:
             gevent.spawn_later(0.01, queue.push, "in the child")

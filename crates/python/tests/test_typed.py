@@ -166,7 +166,7 @@ def test_a_value_that_does_not_decode_names_its_place_and_is_not_lost(db, values
         with pytest.raises(latchwork.DecodeError, match=r"entry \('a', 7\) of the table 'users'") as caught:
             read()
         copy = pickle.loads(pickle.dumps(caught.value))
-        assert isinstance(caught.value, also) and (copy.table, copy.key) == ("users", ("a", 7))
+        assert isinstance(copy, also) and (copy.table, copy.key) == ("users", ("a", 7))
     assert list(table) == [("a", 7)]
     with pytest.raises(latchwork.DecodeError, match="'k' of the cache 'c'"):
         db.cache("c", values=values)["k"]

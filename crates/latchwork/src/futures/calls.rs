@@ -1,13 +1,11 @@
 //! The futures that are each one call, or one wait.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::call;
 use crate::log::Awaited;
-use crate::os::helpers::{in_background, unblock};
-use crate::os::oneshot::Oneshot;
+use crate::os::helpers::{Unblocked, unblock};
 use crate::{
     Cache, Db, Error, Job, Lock, LockGuard, Options, Queue, Result, Snapshot, Table, Transaction, Unseen,
 };
@@ -31,10 +29,7 @@ impl Db {
     /// [`close`](Self::close), as a future. It begins at once, and goes on if the future is dropped. Without it, dropping
     /// the last handle closes the database on that thread.
     pub fn close_async(self) -> impl Future<Output = Result<()>> + Send {
-        let closed = Arc::new(Oneshot::default());
-        let sender = Arc::clone(&closed);
-        in_background(move || sender.send(self.close()));
-        std::future::poll_fn(move |context| closed.poll(context))
+        Unblocked::regardless(|| self.close())
     }
 }
 

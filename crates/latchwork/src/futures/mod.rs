@@ -43,8 +43,9 @@ async fn call_with<S: Send + 'static, T: Send + 'static>(
     let (attempted, is_write) = (db.attempt(|| work(&mut state)), has_attempted_write());
     let is_in_transact =
         db.engine_if_attached().is_some_and(|engine| scopes::is_inside_transact(&engine.region));
-    if let Some(attempted) = attempted {
-        match attempted.await.and_then(|outcome| outcome) {
+    if let Some((outcome, put_off)) = attempted {
+        let synced = if let Some(put_off) = put_off { put_off.wait(db).await } else { Ok(()) };
+        match synced.and(outcome) {
             Err(Error::WouldBlock) => {}
             outcome => return (state, outcome),
         }

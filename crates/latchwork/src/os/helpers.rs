@@ -83,11 +83,6 @@ pub fn is_standing_in() -> bool {
     IS_STANDING_IN.get()
 }
 
-/// Has a helper run `task`, whatever happens to the caller.
-pub fn in_background(task: impl FnOnce() + Send + 'static) {
-    submit(Box::new(task), false);
-}
-
 fn submit(task: Task, is_write: bool) {
     let pool = pool();
     let mut state = pool.state();
@@ -154,6 +149,14 @@ impl<T: Send + 'static> Unblocked<T> {
         };
         submit(Box::new(task), is_write);
         future
+    }
+
+    /// One that runs to its end even if this is dropped.
+    pub fn regardless(work: impl FnOnce() -> T + Send + 'static) -> Self {
+        let outcome = Arc::new(Oneshot::default());
+        let sender = Arc::clone(&outcome);
+        submit(Box::new(move || sender.send(panic::catch_unwind(AssertUnwindSafe(work)))), false);
+        Self { outcome, is_cancelled: Arc::default() }
     }
 }
 

@@ -13,7 +13,7 @@ use std::cell::Cell;
 use super::engine::Engine;
 use super::{Db, scopes};
 use crate::Result;
-use crate::log::Pending;
+use crate::log::Awaited;
 use crate::os::blocking;
 use crate::shm::Client;
 
@@ -27,12 +27,24 @@ pub fn has_attempted_write() -> bool {
     HAS_COME_TO_WRITE.get()
 }
 
+/// A wait for the disk that nobody has begun. For this project's bindings: not a stable API.
+#[cfg_attr(not(feature = "async"), expect(dead_code))]
+pub struct PutOff(Awaited);
+
+impl PutOff {
+    /// The sync is asked for at the first poll. `db` is that of the attempt.
+    #[cfg(feature = "async")]
+    pub async fn wait(self, db: &Db) -> Result<()> {
+        db.pending(db.engine_if_attached().ok_or(crate::Error::Forked)?, (), self.0).await
+    }
+}
+
 impl Db {
-    /// Runs `work` as an attempt. The handle gives its result once all that it has read and written is as durable as it
-    /// would otherwise have waited for. `None` if it was not even begun. For this project's bindings.
+    /// Runs `work` as an attempt. Nobody may act on its result until the wait for the disk that comes with it is over.
+    /// `None` if it was not even begun. For this project's bindings.
     #[doc(hidden)]
     #[inline]
-    pub fn attempt<T>(&self, work: impl FnOnce() -> T) -> Option<Pending<T>> {
+    pub fn attempt<T>(&self, work: impl FnOnce() -> T) -> Option<(T, Option<PutOff>)> {
         HAS_COME_TO_WRITE.set(false);
         // A forked child must attach first; and a slot that holds something is in the middle of another call.
         let engine = self.engine_if_attached()?;
@@ -40,13 +52,12 @@ impl Db {
             return None;
         }
         let (value, awaited) = scopes::gather_in_attempt(|| blocking::forbid_in(engine.region.id(), work));
-        Some(self.pending(engine, value, awaited))
+        Some((value, (awaited.end > engine.tree.log.durable()).then_some(PutOff(awaited))))
     }
 
     /// Does `chore` now if that needs no wait, and otherwise in the background. For a destructor.
     pub(crate) fn do_promptly(&self, chore: impl Fn(&Db) -> Result<()> + Send + 'static) {
-        let mut is_done = false;
-        drop(self.attempt(|| is_done = chore(self).is_ok()));
+        let is_done = matches!(self.attempt(|| chore(self)), Some((Ok(()), _)));
         if let Some(engine) = self.engine_if_attached().filter(|_| !is_done) {
             engine.chores.add(chore);
         }

@@ -98,7 +98,7 @@ impl Db {
     #[doc(hidden)]
     pub fn drop_without_blocking(self) {
         if let Some(last) = Arc::into_inner(self.0) {
-            crate::os::helpers::in_background(move || drop(last));
+            crate::os::helpers::Unblocked::regardless(move || drop(last));
         }
     }
 
@@ -109,7 +109,7 @@ impl Db {
     }
 
     /// The engine of the process that opened the handle, for what never changes.
-    pub(super) fn original(&self) -> &Engine {
+    pub(crate) fn original(&self) -> &Engine {
         &self.0.original().engine
     }
 

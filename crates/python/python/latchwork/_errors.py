@@ -48,11 +48,15 @@ class DecodeError(Error, ValueError):
     table: str
     key: object
     _message: str
+    _facts: tuple[object, ...]
 
     def __str__(self) -> str:
         return vars(self).get("_message") or super().__str__()
 
     def __reduce__(self) -> tuple[object, ...]:
+        if type(self) is not DecodeError and "_facts" in vars(self):
+            return undecodable, self._facts
+        # Its cause may be anything.
         return DecodeError, (str(self),), {name: vars(self).get(name) for name in ("table", "key")}
 
 
@@ -108,6 +112,7 @@ def undecodable(cause: Exception, path: str, noun: str, name: str, key: object) 
     elif isinstance(cause, json.JSONDecodeError):
         error = _JSONDecodeError(cause.msg, cause.doc, cause.pos)
     error.table, error.key, error.__cause__ = name, key, cause
+    error._facts = cause, path, noun, name, key
     error._message = (
         f"{path}: cannot decode the {'job' if noun == 'queue' else 'entry'} {key!r:.200} "
         f"of the {noun} {name!r}: {cause}; open it with the formats that wrote it"

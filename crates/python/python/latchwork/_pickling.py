@@ -1,12 +1,15 @@
 """What a pickled database, table, cache, queue or lock calls in the process that loads it."""
 
+import atexit
 from typing import Any
 
 from latchwork._latchwork import Database, Table, open
 
-_MOST_KEPT = 8
-KEPT: "dict[object, Database[Any, Any]]" = {}
+_MOST = 8
+KEEPERS: "dict[object, Database[Any, Any]]" = {}
 """The attachments that copies share, the latest last. A pool's worker gets a new copy with each task."""
+
+atexit.register(KEEPERS.clear)
 
 
 def reopen(
@@ -19,12 +22,12 @@ def reopen(
 ) -> Table[Any, Any]:
     """Open the database at `path`, or one of its tables. A database that has gone is not made anew."""
     identity = (path, *settings.items())
-    keeper = KEPT.pop(identity, None)
+    keeper = KEEPERS.pop(identity, None)
     while keeper is None or (database := keeper._copy(keys, values)) is None:
         keeper = open(path, create=False, **settings)
-    KEPT[identity] = keeper
-    for stale in list(KEPT)[:-_MOST_KEPT]:
-        KEPT.pop(stale, None)
+    KEEPERS[identity] = keeper
+    for stale in list(KEEPERS)[:-_MOST]:
+        KEEPERS.pop(stale, None)
     options: dict[str, Any] = {"keys": keys, "values": values, "durability": durability}
     return database if table is None else database.table(table, **options)
 

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from latchwork._pickling import KEPT
+from latchwork._pickling import KEEPERS
 
 
 def install(sync: Callable[[], None]) -> None:
@@ -23,7 +23,7 @@ def install(sync: Callable[[], None]) -> None:
                 thread.join()
             finish()
 
-        KEPT.clear()
+        KEEPERS.clear()
         sync()
         if others:
             threading.Thread(target=finish_later, name="latchwork-exit", daemon=False).start()

@@ -62,26 +62,27 @@ fn try_call(function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> Opti
 
 /// The result of `function(*arguments)`, if that needs no wait at all, and otherwise a future of it.
 pub fn attempt(handle: &Handle, function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> Outcome {
-    let (py, mut outcome) = (function.py(), None);
-    let db = handle.db.get(py)?;
-    let synced = db.attempt(|| outcome = try_call(function, arguments));
-    let future = match (outcome, synced) {
-        (Some(outcome), Some(synced)) if synced.is_done() => {
-            let synced = synced.wait().map_err(|error| Failure::from(error).into_exception(py));
+    let (py, db) = (function.py(), handle.db.get(function.py())?);
+    let future = match db.attempt(|| try_call(function, arguments)).unwrap_or_default() {
+        (Some(outcome), None) => {
             db.drop_without_blocking();
-            return synced.and(outcome);
+            return outcome;
         }
-        (Some(outcome), Some(synced)) => Future::of_call(Some(db), synced, |_, ()| outcome),
-        (_, synced) => {
-            let (call, helpers_db) = (Call::new(function, arguments), db.clone());
-            let is_write = latchwork::has_attempted_write();
+        (Some(outcome), Some(put_off)) => {
+            let synced =
+                Future::of_call(Some(db.clone()), async move { put_off.wait(&db).await }, |_, ()| outcome);
+            Future { is_of_sync: true, ..synced }
+        }
+        (None, put_off) => {
+            let (call, is_write) = (Call::new(function, arguments), latchwork::has_attempted_write());
+            let kept = db.clone();
             let work = async move {
-                if let Some(synced) = synced {
-                    synced.await?;
+                if let Some(put_off) = put_off {
+                    put_off.wait(&db).await?;
                 }
-                call.make_on_helper(helpers_db, is_write).await
+                call.make_on_helper(db, is_write).await
             };
-            Future::of_call(Some(db), work, finish)
+            Future::of_call(Some(kept), work, finish)
         }
     };
     future.into_py_any(py)
@@ -89,9 +90,9 @@ pub fn attempt(handle: &Handle, function: &Bound<'_, PyAny>, arguments: &Bound<'
 
 /// The result of a `function` that only makes a handle, or Python's `None` if that was refused.
 pub fn attempt_only(handle: &Handle, function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> Outcome {
-    let (py, mut outcome) = (function.py(), None);
-    let db = handle.db.get(py)?;
-    drop(db.attempt(|| outcome = try_call(function, arguments)));
+    let (py, db) = (function.py(), handle.db.get(function.py())?);
+    // A later commit that rests on it syncs it too.
+    let (outcome, _unsynced) = db.attempt(|| try_call(function, arguments)).unwrap_or_default();
     db.drop_without_blocking();
     outcome.unwrap_or_else(|| Ok(py.None()))
 }
@@ -101,16 +102,29 @@ pub fn on_helper(
     handle: &Handle,
     function: &Bound<'_, PyAny>,
     arguments: &Bound<'_, PyTuple>,
+    is_write: bool,
 ) -> PyResult<Future> {
     let db = handle.db.get(function.py())?;
-    Ok(Future::of_call(Some(db.clone()), Call::new(function, arguments).make_on_helper(db, false), finish))
+    Ok(Future::of_call(Some(db.clone()), Call::new(function, arguments).make_on_helper(db, is_write), finish))
 }
 
-/// Return a future of `function(*arguments)`, for a call that opens or closes a database.
+/// What a helper has made. If nobody takes it, a helper drops it, since that may close a database.
+struct Made(Option<Outcome>);
+
+impl Drop for Made {
+    fn drop(&mut self) {
+        if let Some(outcome) = self.0.take() {
+            Unblocked::regardless(|| _ = Python::try_attach(|_| drop(outcome)));
+        }
+    }
+}
+
+/// Return a future of `function()`, which opens or closes a database. If it `must_finish`, no cancellation stops it.
 #[pyfunction]
-#[pyo3(name = "_unblock", signature = (function, *arguments))]
-pub fn unblock(function: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> Future {
-    let call = Call::new(function, arguments);
-    let made = latchwork::unblock(|| call.make());
-    Future::of_call(None, async { Ok(made.await) }, finish)
+#[pyo3(name = "_unblock", signature = (function, *, must_finish=false))]
+pub fn unblock(function: &Bound<'_, PyAny>, must_finish: bool) -> Future {
+    let call = Call::new(function, &PyTuple::empty(function.py()));
+    let make = || Made(call.make());
+    let made = if must_finish { Unblocked::regardless(make) } else { Unblocked::begin(false, make) };
+    Future::of_call(None, async { Ok(made.await) }, |py, mut made| finish(py, made.0.take()))
 }

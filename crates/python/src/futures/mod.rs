@@ -22,6 +22,7 @@ pub use calls::{attempt, attempt_only, is_on_helper, on_helper, unblock};
 
 use crate::failure::Failure;
 use crate::gil;
+use crate::greenlets::GreenletId;
 use crate::handle::Handle;
 use crate::resource::Resource;
 
@@ -48,7 +49,8 @@ pub struct Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.work = None;
+        // The work holds Python's objects.
+        gil::keeping(GreenletId::MAIN, || self.work = None);
         self.db.take().into_iter().for_each(Db::drop_without_blocking);
         self.waker.take().into_iter().for_each(Waker::wake);
     }
@@ -59,6 +61,9 @@ impl Drop for Running {
 pub struct Future {
     pub running: Arc<Resource<Running>>,
     is_over: Option<IsOver>,
+    /// Whether it only waits for a sync, which begins with its first poll.
+    #[pyo3(get)]
+    is_of_sync: bool,
 }
 
 fn running<T: Send + 'static, R: for<'py> IntoPyObject<'py>>(
@@ -82,7 +87,7 @@ impl Future {
         work: impl std::future::Future<Output = latchwork::Result<T>> + Send + 'static,
         finish: impl FnOnce(Python<'_>, T) -> PyResult<R> + Send + 'static,
     ) -> Self {
-        Self { running: Arc::new(Resource::new(running(db, work, finish))), is_over: None }
+        Self { running: Arc::new(Resource::new(running(db, work, finish))), is_over: None, is_of_sync: false }
     }
 
     /// The same, for a wait that a timeout or a close may end.
@@ -97,7 +102,7 @@ impl Future {
     {
         let (db, is_over) = (handle.db.get(py)?, IsOver::default());
         let running = handle.registry.keep(py, running(Some(db), wait(is_over.clone()), finish));
-        Ok(Self { running: Arc::new(running), is_over: Some(is_over) })
+        Ok(Self { running: Arc::new(running), is_over: Some(is_over), is_of_sync: false })
     }
 }
 
@@ -112,12 +117,8 @@ impl Future {
         let mut loan = this.get().running.borrow_alone(py, "call")?;
         let Running { work, waker, .. } = &mut *loan;
         let waker = waker.insert(bell.waker(this.as_ptr().addr()));
-        match work
-            .as_mut()
-            .expect("it has work until it is dropped")
-            .as_mut()
-            .poll(&mut Context::from_waker(waker))
-        {
+        let work = work.as_mut().expect("it has work until it is dropped");
+        match gil::keeping(GreenletId::current(py), || work.as_mut().poll(&mut Context::from_waker(waker))) {
             Poll::Pending => Ok(this.clone().into_any().unbind()),
             Poll::Ready(finish) => {
                 let mut ended = loan.into_inner();

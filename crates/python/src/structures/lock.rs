@@ -118,8 +118,6 @@ impl Lock {
         let (py, lock) = (this.py(), this.get());
         let timeout = parse_timeout(py, timeout.or(lock.timeout))?;
         if greenlets::would_hold_others_up(py, timeout)? {
-            // It is this greenlet that may be inside `transact`.
-            lock.opened.write(py, |lock| lock.begin_acquire().map(drop))?;
             return greenlets::wait_for(py, Self::begin_acquire(this, LockGuard::blocking)?, timeout)?
                 .is_truthy();
         }

@@ -118,9 +118,11 @@ impl Queue {
     #[pyo3(signature = (timeout=None, *, lease=None))]
     fn claim(&self, py: Python<'_>, timeout: Option<f64>, lease: Option<&Object<'_>>) -> PyResult<Py<PyAny>> {
         let timeout = parse_timeout(py, timeout)?;
+        if self.opened.handle().is_copy {
+            // The claim must not outlast the task that was sent this copy.
+            gil::dispose(py, self.opened.handle().close_keepers(py));
+        }
         if greenlets::would_hold_others_up(py, timeout)? {
-            // It is this greenlet that may be inside `transact`.
-            self.opened.write(py, |queue| queue.begin_claim().map(drop))?;
             return greenlets::wait_for(py, self._begin_claim(py, None, lease)?, timeout).map(Bound::unbind);
         }
         let lease = lease.map(|lease| parse_time("lease", lease)).transpose()?;

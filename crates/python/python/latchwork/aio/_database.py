@@ -165,19 +165,19 @@ class Database(Scope[_K, _V]):
 
     async def drop_table(self, name: str, /) -> bool:
         """As `latchwork.Database.drop_table`."""
-        return await self._writing()._call_slowly(blocking.Database.drop_table, name)
+        return await self._write_slowly(blocking.Database.drop_table, name)
 
     async def drop_cache(self, name: str, /) -> bool:
         """As `latchwork.Database.drop_cache`."""
-        return await self._writing()._call_slowly(blocking.Database.drop_cache, name)
+        return await self._write_slowly(blocking.Database.drop_cache, name)
 
     async def drop_queue(self, name: str, /) -> bool:
         """As `latchwork.Database.drop_queue`."""
-        return await self._writing()._call_slowly(blocking.Database.drop_queue, name)
+        return await self._write_slowly(blocking.Database.drop_queue, name)
 
     async def reclaim(self) -> None:
         """As `latchwork.Database.reclaim`."""
-        await self._writing()._call_slowly(blocking.Database.reclaim)
+        await self._write_slowly(blocking.Database.reclaim)
 
     async def backup(self, destination: StrOrBytesPath) -> None:
         """As `latchwork.Database.backup`."""
@@ -197,7 +197,7 @@ class Database(Scope[_K, _V]):
 
     async def close(self) -> None:
         """As `latchwork.Database.close`. Waits for a job, a lock or a change raise ClosedError."""
-        await drive(_unblock(self._shared.database.close))
+        await drive(_unblock(self._shared.database.close, must_finish=True))
 
     async def __aenter__(self) -> Self:
         return self

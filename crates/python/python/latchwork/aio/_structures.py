@@ -87,7 +87,7 @@ class Cache(Named, Generic[_V]):
 
     async def clear(self) -> None:
         """As `latchwork.Cache.clear`."""
-        await self._writing()._call_slowly(blocking.Cache.clear)
+        await self._write_slowly(blocking.Cache.clear)
 
     async def stat(self) -> blocking.CacheStats:
         """As `latchwork.Cache.stat`."""
@@ -191,7 +191,7 @@ class Queue(Named, Generic[_V]):
 
     async def failed(self, limit: int | None = None) -> list[blocking.FailedJob[_V]]:
         """As `latchwork.Queue.failed`."""
-        return await self._writing()._call_slowly(blocking.Queue.failed, limit)
+        return await self._write_slowly(blocking.Queue.failed, limit)
 
     async def retry(self, id: int, /) -> bool:
         """As `latchwork.Queue.retry`."""
@@ -203,7 +203,7 @@ class Queue(Named, Generic[_V]):
 
     async def clear(self) -> None:
         """As `latchwork.Queue.clear`."""
-        await self._writing()._call_slowly(blocking.Queue.clear)
+        await self._write_slowly(blocking.Queue.clear)
 
     async def stat(self) -> blocking.QueueStats:
         """As `latchwork.Queue.stat`."""

@@ -99,7 +99,7 @@ class Table(Mirror, Generic[_K, _V]):
         batch = (
             items if isinstance(items, Mapping) else dict(items) if hasattr(items, "keys") else list(items)
         )
-        call = self._writing()._call_slowly if len(batch) > _MANY_KEYS else self._writing()._call
+        call = self._write_slowly if len(batch) > _MANY_KEYS else self._writing()._call
         await call(blocking.Table.put_many, batch)
 
     async def setdefault(self, key: _Input[_K], default: _Value[_V] | None = None, /) -> _V:
@@ -138,11 +138,11 @@ class Table(Mirror, Generic[_K, _V]):
 
     async def delete_range(self, start: _Input[_K] | None, stop: _Input[_K] | None) -> int:
         """As `latchwork.Table.delete_range`."""
-        return await self._writing()._call_slowly(blocking.Table.delete_range, start, stop)
+        return await self._write_slowly(blocking.Table.delete_range, start, stop)
 
     async def clear(self) -> None:
         """As `latchwork.Table.clear`."""
-        await self._writing()._call_slowly(blocking.Table.clear)
+        await self._write_slowly(blocking.Table.clear)
 
     @overload
     def range(
