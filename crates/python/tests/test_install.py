@@ -30,7 +30,7 @@ def test_the_readme_example_runs(tmp_path):
     run_readme_example(sys.executable, tmp_path)
 
 
-@pytest.mark.parametrize("page", ["python", "expiry", "cache", "queue", "lock"])
+@pytest.mark.parametrize("page", ["python", "expiry", "cache", "queue", "lock", "async", "typed"])
 def test_the_examples_of_the_manual_run_and_have_the_right_types(tmp_path, page):
     (tmp_path / "manual.py").write_text("\n".join(python_blocks(f"docs/{page}.md")))
     run(sys.executable, "manual.py", cwd=tmp_path)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use latchwork::Ttl;
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::{Outcome, Scratch, signal, wait_until};
 

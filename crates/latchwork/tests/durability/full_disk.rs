@@ -111,7 +111,7 @@ fn delete_when_full(site: &Site, kind: u64) {
     let removals: [Removal; 5] = [
         |db, _, _, _| assert!(db.drop_table("t").unwrap()),
         |_, table, _, _| table.clear().unwrap(),
-        |_, table, count, _| assert_eq!(table.delete_range(..).unwrap(), count.into()),
+        |_, table, count, _| assert_eq!(table.delete_range(..).unwrap(), u64::from(count)),
         |_, table, count, neighbour| {
             for number in (0..count).map(|number| number * 7919 % count).chain(0..count) {
                 table.delete(number.to_be_bytes()).unwrap();

@@ -235,7 +235,7 @@ fn job_wakes_one_of_many_consumers_however_long_it_takes() {
             job = waiting.look(false).unwrap();
         }
         std::thread::sleep(10 * TICK);
-        job.unwrap().ack().unwrap();
+        job.unwrap().into_job().ack().unwrap();
     };
     let consumers =
         Vec::from_iter((0..CONSUMERS).map(|_| queue.clone()).map(|queue| begin(move || consume(queue))));
