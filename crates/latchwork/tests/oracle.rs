@@ -184,7 +184,7 @@ impl Run {
         }
         let report = self.db.check().unwrap();
         assert_eq!(report.problems, [""; 0]);
-        assert_eq!(report.entries, self.oracle.iter().map(|map| map.len() as u64).sum());
+        assert_eq!(report.entries, self.oracle.iter().map(|map| map.len() as u64).sum::<u64>());
     }
 }
 
