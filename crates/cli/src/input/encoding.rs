@@ -42,13 +42,14 @@ pub fn recognise_foreign(start: &[u8]) -> Option<&'static str> {
 /// Spots UTF-16 that lacks a byte-order mark: its ASCII characters leave zeros on one side.
 pub fn unmarked_utf16(start: &[u8]) -> Option<&'static Encoding> {
     let start = &start[..start.len().min(1024)];
-    let zeros = |side| start.chunks_exact(2).filter(|pair| pair[side] == 0).count();
-    let dominates = |many, few| many > start.len() / 16 && many > 8 * few;
-    match (zeros(0), zeros(1)) {
-        (even, odd) if dominates(odd, even) => Some(UTF_16LE),
-        (even, odd) if dominates(even, odd) => Some(UTF_16BE),
-        _ => None,
-    }
+    let zeros = |side: usize| start.chunks_exact(2).filter(move |pair| pair[side] == 0);
+    // A NUL has a zero on both sides, and half of an emoji may have one on the wrong side.
+    let telling = |side: usize| zeros(side).filter(|pair| !matches!(pair[1 - side], 0 | 0xd8..=0xdf)).count();
+    let dominates = |side| {
+        let (all, many, few) = (zeros(side).count(), telling(side), telling(1 - side));
+        all > start.len() / 16 && 2 * many > all && many > 8 * few
+    };
+    [(1, UTF_16LE), (0, UTF_16BE)].into_iter().find(|&(side, _)| dominates(side)).map(|(_, order)| order)
 }
 
 /// Chooses by the first stretch of a file that is not ASCII. What fits neither encoding is

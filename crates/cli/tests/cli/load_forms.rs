@@ -234,6 +234,17 @@ fn a_repeated_key_keeps_its_last_row_and_is_reported() {
 }
 
 #[test]
+fn emoji_and_nuls_neither_hide_unmarked_utf16_nor_suggest_it() {
+    for value in ["ok 😀".repeat(50), "ok\0".repeat(50)] {
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            assert_loads(utf16(&format!("k,v\n1,{value}\n"), order), "--key k --value v", &[("1", &value)]);
+        }
+    }
+    let padded = format!("a{}b", "\0".repeat(201));
+    assert_loads(format!("k,v\n1,{padded}\n"), "--key k --value v", &[("1", &padded)]);
+}
+
+#[test]
 fn random_cells_survive_wherever_the_buffers_end() {
     let mut random = seeded();
     let pieces = ["\"", ",", "\r\n", "\n", "\r", "é", "😀", "\\", " ", "}", "\0", "plain text"];
