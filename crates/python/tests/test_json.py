@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+import latchwork
+
 CYCLE = []
 CYCLE.append(CYCLE)
 
@@ -15,6 +17,9 @@ CYCLE.append(CYCLE)
 def outcome(function, *arguments, **settings):
     try:
         return function(*arguments, **settings)
+    except latchwork.DecodeError as error:
+        assert isinstance(error, type(error.__cause__))
+        return type(error.__cause__), str(error.__cause__)
     except (TypeError, ValueError) as error:
         return type(error), str(error)
 

@@ -333,9 +333,13 @@ class Scope(Table[_K, _V]):
         table: Table[Any, Any],
         /,
         *,
-        keys: _Keys | None = None,
+        keys: _Keys | None,
         values: _Values | None = None,
         durability: _Durability | None = None,
+    ) -> Table[Any, Any]: ...
+    @overload
+    def table(
+        self, table: Table[Any, Any], /, *, values: _Values | None, durability: _Durability | None = None
     ) -> Table[Any, Any]: ...
     def table(self, table: str | Table[Any, Any], /, **options: Any) -> Table[Any, Any]:
         """As `latchwork.Scope.table`."""
