@@ -10,7 +10,7 @@ USES = {
     "write JSON": ("db.table('t', values='json').setdefault('a', {'é': [1.5, None]})", "{'é': [1.5, None]}"),
     "read JSON": ("db.table(db, values='json').pop('k')", "[1]"),
     "compare JSON": ("db.table(db, values='json').compare_and_swap('k', [1.0], 2)", "True"),
-    "bad JSON": ("db.table(db, values='json')['bad']", "_JSONDecodeError"),
+    "bad JSON": ("db.table(db, values='json')['bad']", "JSONDecodeError"),
     "not JSON": ("db.table(db, values='json').update(a=db)", "TypeError"),
     "text": ("db.table(db, keys='text', values='text').popitem()", "('bad', '[1')"),
     "buffer": ("db[view]", "b'[1]'"),
@@ -56,7 +56,7 @@ def at_exit(db, moment, expression):
                     try:
                         outcome = {expression}
                     except Failure as error:
-                        outcome = error.__class__.__name__
+                        outcome = error.__class__.__name__.lstrip("_")
                     write(1, f"{{outcome}}".encode())
             __del__ = run
         {MOMENTS[moment]}
