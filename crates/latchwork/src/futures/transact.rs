@@ -74,7 +74,9 @@ impl DerefMut for LentTransaction {
 impl Drop for LentTransaction {
     fn drop(&mut self) {
         // If the future has been dropped, this rolls it back.
-        let _ = self.transaction.take().map(|transaction| self.home.send(transaction));
+        if let Some(transaction) = self.transaction.take() {
+            let _ = self.home.send(transaction);
+        }
     }
 }
 

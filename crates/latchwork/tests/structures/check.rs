@@ -25,8 +25,8 @@ fn assert_loss_is_found(rows: fn(&Db) -> Table, prefix: &[u8], words: &str) {
 
 #[test]
 fn check_reports_each_row_that_a_structure_has_lost() {
-    let (queue, cache): (fn(&Db) -> Table, fn(&Db) -> Table) =
-        (|db| rows::of_queue(db, "q"), |db| rows::of_cache(db, "c"));
+    type Rows = fn(&Db) -> Table;
+    let (queue, cache): (Rows, Rows) = (|db| rows::of_queue(db, "q"), |db| rows::of_cache(db, "c"));
     assert_loss_is_found(queue, b"j", "has no body");
     assert_loss_is_found(queue, b"r", "stands nowhere");
     assert_loss_is_found(cache, b"d", "deadline that it would miss");
