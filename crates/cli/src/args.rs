@@ -130,7 +130,8 @@ Counters run from when the first of the attached processes opened the database.
 
 Examples:
   latchwork stat app.db
-  latchwork stat app.db --json --no-tables")]
+  latchwork stat app.db --json --no-tables
+  latchwork stat app.db --prometheus --no-tables")]
     Stat(stat::Args),
 
     /// Watch a database's rates and waits, live

@@ -14,6 +14,7 @@ mod interrupt;
 mod output;
 mod program;
 mod progress;
+mod prometheus;
 mod repeats;
 mod spelling;
 mod structures;

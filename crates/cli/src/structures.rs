@@ -11,9 +11,9 @@ const HOLDERS_SHOWN: usize = 4;
 
 #[derive(Clone, Default)]
 pub struct Structures {
-    queues: Vec<(String, QueueStats)>,
-    caches: Vec<(String, CacheStats)>,
-    locks: Vec<LockStats>,
+    pub queues: Vec<(String, QueueStats)>,
+    pub caches: Vec<(String, CacheStats)>,
+    pub locks: Vec<LockStats>,
 }
 
 impl Structures {

@@ -38,6 +38,15 @@ def test_the_benchmark_of_asyncio_has_each_figure(tmp_path):
     assert len(figures) == 8 and list(tmp_path.iterdir()) == []
 
 
+def test_the_benchmark_of_django_has_each_figure(tmp_path):
+    options = ["--seconds=0.02", "--repeats=1", "--keys=20", "--no-valkey", "--no-save"]
+    command = [sys.executable, BENCHES / "django_caches.py", *options, f"--dir={tmp_path}"]
+    rows = re.findall(
+        r"^\| `\w+`(?: \| \d\S*){5} \|$", subprocess.check_output(command, text=True), re.MULTILINE
+    )
+    assert len(rows) == 3 and list(tmp_path.iterdir()) == []
+
+
 def test_the_audit_notices_lost_puts_and_wrong_values(path, monkeypatch):
     monkeypatch.syspath_prepend(BENCHES)
     import runs

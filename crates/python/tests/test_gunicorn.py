@@ -1,103 +1,69 @@
-import contextlib
-import http.client
 import itertools
+import json
 import os
-import signal
-import socket
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
 import latchwork
-from support import LONG, PATIENCE, until
-
-WORKERS = CLIENTS = 8
-KILLS = 150 if LONG else 12
-ANSWERS_BETWEEN_KILLS = 60
-MOST_REQUESTS = 1000 * KILLS
-
-
-@contextlib.contextmanager
-def gunicorn(path, durability, log):
-    with socket.create_server(("127.0.0.1", 0)) as listener, log.open("w") as output:
-        options = f"--workers {WORKERS} --preload --no-control-socket --timeout {PATIENCE}"
-        server = subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "gunicorn",
-                *options.split(),
-                f"--bind=fd://{listener.fileno()}",
-                "counting_app",
-            ],
-            cwd=Path(__file__).parent,
-            env={**os.environ, "COUNTING_DB": str(path), "COUNTING_DURABILITY": durability},
-            pass_fds=[listener.fileno()],
-            stderr=output,
-        )
-        try:
-            yield listener.getsockname()
-        finally:
-            server.terminate()
-            assert server.wait(2 * PATIENCE) == 0
-
-
-def request(address, name):
-    """The worker's id and the count that it answered, or None if it died first."""
-    with contextlib.closing(http.client.HTTPConnection(*address, timeout=PATIENCE)) as connection:
-        try:
-            connection.request("GET", name)
-            response = connection.getresponse()
-            body = response.read()
-        except (ConnectionError, http.client.IncompleteRead):
-            return None
-    assert response.status == 200, body
-    return tuple(map(int, body.removesuffix(b".").split()))
+from latchwork.contrib.huey import LatchworkHuey
+from servers import ask_while_workers_are_killed, request
+from support import PATIENCE, ROOT, until
 
 
 @pytest.mark.parametrize("durability", ["durable", "relaxed"])
 def test_every_answered_request_is_counted_while_workers_are_killed(path, tmp_path, durability):
-    numbers, done, answers, unanswered, killed = itertools.count(), threading.Event(), [], [], set()
+    numbers = itertools.count()
 
-    def load(address):
-        while not done.is_set() and (number := next(numbers)) < MOST_REQUESTS:
-            answer = request(address, name := f"/{number}")
-            if answer:
-                answers.append((name, *answer))
-            else:
-                unanswered.append(name)
+    def ask(address, _client):
+        if response := request(address, name := f"/{next(numbers)}"):
+            worker, count = map(int, response[1].removesuffix(b".").split())
+            return {"name": name, "worker": worker, "count": count}
 
-    log = tmp_path / "gunicorn.log"
-    with gunicorn(path, durability, log) as address, ThreadPoolExecutor(CLIENTS) as pool:
-        clients = [pool.submit(load, address) for _ in range(CLIENTS)]
-        try:
-            until(lambda: log.read_text().count("Booting worker") >= WORKERS)
-            for _ in range(KILLS):
-                goal = len(answers) + ANSWERS_BETWEEN_KILLS
-                until(lambda goal=goal: len(answers) >= goal)
-                victim = until(lambda: (pid := answers[-1][1]) not in killed and pid)
-                os.kill(victim, signal.SIGKILL)
-                killed.add(victim)
-                until(lambda: log.read_text().count("Booting worker") >= WORKERS + len(killed))
-        finally:
-            done.set()
-            for client in clients:
-                client.result()
+    app = Path(__file__).with_name("counting_app.py")
+    environment = {"COUNTING_DB": str(path), "COUNTING_DURABILITY": durability}
+    answers, unanswered = ask_while_workers_are_killed(app, 8, environment, tmp_path / "log", ask)
 
-    print(f"{len(answers)} answered, {len(unanswered)} unanswered, {KILLS} workers killed")
-    assert "Traceback" not in log.read_text()
-    assert log.read_text().count("Booting worker") == WORKERS + KILLS
-    assert len(unanswered) <= KILLS
-    assert len({count for _, _, count in answers}) == len(answers)
+    assert len({answer["count"] for answer in answers}) == len(answers)
     with latchwork.open(path, values="json") as db:
         recorded = dict(db.table("requests", keys="text", values="json").items())
-        assert all(recorded.get(name) == pid for name, pid, _ in answers)
-        assert (
-            len(answers) <= len(recorded) == db["recorded"] <= db["count"] <= len(answers) + len(unanswered)
-        )
+        assert all(recorded.get(answer["name"]) == answer["worker"] for answer in answers)
+        assert len(answers) <= len(recorded) == db["recorded"] <= db["count"] <= len(answers) + unanswered
         assert db["masters"] == 1
+        db.check()
+
+
+def test_a_django_site_keeps_its_sessions_counts_limit_and_tasks_while_workers_are_killed(path, tmp_path):
+    cookies, visits, losses = defaultdict(str), defaultdict(int), defaultdict(int)
+
+    def ask(address, client):
+        if not (response := request(address, "/", Cookie=cookies[client])):
+            losses[client] += 1
+            return None
+        headers, answer = response[0], json.loads(response[1])
+        # A request that had no answer may have been counted in the session.
+        assert 0 <= answer["your_visits"] - visits[client] - 1 <= losses.pop(client, 0)
+        cookies[client], visits[client] = headers["Set-Cookie"].split(";")[0], answer["your_visits"]
+        return answer
+
+    site = ROOT / "crates/python/examples/django_site.py"
+    environment = {"SITE_STATE": str(path), "SITE_SECRET": "test"}
+    command = [sys.executable, "-m", "huey.bin.huey_consumer", "django_site.huey", "-q", "-w2", "-kprocess"]
+    huey = LatchworkHuey("site", path=path)
+    with subprocess.Popen(command, cwd=site.parent, env=os.environ | environment) as consumer:
+        try:
+            answers, unanswered = ask_while_workers_are_killed(site, 16, environment, tmp_path / "log", ask)
+            until(lambda: not any(huey.storage.queue.stat().values()))
+        finally:
+            consumer.terminate()
+            assert consumer.wait(PATIENCE) == 0
+
+    numbers = {answer["visit"] for answer in answers}
+    assert len(answers) == len(numbers) <= max(numbers) <= len(answers) + unanswered
+    assert 100 - unanswered <= sum(answer["has_gift"] for answer in answers) <= 100
+    assert all(huey.result(answer["task"]) == f"Thank you for visit {answer['visit']}" for answer in answers)
+    with latchwork.open(path) as db:
         db.check()

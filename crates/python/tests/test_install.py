@@ -20,14 +20,45 @@ def run(*command, cwd):
     return done.stdout
 
 
-def run_readme_example(python, directory):
-    (directory / "example.py").write_text(python_blocks("README.md")[0])
-    assert run(python, "example.py", cwd=directory)
-    assert list(directory.glob("*/latchwork.lock"))
+def run_readme_examples(python, directory):
+    printed = []
+    for number, example in enumerate(python_blocks("README.md")):
+        (place := directory / f"example-{number}").mkdir()
+        (place / "example.py").write_text(example)
+        printed.append(run(python, "example.py", cwd=place))
+    assert printed == ["1 alice\n", "{'total': 2051325}\n", "sending to ada@example.com\n"]
 
 
-def test_the_readme_example_runs(tmp_path):
-    run_readme_example(sys.executable, tmp_path)
+def test_the_readme_examples_run(tmp_path):
+    run_readme_examples(sys.executable, tmp_path)
+
+
+def test_the_examples_for_frameworks_run(tmp_path):
+    check = """
+from django.conf import settings
+settings.configure(CACHES=CACHES, SESSION_ENGINE=SESSION_ENGINE, SECRET_KEY="test")
+from django.contrib.sessions.backends.cache import SessionStore
+session = SessionStore()
+session["user"] = 7
+session.create()
+huey.execute(huey.dequeue())
+print(SessionStore(session.session_key)["user"], result.get())
+"""
+    source = "\n".join([*python_blocks("docs/frameworks.md"), check])
+    assert run(sys.executable, "-c", source, cwd=tmp_path) == "7 2051325\n"
+
+
+def test_the_readme_for_a_registry_links_to_the_repository(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    monkeypatch.chdir(ROOT)
+    from link_to_repository import with_absolute_links
+
+    readme = with_absolute_links((ROOT / "README.md").read_text(), "https://example.com/r", "abc")
+    assert "](https://example.com/r/raw/abc/docs/plots/put-durable.svg)" in readme
+    assert "](https://example.com/r/blob/abc/docs/durability.md#what-survives)" in readme
+    assert not re.search(r"\]\((?!https://)", re.sub(r"```.*?```", "", readme, flags=re.DOTALL))
+    code = "```python\ncalls[name](1)\n```"
+    assert with_absolute_links(code, "https://example.com/r", "abc") == code
 
 
 @pytest.mark.parametrize("page", ["python", "expiry", "cache", "queue", "lock", "async", "typed"])
@@ -56,7 +87,7 @@ def make_repository(directory):
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("make_package", [make_wheel, make_repository])
-def test_a_fresh_environment_runs_the_readme_example(tmp_path, monkeypatch, make_package):
+def test_a_fresh_environment_runs_the_readme_examples(tmp_path, monkeypatch, make_package):
     monkeypatch.setenv("CARGO_TARGET_DIR", str(ROOT / os.environ.get("CARGO_TARGET_DIR", "target")))
     # pip compiles the library again, from its own clone, and that is quickest unoptimised.
     quickly = "--config profile.dev.package.latchwork.opt-level=0"
@@ -65,6 +96,6 @@ def test_a_fresh_environment_runs_the_readme_example(tmp_path, monkeypatch, make
     run(sys.executable, "-m", "venv", "--without-pip", "fresh", cwd=tmp_path)
     python = tmp_path / "fresh/bin/python"
     run(sys.executable, "-m", "pip", "--python", python, "install", package, cwd=tmp_path)
-    run_readme_example(python, tmp_path)
+    run_readme_examples(python, tmp_path)
     [installed] = tmp_path.glob("fresh/lib/*/site-packages/latchwork")
     assert {"py.typed", "_latchwork.pyi", "_latchwork.abi3.so"} <= set(os.listdir(installed))

@@ -179,8 +179,8 @@ impl Bench<'_> {
         on_small_pages: usize,
     ) -> Result<()> {
         let mut counts = self.args.clients.0.clone();
-        // A page table takes 8 bytes for each 4 KiB, in every process.
-        let most = available_memory() / 2 / (on_small_pages / 512).max(1);
+        // A page table takes 8 bytes for each page, in every process.
+        let most = available_memory() / 2 / (on_small_pages / rustix::param::page_size() * 8).max(1);
         if counts.iter().any(|&count| count > most) {
             counts.retain(|&count| count <= most);
             let reason =

@@ -1,4 +1,4 @@
-//! `stat`: what a database holds and who is using it, for people or as JSON.
+//! `stat`: what a database holds and who is using it, for people, as JSON or for Prometheus.
 
 use latchwork::{Stats, TableSize};
 use serde_json::{Value, json};
@@ -8,7 +8,7 @@ use crate::failure::Result;
 use crate::progress::Progress;
 use crate::structures::Structures;
 use crate::units::{self, counted, grouped, ratio, size};
-use crate::{escape, interrupt, output};
+use crate::{escape, interrupt, output, prometheus};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,6 +17,9 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Print metrics in Prometheus's text format
+    #[arg(long, conflicts_with = "json")]
+    prometheus: bool,
     /// Leave out the tables, whose sizes take a scan to find
     #[arg(long)]
     no_tables: bool,
@@ -39,10 +42,14 @@ pub fn run(args: Args) -> Result<()> {
         };
         tables = Some(db.tables()?.into_iter().map(measure).collect::<Result<Tables>>()?);
     }
+    let path = db.path().to_owned();
     db.close()?;
-    output::print(match args.json {
-        true => without_controls(&as_json(&stats, tables.as_ref(), &structures).to_string()) + "\n",
-        false => as_text(&stats, tables.as_ref(), &structures),
+    output::print(if args.json {
+        without_controls(&as_json(&stats, tables.as_ref(), &structures).to_string()) + "\n"
+    } else if args.prometheus {
+        prometheus::report(&path, &stats, &tables.unwrap_or_default(), &structures)
+    } else {
+        as_text(&stats, tables.as_ref(), &structures)
     })
 }
 

@@ -185,3 +185,54 @@ fn backups_and_dumps_taken_during_transfers_have_the_exact_total() {
         assert!(!amounts.is_empty() && amounts.iter().sum::<i64>() == 0, "{copy}");
     }
 }
+
+#[test]
+fn stat_gives_prometheus_each_series_once_whatever_the_names() {
+    let scratch = Scratch::new();
+    let db = scratch.open("db");
+    db.table("a\"b\\c\nd\x1b").unwrap().put("key", "value").unwrap();
+    let (queue, cache) = (db.queue("mail").unwrap(), db.cache("pages").unwrap());
+    (0..3).for_each(|_| _ = queue.push("job").unwrap());
+    let _held = (queue.claim().unwrap(), db.lock("report").unwrap().acquire().unwrap());
+    assert_eq!(cache.get("missing").unwrap(), None);
+
+    let text = scratch.run("stat db --prometheus").ok();
+    let text = text.replace(&format!("database=\"{}\"", db.path().display()), "DB");
+    for line in [
+        "# TYPE latchwork_commits_total counter",
+        "# TYPE latchwork_processes gauge",
+        "latchwork_processes{DB} 2",
+        "latchwork_held_locks{DB} 1",
+        r#"latchwork_queue_ready_jobs{DB,queue="mail"} 2"#,
+        r#"latchwork_queue_claimed_jobs{DB,queue="mail"} 1"#,
+        r#"latchwork_cache_misses_total{DB,cache="pages"} 1"#,
+        r#"latchwork_table_value_bytes{DB,table="a\"b\\c\nd\\u001b"} 5"#,
+    ] {
+        assert!(text.lines().any(|found| found == line), "{line} is not in {text}");
+    }
+    let mut series = std::collections::HashSet::new();
+    for (name, value) in text.lines().filter(|line| !line.starts_with('#')).flat_map(|it| it.rsplit_once(' '))
+    {
+        assert!(series.insert(name) && value.parse::<f64>().is_ok(), "{name} {value}");
+    }
+    assert!(!scratch.run("stat db --prometheus --no-tables").ok().contains("table=\""));
+    scratch.run("stat db --prometheus --json").says(2, &["--json"]);
+}
+
+/// The steps of "Restoring" in docs/operating.md.
+#[test]
+fn restored_database_has_the_backup_and_nothing_of_the_killed_one_that_it_replaces() {
+    let scratch = Scratch::new();
+    scratch.run("put db key old").ok();
+    scratch.run("backup db saved").ok();
+    let mut consumer = scratch.command("claim db jobs").spawn().unwrap();
+    wait_until("it has the database open", || scratch.stat()["processes"].as_array().unwrap().len() == 2);
+    scratch.run("put db key new").ok();
+    consumer.kill().unwrap();
+    consumer.wait().unwrap();
+
+    scratch.run("check saved").ok();
+    std::fs::rename(scratch.path("db"), scratch.path("db.old")).unwrap();
+    scratch.run("backup saved db").ok();
+    assert_eq!([scratch.run("get db key").ok(), scratch.run("get db.old key").ok()], ["old\n", "new\n"]);
+}

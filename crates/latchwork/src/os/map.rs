@@ -8,9 +8,16 @@ use std::ptr::null_mut;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
 
+/// The size of huge page that regions are laid out for: that of a kernel with pages of 4 KiB.
 pub const HUGE_PAGE: usize = 2 << 20;
 /// From Linux 6.1. The `libc` crate lacks it on some targets.
 const MADV_COLLAPSE: i32 = 25;
+
+/// This kernel's huge page is what one page of its page tables maps: 32 MiB with pages of 16 KiB, and 512 MiB with 64.
+pub fn kernel_huge_page() -> usize {
+    let page = rustix::param::page_size();
+    page * (page / size_of::<u64>())
+}
 
 pub struct Mapping {
     /// The address space that was set aside; the file lies at `base`, within it.

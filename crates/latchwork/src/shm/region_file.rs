@@ -28,7 +28,7 @@ use crate::os::directory::{OpenDirectory, Readers};
 use crate::os::files::{self, FileId};
 use crate::os::lock::{self, Kind};
 use crate::os::machine::{BootId, Filesystem};
-use crate::os::map::{HUGE_PAGE, Mapping};
+use crate::os::map::{Mapping, kernel_huge_page};
 use crate::{Error, Result};
 
 /// Slot numbers are 16 bits.
@@ -273,8 +273,9 @@ impl RegionFile {
         if self.is_in_memory()? {
             return Ok(range);
         }
-        Ok(range.start - range.start % HUGE_PAGE
-            ..range.end.next_multiple_of(HUGE_PAGE).min(self.header.size as usize))
+        let folio = kernel_huge_page();
+        Ok(range.start - range.start % folio
+            ..range.end.next_multiple_of(folio).min(self.header.size as usize))
     }
 
     /// The file, unless the program has closed our descriptor.

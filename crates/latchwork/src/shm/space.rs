@@ -22,7 +22,7 @@ use super::layout::{Mapped, shared_struct};
 use super::region_file::RegionFile;
 use crate::Result;
 use crate::error::Context;
-use crate::os::map::{HUGE_PAGE, Mapping};
+use crate::os::map::{HUGE_PAGE, Mapping, kernel_huge_page};
 use crate::os::sync::AtomicU32;
 
 pub(super) const CLAIMING: &str = "claim shared memory";
@@ -106,8 +106,10 @@ impl RegionSpace {
         if self.has_asked_for_huge_pages() {
             return;
         }
-        // Each part is rounded up to one.
-        let next = if self.has_memory_to_spare(self.eager.len() * HUGE_PAGE) { ASKING } else { REFUSED };
+        // Each part is rounded up to one. A kernel with larger ones may report success for a range that holds none.
+        let is_possible =
+            kernel_huge_page() == HUGE_PAGE && self.has_memory_to_spare(self.eager.len() * HUGE_PAGE);
+        let next = if is_possible { ASKING } else { REFUSED };
         if huge.compare_exchange(0, next, Relaxed, Relaxed).is_ok() && next == ASKING {
             let is_granted = self.collapse(BTreeSet::from_iter(self.eager.iter().flat_map(stretches_of)));
             huge.store(if is_granted { GRANTED } else { REFUSED }, Relaxed);

@@ -194,6 +194,12 @@ impl Cache {
         callback::call(&module.getattr("memoizer")?, (this, ttl, name, key, serializer))
     }
 
+    /// For Django's `incr`: `add`, or None if `key` is missing.
+    fn _add_if_present(&self, py: Python<'_>, key: &Object<'_>, amount: i64) -> PyResult<Option<i64>> {
+        let key = self.format.key(key)?;
+        self.opened.write(py, |cache| cache.add_if_present(&key, amount))
+    }
+
     /// For `memoize`: `get`, of bytes.
     fn _load<'py>(&self, key: &Object<'py>) -> PyResult<Option<Object<'py>>> {
         self.look_up(key, &Codec::Bytes)

@@ -187,6 +187,14 @@ impl Queue {
         reports::queue(py, &stats)
     }
 
+    /// For huey's `pending`: the bytes of the ready jobs, in order.
+    fn _ready_values(&self, py: Python<'_>, limit: Option<usize>) -> PyResult<Vec<Vec<u8>>> {
+        self.opened.call(py, |queue| {
+            gil::release();
+            queue.ready_values(limit.unwrap_or(usize::MAX))
+        })
+    }
+
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         let options = (&self.settings).into_pyobject(py)?;
         options.set_item("values", self.format.values.as_argument(py)?)?;

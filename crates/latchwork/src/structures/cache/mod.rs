@@ -153,16 +153,29 @@ impl Cache {
     /// Adds to a counter as [`Table::add`] does, and returns the sum. A counter that this makes gets `ttl`, and one that
     /// is there keeps its deadline. Like any entry, it may be evicted.
     pub fn add(&self, key: impl AsRef<[u8]>, amount: i64, ttl: Option<Duration>) -> Result<i64> {
-        let (key, deadline_if_new) = (entry_key(key.as_ref()), self.deadline(ttl)?);
+        let sum = self.add_or_make(key.as_ref(), amount, Some(self.deadline(ttl)?))?;
+        Ok(sum.expect("a missing counter is made"))
+    }
+
+    /// [`add`](Self::add), unless `key` is missing. For this project's bindings.
+    #[doc(hidden)]
+    pub fn add_if_present(&self, key: &[u8], amount: i64) -> Result<Option<i64>> {
+        self.add_or_make(key, amount, None)
+    }
+
+    /// A missing counter is made only if there is a deadline for it.
+    fn add_or_make(&self, key: &[u8], amount: i64, deadline_if_new: Option<Deadline>) -> Result<Option<i64>> {
+        let key = entry_key(key);
         edit(&self.rows, |edit| {
             let old = edit.find(&key)?;
-            let (sum, deadline) = match old.as_ref().filter(|old| edit.is_live(old)) {
-                Some(old) => {
+            let (sum, deadline) = match (old.as_ref().filter(|old| edit.is_live(old)), deadline_if_new) {
+                (Some(old), _) => {
                     (counter::add(self.rows.db().path(), Some(&edit.value_of(old)?), amount)?, old.deadline)
                 }
-                None => (amount, deadline_if_new),
+                (None, Some(deadline)) => (amount, deadline),
+                (None, None) => return Ok(Progress::Done(None)),
             };
-            Ok(edit.store(&key, old, &counter::to_value(sum), deadline)?.giving(sum))
+            Ok(edit.store(&key, old, &counter::to_value(sum), deadline)?.giving(Some(sum)))
         })
     }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::rows::{BODIES, CLAIMED, Claim, DELAYED, FAILED, Key, READY, Ticket, body_key, failed_key, id_in};
 use super::{Queue, claiming};
+use crate::shm::Region;
 use crate::store::clock::time_between;
 use crate::structures::rows::{damaged, ensure, glance, parse};
 use crate::tree::Deadline;
@@ -54,6 +55,17 @@ impl Standing {
         }
     }
 
+    /// What the next claim would find it to be.
+    fn revised(self, region: &Region, now: Deadline) -> Self {
+        match self {
+            Self::Delayed(ticket) if ticket.order <= now.0 => Self::Ready(ticket),
+            Self::Claimed(claim, lease_end) if lease_end <= now || claim.owner.is_dead(region) => {
+                if claim.was_last_attempt() { Self::Failed(claim.ticket) } else { Self::Ready(claim.ticket) }
+            }
+            unchanged => unchanged,
+        }
+    }
+
     fn key(&self) -> Key {
         match self {
             Self::Ready(ticket) => ticket.ready_key(),
@@ -89,22 +101,33 @@ pub fn stats(rows: &Table) -> Result<QueueStats> {
         (glance(rows.db())?, &rows.db().engine()?.region, QueueStats::default());
     let now = snapshot.time();
     each_job(&snapshot, rows, |_, standing| {
-        match standing {
-            Standing::Delayed(ticket) if ticket.order > now.0 => stats.delayed += 1,
-            Standing::Claimed(claim, lease_end) if lease_end > now && !claim.owner.is_dead(region) => {
-                stats.claimed += 1
-            }
-            Standing::Claimed(claim, _) if claim.was_last_attempt() => stats.failed += 1,
+        match standing.revised(region, now) {
+            Standing::Delayed(_) => stats.delayed += 1,
+            Standing::Claimed(..) => stats.claimed += 1,
             Standing::Failed(_) => stats.failed += 1,
-            _ => {
+            Standing::Ready(ticket) => {
                 stats.ready += 1;
-                stats.oldest =
-                    stats.oldest.max(Some(time_between(Deadline(standing.ticket().order.get()), now)));
+                stats.oldest = stats.oldest.max(Some(time_between(Deadline(ticket.order.get()), now)));
             }
         }
         Ok(())
     })?;
     Ok(stats)
+}
+
+pub fn ready_values(rows: &Table, limit: usize) -> Result<Vec<Vec<u8>>> {
+    let (snapshot, region, mut ready) = (rows.db().snapshot()?, &rows.db().engine()?.region, Vec::new());
+    each_job(&snapshot, rows, |_, standing| {
+        if let Standing::Ready(ticket) = standing.revised(region, snapshot.time()) {
+            ready.push(ticket);
+        }
+        Ok(())
+    })?;
+    ready.sort_by_cached_key(Ticket::ready_key);
+    let value = |ticket: &Ticket| {
+        snapshot.get(rows, body_key(ticket.id.get()))?.ok_or_else(|| damaged(rows, "has a job with no body"))
+    };
+    ready.iter().take(limit).map(value).collect()
 }
 
 pub fn failed(queue: &Queue) -> Result<impl Iterator<Item = Result<FailedJob>> + Send + Sync + use<>> {

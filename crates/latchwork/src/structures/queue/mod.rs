@@ -171,6 +171,12 @@ impl Queue {
         inspect::stats(&self.rows)
     }
 
+    /// The values of the first `limit` ready jobs, in the order of their claims. For this project's bindings.
+    #[doc(hidden)]
+    pub fn ready_values(&self, limit: usize) -> Result<Vec<Vec<u8>>> {
+        inspect::ready_values(&self.rows, limit)
+    }
+
     /// Rule 1. Each is higher than all before it.
     fn next_number(&self) -> Result<u64> {
         let engine = self.rows.db().engine()?;

@@ -1,0 +1,194 @@
+"""The cache backend.
+
+An integer of 64 bits is stored as a counter, so that `incr` is one call. Any other value is `=` and
+what the serializer made of it.
+"""
+
+import logging
+import pickle
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache, InvalidCacheBackendError
+
+import latchwork
+from latchwork import aio
+from latchwork._memoize import Serializer
+from latchwork.aio._driving import Shared
+from latchwork.contrib._settings import ONE_DAY, Settings
+from latchwork.contrib.django._options import read_options, shared_database
+
+_SETTINGS = Settings("LatchworkCache in CACHES", InvalidCacheBackendError)
+_SERIALIZED = b"="
+_COUNTERS = range(-(2**63), 2**63)
+_LONGEST_TTL = 100 * 365 * ONE_DAY
+
+_Timeout = Any
+"""Seconds, None for no end, or `DEFAULT_TIMEOUT`."""
+
+
+def _find_serializer(given: Any) -> Serializer:
+    try:
+        found = pkgutil.resolve_name(given) if isinstance(given, str) else given
+        serializer: Serializer = found() if isinstance(found, type) else found
+    except (AttributeError, ImportError, TypeError, ValueError) as error:
+        raise _SETTINGS.wrong("SERIALIZER", error) from error
+    if not (hasattr(serializer, "dumps") and hasattr(serializer, "loads")):
+        raise _SETTINGS.wrong("SERIALIZER", f"{given!r} lacks `dumps` or `loads`")
+    return serializer
+
+
+def _report_too_large(key: str, error: latchwork.LimitError) -> None:
+    logging.getLogger("latchwork").warning("%r is not cached; raise MAX_BYTES in CACHES: %s", key, error)
+
+
+def _found(key: str, total: int | None) -> int:
+    if total is None:
+        raise ValueError(f"Key {key!r} not found.")
+    return total
+
+
+class LatchworkCache(BaseCache):
+    """A cache in the directory `LOCATION`, which all processes share.
+
+    Values are pickled, so whoever may write that directory can run code in this process.
+
+    OPTIONS: MAX_BYTES, the bound on its size; SERIALIZER, in place of pickle; DURABILITY, which is
+    "relaxed" by default; and OPEN, other keywords for `latchwork.open`.
+    """
+
+    def __init__(self, location: object, params: Mapping[str, Any]) -> None:
+        options = read_options(_SETTINGS, params, MAX_BYTES=None, SERIALIZER=pickle, DURABILITY="relaxed")
+        super().__init__(params)
+        self._serializer = _find_serializer(options["SERIALIZER"])
+        database = shared_database(_SETTINGS, location, options, is_unpickled=self._serializer is pickle)
+        with _SETTINGS.checking("MAX_BYTES"):
+            self._cache = database.cache("django", options["MAX_BYTES"])
+        self._async_cache: aio.Cache[bytes] = aio.Cache(Shared(database), self._cache)
+
+    def get_backend_timeout(self, timeout: _Timeout = DEFAULT_TIMEOUT) -> float | None:
+        if timeout is DEFAULT_TIMEOUT:
+            timeout = self.default_timeout
+        return None if timeout is None or timeout > _LONGEST_TTL else max(timeout, 0)
+
+    def _encode(self, value: object) -> bytes:
+        if type(value) is int and value in _COUNTERS:
+            return b"%d" % value
+        dumped = self._serializer.dumps(value)
+        return _SERIALIZED + (dumped.encode() if isinstance(dumped, str) else dumped)
+
+    def _decode(self, stored: bytes | None, default: object) -> Any:
+        if stored is None:
+            return default
+        return self._serializer.loads(stored[1:]) if stored.startswith(_SERIALIZED) else int(stored)
+
+    def _entry(
+        self, key: str, value: object, timeout: _Timeout, version: int | None
+    ) -> tuple[str, bytes, float | None]:
+        name = self.make_and_validate_key(key, version)
+        return name, self._encode(value), self.get_backend_timeout(timeout)
+
+    def get(self, key: str, default: object = None, version: int | None = None) -> Any:
+        return self._decode(self._cache.get(self.make_and_validate_key(key, version)), default)
+
+    async def aget(self, key: str, default: object = None, version: int | None = None) -> Any:
+        return self._decode(await self._async_cache.get(self.make_and_validate_key(key, version)), default)
+
+    def _store(self, name: str, stored: bytes, ttl: float | None) -> bool:
+        try:
+            self._cache.set(name, stored, ttl)
+        except latchwork.LimitError as error:
+            _report_too_large(name, error)
+            self._cache.delete(name)  # The old value is out of date.
+            return False
+        return True
+
+    async def _astore(self, name: str, stored: bytes, ttl: float | None) -> bool:
+        try:
+            await self._async_cache.set(name, stored, ttl)
+        except latchwork.LimitError as error:
+            _report_too_large(name, error)
+            await self._async_cache.delete(name)
+            return False
+        return True
+
+    def set(
+        self, key: str, value: object, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> None:
+        self._store(*self._entry(key, value, timeout, version))
+
+    async def aset(
+        self, key: str, value: object, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> None:
+        await self._astore(*self._entry(key, value, timeout, version))
+
+    def set_many(
+        self, data: Mapping[str, object], timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> list[str]:
+        return [key for key in data if not self._store(*self._entry(key, data[key], timeout, version))]
+
+    async def aset_many(
+        self, data: Mapping[str, object], timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> list[str]:
+        return [key for key in data if not await self._astore(*self._entry(key, data[key], timeout, version))]
+
+    def add(
+        self, key: str, value: object, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> bool:
+        name, stored, ttl = self._entry(key, value, timeout, version)
+        try:
+            return self._cache.set_if_absent(name, stored, ttl)
+        except latchwork.LimitError as error:
+            _report_too_large(name, error)
+            return False
+
+    async def aadd(
+        self, key: str, value: object, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> bool:
+        name, stored, ttl = self._entry(key, value, timeout, version)
+        try:
+            return await self._async_cache.set_if_absent(name, stored, ttl)
+        except latchwork.LimitError as error:
+            _report_too_large(name, error)
+            return False
+
+    def incr(self, key: str, delta: int = 1, version: int | None = None) -> int:
+        name = self.make_and_validate_key(key, version)
+        try:
+            return _found(name, self._cache._add_if_present(name, delta))
+        except latchwork.InvalidError as error:
+            # That is a ValueError, which here says that the key is missing.
+            raise TypeError(f"Key {name!r}: {error}") from error
+
+    async def aincr(self, key: str, delta: int = 1, version: int | None = None) -> int:
+        name = self.make_and_validate_key(key, version)
+        try:
+            return _found(name, await self._async_cache._call(latchwork.Cache._add_if_present, name, delta))
+        except latchwork.InvalidError as error:
+            raise TypeError(f"Key {name!r}: {error}") from error
+
+    def touch(self, key: str, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
+        return self._cache.touch(self.make_and_validate_key(key, version), self.get_backend_timeout(timeout))
+
+    async def atouch(self, key: str, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
+        name = self.make_and_validate_key(key, version)
+        return await self._async_cache.touch(name, self.get_backend_timeout(timeout))
+
+    def has_key(self, key: str, version: int | None = None) -> bool:
+        return self.make_and_validate_key(key, version) in self._cache
+
+    async def ahas_key(self, key: str, version: int | None = None) -> bool:
+        return await self._async_cache.contains(self.make_and_validate_key(key, version))
+
+    def delete(self, key: str, version: int | None = None) -> bool:
+        return self._cache.delete(self.make_and_validate_key(key, version))
+
+    async def adelete(self, key: str, version: int | None = None) -> bool:
+        return await self._async_cache.delete(self.make_and_validate_key(key, version))
+
+    def clear(self) -> None:
+        self._cache.clear()
+
+    async def aclear(self) -> None:
+        await self._async_cache.clear()

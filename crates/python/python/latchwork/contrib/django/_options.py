@@ -1,0 +1,34 @@
+"""What the cache and the tasks share: reading `OPTIONS`, and one handle to a database for all threads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import latchwork
+from latchwork.contrib._settings import Settings
+
+_DATABASES: dict[tuple[int, int, str], "latchwork.Database[Any, Any]"] = {}
+"""Django makes a backend for each thread, and under ASGI for each request."""
+
+
+def read_options(settings: Settings, params: Mapping[str, Any], **defaults: object) -> dict[str, Any]:
+    with settings.checking("OPTIONS"):
+        given = {str(name).upper(): value for name, value in dict(params.get("OPTIONS", {})).items()}
+    defaults["OPEN"] = {}
+    for name in given.keys() - defaults.keys():
+        raise settings.wrong(f"the option {name}", f"there is no such option; use {', '.join(defaults)}")
+    options = defaults | given
+    if options["DURABILITY"] not in ("durable", "relaxed"):
+        raise settings.wrong("DURABILITY", f'it is {options["DURABILITY"]!r}; use "durable" or "relaxed"')
+    return options
+
+
+def shared_database(
+    settings: Settings, location: object, options: Mapping[str, Any], *, is_unpickled: bool
+) -> "latchwork.Database[Any, Any]":
+    directory = settings.make_directory("LOCATION", location, is_unpickled=is_unpickled)
+    with settings.checking("OPEN"):
+        keywords = dict(options["OPEN"], durability=options["DURABILITY"])
+    identity = (directory.st_dev, directory.st_ino, repr(keywords))
+    if (database := _DATABASES.get(identity)) is None:
+        database = _DATABASES.setdefault(identity, settings.open("LOCATION", location, keywords, "OPEN"))
+    return database
