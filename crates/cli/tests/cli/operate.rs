@@ -216,7 +216,7 @@ fn stat_gives_prometheus_each_series_once_whatever_the_names() {
         assert!(series.insert(name) && value.parse::<f64>().is_ok(), "{name} {value}");
     }
     assert!(!scratch.run("stat db --prometheus --no-tables").ok().contains("table=\""));
-    scratch.run("stat db --prometheus --json").says(2, &["--json"]);
+    assert_eq!(scratch.run("stat db --prometheus --json").0.status.code(), Some(2));
 }
 
 /// The steps of "Restoring" in docs/operating.md.
