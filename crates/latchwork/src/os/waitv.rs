@@ -1,11 +1,9 @@
 //! Sleeping on several futexes at once.
 
-use std::sync::atomic::AtomicU32;
-
 use rustix::io::Errno;
 use rustix::thread::futex::{self, ClockId, Timespec, Wait, WaitFlags, WaitPtr, WaitvFlags};
 
-use super::sync::{SECOND, now};
+use super::sync::{AtomicU32, SECOND, now};
 
 /// The kernel's limit.
 pub const MOST_WORDS: usize = 128;
@@ -16,7 +14,7 @@ pub fn futex_wait_any<'w>(words: impl Iterator<Item = (&'w AtomicU32, u32)>, nan
     let describe = |(word, value): (&AtomicU32, u32)| {
         let mut wait = Wait::new();
         (wait.uaddr, wait.val, wait.flags) =
-            (WaitPtr::new(word.as_ptr().cast()), value.into(), WaitFlags::SIZE_U32);
+            (WaitPtr::new(std::ptr::from_ref(word).cast_mut().cast()), value.into(), WaitFlags::SIZE_U32);
         wait
     };
     let end = now().saturating_add(nanos);

@@ -11,7 +11,7 @@
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -19,7 +19,7 @@ use std::time::Duration;
 use super::engine::Engine;
 use super::signal::Signal;
 use crate::os::fork::ProcessLocal;
-use crate::os::sync::{self, MILLISECOND, SECOND};
+use crate::os::sync::{self, AtomicU32, MILLISECOND, SECOND};
 use crate::os::waitv::{MOST_WORDS, futex_wait_any};
 use crate::os::worker::{Job, Worker};
 use crate::{Error, Result};
