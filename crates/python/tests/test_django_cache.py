@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import zlib
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
@@ -94,7 +95,7 @@ def test_it_keeps_its_bound_and_reports_a_value_that_is_past_it(path, caplog):
     cache = make_cache(path, MAX_BYTES=50_000)
     cache.set_many({str(number): "x" * 1000 for number in range(200)})
     with latchwork.open(path) as db:
-        assert 45_000 < db.cache("django").stat()["bytes"] <= 50_000
+        assert 45_000 < sum(db.cache(name).stat()["bytes"] for name in db.caches()) <= 50_000
     cache.set("199", "x" * 50_000)
     assert cache.get("199") is None and "MAX_BYTES" in caplog.text
 
@@ -119,7 +120,7 @@ def test_the_serializer_can_be_replaced(path, serializer):
     cache.set("key", "12")
     assert cache.get("key") == "12"
     with latchwork.open(path) as db:
-        assert db.cache("django")[":1:key"] in (b"=12", b'="12"')
+        assert db.cache(f"django/{zlib.crc32(b':1:key') % 4}")[":1:key"] in (b"=12", b'="12"')
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,22 @@
 """The cache backend.
 
 An integer of 64 bits is stored as a counter, so that `incr` is one call. Any other value is `=` and
-what the serializer made of it.
+what the serializer made of it. A cache takes one write at a time, so the keys are spread over several.
 """
 
 import logging
 import pickle
 import pkgutil
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache, InvalidCacheBackendError
+from django.core.cache.backends.base import (
+    DEFAULT_TIMEOUT,
+    MEMCACHE_MAX_KEY_LENGTH,
+    BaseCache,
+    InvalidCacheBackendError,
+)
 
 import latchwork
 from latchwork import aio
@@ -20,6 +26,8 @@ from latchwork.contrib._settings import ONE_DAY, Settings
 from latchwork.contrib.django._options import read_options, shared_database
 
 _SETTINGS = Settings("LatchworkCache in CACHES", InvalidCacheBackendError)
+# Stored data depends on this number, and on the hash in `_locate`.
+_SHARDS = 4
 _SERIALIZED = b"="
 _COUNTERS = range(-(2**63), 2**63)
 _LONGEST_TTL = 100 * 365 * ONE_DAY
@@ -39,7 +47,7 @@ def _find_serializer(given: Any) -> Serializer:
     return serializer
 
 
-def _report_too_large(key: str, error: latchwork.LimitError) -> None:
+def _report_too_large(key: bytes, error: latchwork.LimitError) -> None:
     logging.getLogger("latchwork").warning("%r is not cached; raise MAX_BYTES in CACHES: %s", key, error)
 
 
@@ -59,13 +67,27 @@ class LatchworkCache(BaseCache):
     """
 
     def __init__(self, location: object, params: Mapping[str, Any]) -> None:
-        options = read_options(_SETTINGS, params, MAX_BYTES=None, SERIALIZER=pickle, DURABILITY="relaxed")
+        options = read_options(_SETTINGS, params, MAX_BYTES=64 << 20, SERIALIZER=pickle, DURABILITY="relaxed")
         super().__init__(params)
         self._serializer = _find_serializer(options["SERIALIZER"])
         database = shared_database(_SETTINGS, location, options, is_unpickled=self._serializer is pickle)
         with _SETTINGS.checking("MAX_BYTES"):
-            self._cache = database.cache("django", options["MAX_BYTES"])
-        self._async_cache: aio.Cache[bytes] = aio.Cache(Shared(database), self._cache)
+            share = options["MAX_BYTES"] // _SHARDS
+            self._shards = [database.cache(f"django/{number}", share) for number in range(_SHARDS)]
+        self._shared = Shared(database)
+
+    def validate_key(self, key: str) -> None:
+        # Django's own check is slow, and finds nothing in any other key.
+        if len(key) > MEMCACHE_MAX_KEY_LENGTH or " " in key or not key.isprintable():
+            super().validate_key(key)
+
+    def _locate(self, key: str, version: int | None) -> tuple["latchwork.Cache[bytes]", bytes]:
+        name = self.make_and_validate_key(key, version).encode()
+        return self._shards[zlib.crc32(name) % _SHARDS], name
+
+    def _alocate(self, key: str, version: int | None) -> tuple[aio.Cache[bytes], bytes]:
+        shard, name = self._locate(key, version)
+        return aio.Cache(self._shared, shard), name
 
     def get_backend_timeout(self, timeout: _Timeout = DEFAULT_TIMEOUT) -> float | None:
         if timeout is DEFAULT_TIMEOUT:
@@ -83,62 +105,60 @@ class LatchworkCache(BaseCache):
             return default
         return self._serializer.loads(stored[1:]) if stored.startswith(_SERIALIZED) else int(stored)
 
-    def _entry(
-        self, key: str, value: object, timeout: _Timeout, version: int | None
-    ) -> tuple[str, bytes, float | None]:
-        name = self.make_and_validate_key(key, version)
-        return name, self._encode(value), self.get_backend_timeout(timeout)
-
     def get(self, key: str, default: object = None, version: int | None = None) -> Any:
-        return self._decode(self._cache.get(self.make_and_validate_key(key, version)), default)
+        shard, name = self._locate(key, version)
+        return self._decode(shard.get(name), default)
 
     async def aget(self, key: str, default: object = None, version: int | None = None) -> Any:
-        return self._decode(await self._async_cache.get(self.make_and_validate_key(key, version)), default)
+        shard, name = self._alocate(key, version)
+        return self._decode(await shard.get(name), default)
 
-    def _store(self, name: str, stored: bytes, ttl: float | None) -> bool:
+    def _store(self, key: str, value: object, timeout: _Timeout, version: int | None) -> bool:
+        shard, name = self._locate(key, version)
         try:
-            self._cache.set(name, stored, ttl)
+            shard.set(name, self._encode(value), self.get_backend_timeout(timeout))
         except latchwork.LimitError as error:
             _report_too_large(name, error)
-            self._cache.delete(name)  # The old value is out of date.
+            shard.delete(name)  # The old value is out of date.
             return False
         return True
 
-    async def _astore(self, name: str, stored: bytes, ttl: float | None) -> bool:
+    async def _astore(self, key: str, value: object, timeout: _Timeout, version: int | None) -> bool:
+        shard, name = self._alocate(key, version)
         try:
-            await self._async_cache.set(name, stored, ttl)
+            await shard.set(name, self._encode(value), self.get_backend_timeout(timeout))
         except latchwork.LimitError as error:
             _report_too_large(name, error)
-            await self._async_cache.delete(name)
+            await shard.delete(name)  # The old value is out of date.
             return False
         return True
 
     def set(
         self, key: str, value: object, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
     ) -> None:
-        self._store(*self._entry(key, value, timeout, version))
+        self._store(key, value, timeout, version)
 
     async def aset(
         self, key: str, value: object, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
     ) -> None:
-        await self._astore(*self._entry(key, value, timeout, version))
+        await self._astore(key, value, timeout, version)
 
     def set_many(
         self, data: Mapping[str, object], timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
     ) -> list[str]:
-        return [key for key in data if not self._store(*self._entry(key, data[key], timeout, version))]
+        return [key for key in data if not self._store(key, data[key], timeout, version)]
 
     async def aset_many(
         self, data: Mapping[str, object], timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
     ) -> list[str]:
-        return [key for key in data if not await self._astore(*self._entry(key, data[key], timeout, version))]
+        return [key for key in data if not await self._astore(key, data[key], timeout, version)]
 
     def add(
         self, key: str, value: object, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
     ) -> bool:
-        name, stored, ttl = self._entry(key, value, timeout, version)
+        shard, name = self._locate(key, version)
         try:
-            return self._cache.set_if_absent(name, stored, ttl)
+            return shard.set_if_absent(name, self._encode(value), self.get_backend_timeout(timeout))
         except latchwork.LimitError as error:
             _report_too_large(name, error)
             return False
@@ -146,49 +166,57 @@ class LatchworkCache(BaseCache):
     async def aadd(
         self, key: str, value: object, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None
     ) -> bool:
-        name, stored, ttl = self._entry(key, value, timeout, version)
+        shard, name = self._alocate(key, version)
         try:
-            return await self._async_cache.set_if_absent(name, stored, ttl)
+            return await shard.set_if_absent(name, self._encode(value), self.get_backend_timeout(timeout))
         except latchwork.LimitError as error:
             _report_too_large(name, error)
             return False
 
     def incr(self, key: str, delta: int = 1, version: int | None = None) -> int:
-        name = self.make_and_validate_key(key, version)
+        shard, name = self._locate(key, version)
         try:
-            return _found(name, self._cache._add_if_present(name, delta))
+            return _found(key, shard._add_if_present(name, delta))
         except latchwork.InvalidError as error:
             # That is a ValueError, which here says that the key is missing.
-            raise TypeError(f"Key {name!r}: {error}") from error
+            raise TypeError(f"Key {key!r}: {error}") from error
 
     async def aincr(self, key: str, delta: int = 1, version: int | None = None) -> int:
-        name = self.make_and_validate_key(key, version)
+        shard, name = self._alocate(key, version)
         try:
-            return _found(name, await self._async_cache._call(latchwork.Cache._add_if_present, name, delta))
+            return _found(key, await shard._call(latchwork.Cache._add_if_present, name, delta))
         except latchwork.InvalidError as error:
-            raise TypeError(f"Key {name!r}: {error}") from error
+            # That is a ValueError, which here says that the key is missing.
+            raise TypeError(f"Key {key!r}: {error}") from error
 
     def touch(self, key: str, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        return self._cache.touch(self.make_and_validate_key(key, version), self.get_backend_timeout(timeout))
+        shard, name = self._locate(key, version)
+        return shard.touch(name, self.get_backend_timeout(timeout))
 
     async def atouch(self, key: str, timeout: _Timeout = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        name = self.make_and_validate_key(key, version)
-        return await self._async_cache.touch(name, self.get_backend_timeout(timeout))
+        shard, name = self._alocate(key, version)
+        return await shard.touch(name, self.get_backend_timeout(timeout))
 
     def has_key(self, key: str, version: int | None = None) -> bool:
-        return self.make_and_validate_key(key, version) in self._cache
+        shard, name = self._locate(key, version)
+        return name in shard
 
     async def ahas_key(self, key: str, version: int | None = None) -> bool:
-        return await self._async_cache.contains(self.make_and_validate_key(key, version))
+        shard, name = self._alocate(key, version)
+        return await shard.contains(name)
 
     def delete(self, key: str, version: int | None = None) -> bool:
-        return self._cache.delete(self.make_and_validate_key(key, version))
+        shard, name = self._locate(key, version)
+        return shard.delete(name)
 
     async def adelete(self, key: str, version: int | None = None) -> bool:
-        return await self._async_cache.delete(self.make_and_validate_key(key, version))
+        shard, name = self._alocate(key, version)
+        return await shard.delete(name)
 
     def clear(self) -> None:
-        self._cache.clear()
+        for shard in self._shards:
+            shard.clear()
 
     async def aclear(self) -> None:
-        await self._async_cache.clear()
+        for shard in self._shards:
+            await aio.Cache(self._shared, shard).clear()
