@@ -34,7 +34,8 @@ fn main() -> Result<()> {
     while runs.iter().count() < JOBS {
         watcher.wait()?;
     }
-    (0..WORKERS).try_for_each(|_| queue.push(QUIT).map(drop))?;
+    let survivors = WORKERS - 1;
+    (0..survivors).try_for_each(|_| queue.push(QUIT).map(drop))?;
     let endings = workers.into_iter().map(|mut worker| worker.wait()).collect::<std::io::Result<Vec<_>>>()?;
 
     assert_eq!(endings.iter().filter(|ending| !ending.success()).count(), 1);
