@@ -61,10 +61,15 @@ pub enum Error {
     #[non_exhaustive]
     Invalid { path: PathBuf, reason: String },
 
-    /// A write through a read-only handle.
-    #[error("{}: opened read-only; open it without `read_only` to write", path.display())]
+    /// A write through a read-only handle, or to a replica.
+    #[error("{}: {}", path.display(), why_read_only(*is_replica))]
     #[non_exhaustive]
-    ReadOnly { path: PathBuf },
+    ReadOnly { path: PathBuf, is_replica: bool },
+
+    /// The [changes](crate::changes) that a feed needs next are no longer kept.
+    #[error("{}: {reason}; start again from a snapshot", path.display())]
+    #[non_exhaustive]
+    FellBehind { path: PathBuf, reason: String },
 
     /// The thread asked for a latch or a page that it holds, which would never end.
     #[error("{}: this thread already holds that latch; drop its guard first", path.display())]
@@ -166,7 +171,10 @@ impl Error {
             Self::Refused { path, reason } => Self::refused(path, reason),
             Self::Limit { path, detail, limit } => Self::limit(path, *limit as usize, detail.clone()),
             Self::Invalid { path, reason } => Self::invalid(path, reason),
-            Self::ReadOnly { path } => Self::ReadOnly { path: path.clone() },
+            &Self::ReadOnly { ref path, is_replica } => Self::ReadOnly { path: path.clone(), is_replica },
+            Self::FellBehind { path, reason } => {
+                Self::FellBehind { path: path.clone(), reason: reason.clone() }
+            }
             Self::AlreadyHeld { path } => Self::AlreadyHeld { path: path.clone() },
             Self::Forked => Self::Forked,
             Self::ClaimLost => Self::ClaimLost,
@@ -205,6 +213,15 @@ impl Error {
         self.is_shortage()
             || matches!(self, Self::Timeout { .. } | Self::Interrupted | Self::WouldBlock)
             || matches!(self, Self::Io { source, .. } if source.raw_os_error() == Some(libc::EIO))
+    }
+}
+
+fn why_read_only(is_replica: bool) -> &'static str {
+    match is_replica {
+        true => {
+            "is a replica, which cannot be written; write to its source, or run `latchwork promote` on it"
+        }
+        false => "opened read-only; open it without `read_only` to write",
     }
 }
 

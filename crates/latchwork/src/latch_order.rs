@@ -18,6 +18,8 @@ const fn kind(index: u8, name: &'static str, rank: Rank) -> WaitGroup {
 pub const TURN: WaitGroup = kind(9, "turn", Rank::single(1));
 /// Held for one commit to a cache, a queue or the locks. Such a commit defers to no turn.
 pub const STRUCTURE: WaitGroup = kind(10, "structure", Rank::single(2));
+/// Held to change the rows of the history's consumers.
+pub const CONSUMERS: WaitGroup = STRUCTURE;
 /// An entry of the commit table. Its owner changes pages, helps with upkeep, and waits for other entries
 /// in an order of its own, which `tree/read/outcomes.rs` and `tree/write/resolve.rs` give.
 pub const LARGE_COMMIT: WaitGroup = kind(6, "large commit", Rank::repeatable(3));

@@ -23,12 +23,13 @@
 //! ```
 //!
 //! Keys can [expire](Table::with_ttl), and a database also has [caches](Cache), [queues](Queue) and [locks](Lock).
-//! Tables can be [`typed`]. With the feature `async`, each call that may wait has an `_async` form, for any runtime.
+//! Tables can be [`typed`], and their [`changes`] followed. With the feature `async`, each call that may wait has an `_async` form, for any runtime.
 //!
 //! The store stands on three libraries that can be used without it: [`latch`], [`log`] and [`pool`].
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
 
+pub mod changes;
 mod disk;
 mod error;
 #[cfg(feature = "async")]
@@ -41,6 +42,8 @@ mod models;
 mod os;
 pub mod pool;
 mod position;
+#[doc(hidden)]
+pub mod replication;
 #[cfg(test)]
 mod seeds;
 mod shm;

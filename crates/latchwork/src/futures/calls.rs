@@ -120,7 +120,7 @@ impl Queue {
     /// [`push`](Self::push), as a future.
     pub async fn push_async(&self, value: impl AsRef<[u8]>) -> Result<u64> {
         let value = value.as_ref().to_vec();
-        self.new_job(&value).push_async().await
+        self.push_owned(value, Duration::ZERO, 0).await
     }
 
     /// [`claim`](Self::claim), as a future. Dropping that loses no job, so your runtime's timeout will do.

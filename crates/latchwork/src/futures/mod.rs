@@ -8,6 +8,7 @@
 
 mod calls;
 mod entries;
+mod feed;
 mod relay;
 mod transact;
 
@@ -41,8 +42,9 @@ async fn call_with<S: Send + 'static, T: Send + 'static>(
 ) -> (S, Result<T>) {
     yield_if_due().await;
     let (attempted, is_write) = (db.attempt(|| work(&mut state)), has_attempted_write());
-    let is_in_transact =
-        db.engine_if_attached().is_some_and(|engine| scopes::is_inside_transact(&engine.region));
+    // Before the first await, after which the task may be on another thread.
+    let is_in_transact = matches!(attempted, None | Some((Err(Error::WouldBlock), _)))
+        && db.engine_if_attached().is_some_and(|engine| scopes::is_inside_transact(&engine.region));
     if let Some((outcome, put_off)) = attempted {
         let synced = if let Some(put_off) = put_off { put_off.wait(db).await } else { Ok(()) };
         match synced.and(outcome) {

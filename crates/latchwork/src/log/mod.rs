@@ -43,6 +43,7 @@ pub use pending::Pending;
 pub use reader::Reader;
 pub(crate) use recover::ScannedLog;
 pub(crate) use salvage::worth_saving;
+pub(crate) use scan::Scan;
 pub(crate) use segments::LogDirectory;
 pub(crate) use shared::SharedLog;
 pub(crate) use state::LogOffsets;

@@ -94,6 +94,12 @@ pub struct Record<'a> {
     pub payload: &'a [u8],
 }
 
+impl Record<'_> {
+    pub fn is_padding(&self) -> bool {
+        self.kind == Kind::Padding
+    }
+}
+
 /// Reads the durable log in order, padding included. Anything but an intact record is damage.
 pub struct Scan {
     window: Window,

@@ -33,7 +33,7 @@ use crate::{Error, Result};
 
 /// Raised when a word of a region changes its meaning, or a protocol its steps, though no shared
 /// struct changes. Everything else changes the layout version by itself.
-const PROTOCOL: u64 = 1;
+const PROTOCOL: u64 = 2;
 
 /// With whom a region is shared, and how they find it.
 pub enum Sharing {

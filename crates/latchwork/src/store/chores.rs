@@ -104,6 +104,12 @@ impl Chores {
             let done = chore(db);
             done.inspect_err(|_| self.agenda().chores.push_back(chore))?;
         }
+        if engine.history.is_replica() {
+            // What expires is removed by the source, and the follower looks after the index.
+            let mut agenda = self.agenda();
+            (agenda.wants_sweep, agenda.rounds) = (false, 0);
+            return Ok(!agenda.chores.is_empty());
+        }
         let wants_sweep = take(&mut self.agenda().wants_sweep);
         if wants_sweep {
             let is_more_due = self.sweep(engine, db);

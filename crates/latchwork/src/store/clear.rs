@@ -10,6 +10,7 @@ use std::cell::Cell;
 
 use super::commit::{self, COMMITS, Installed, Request};
 use super::engine::Engine;
+use super::history::{Entry, record};
 use super::keys::Bounds;
 use super::snapshot::Sight;
 use super::space::Need;
@@ -46,7 +47,7 @@ pub fn clear(engine: &Engine, table: &Table, range: &Bounds, goal: Goal) -> Resu
     let tables = [(table, false)];
     let notice = Notice::new(engine, &Request::blind(&[], &tables, table.durability()));
     let time = Cell::new(engine.clock.now());
-    let clearing = Clearing { engine, access, table, range, goal, time, announce: &|| notice.announce() };
+    let clearing = Clearing { engine, access, table, range, goal, time, notice: &notice };
     if let Some((end, result)) = clearing.delete_key_by_key()? {
         notice.wake();
         return clearing.finish(end).map(|()| result);
@@ -75,7 +76,7 @@ struct Clearing<'c> {
     goal: Goal,
     /// When the commit had its position. A key that had expired by then is deleted, but not counted.
     time: Cell<Deadline>,
-    announce: &'c dyn Fn(),
+    notice: &'c Notice<'c>,
 }
 
 impl Clearing<'_> {
@@ -149,6 +150,7 @@ impl Clearing<'_> {
         let writer = self.access.writer();
         let range_tombstones = writer.range_tombstones()?;
         let from = range_tombstones.epoch;
+        let recorded = from.has_history().then(|| self.as_recorded());
         let commit = SmallCommit {
             writes,
             reads,
@@ -160,14 +162,30 @@ impl Clearing<'_> {
             } else {
                 EpochUse::Confirm(from)
             },
+            note: None,
             on_marked: &|| {},
             is_in_time: &|| {
                 self.time.set(self.engine.clock.now());
                 true
             },
-            announce: self.announce,
+            announce: &|| self.notice.announce(),
         };
-        small::try_commit(&writer, &commit)
+        match recorded {
+            Some(entries) => record::try_small(self.engine, &writer, commit, &entries, self.notice),
+            None => small::try_commit(&writer, &commit),
+        }
+    }
+
+    /// What the history says of it, however it is done.
+    fn as_recorded(&self) -> [Entry<'_>; 2] {
+        let prefix = self.table.id().to_be_bytes();
+        let [start, end] =
+            [&self.range.start, &self.range.end].map(|bound| stored_bound(bound).strip_prefix(&prefix));
+        let change = match self.goal {
+            Goal::Drop => Entry::Drop,
+            Goal::Clear | Goal::Count => Entry::DeleteRange { start: start.unwrap_or_default(), end },
+        };
+        [Entry::Select(self.table.kind(), self.table.name()), change]
     }
 
     fn finish(&self, end: Lsn) -> Result<()> {

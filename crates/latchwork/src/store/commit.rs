@@ -8,10 +8,12 @@
 //!    up in some drop epoch, and takes its position only in that one.
 //! 2. Whoever makes work for vacuum or a checkpoint faster than it is done, helps or waits.
 //! 3. A commit that only deletes may use the reserve on disk. So may cleaning up after any other.
+//! 4. A commit that takes its position in an epoch with history records itself there (`history/record.rs`).
 
 use std::borrow::Cow;
 
 use super::engine::Engine;
+use super::history::record::{self, Recorded};
 use super::space::Need;
 use super::watches::Notice;
 use super::{Durability, Table, attempt, catalog, expiry, scopes};
@@ -49,6 +51,8 @@ pub struct Request<'r> {
     pub first_deadline: Deadline,
     /// Whether it leads to space being freed, though it puts something.
     pub uses_reserve: bool,
+    /// Whether the keys of tables that it deletes have expired.
+    pub is_sweep: bool,
     pub durability: Durability,
 }
 
@@ -66,6 +70,7 @@ impl<'r> Request<'r> {
             queues: &[],
             first_deadline,
             uses_reserve: false,
+            is_sweep: false,
             durability,
         }
     }
@@ -120,7 +125,9 @@ pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Installed> {
         access.client.count(COMMITS);
     }
     engine.upkeep.reclaimer.help_vacuum(access, writer.pages_allocated.take());
-    if let (Ok(installed), stale @ 1..) = (&installed, writer.deadlines_ended.get()) {
+    if let (Ok(installed), stale @ 1..) = (&installed, writer.deadlines_ended.get())
+        && !request.is_sweep
+    {
         expiry::help(request.tables, stale, installed.position);
     }
     installed
@@ -128,9 +135,7 @@ pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Installed> {
 
 #[inline]
 pub fn check_writable(engine: &Engine) -> Result<()> {
-    if engine.options.read_only {
-        return Err(Error::ReadOnly { path: engine.path().into() });
-    }
+    engine.expect_writable()?;
     if scopes::is_inside_transact(&engine.region) {
         let reason =
             "a write from inside `transact` would conflict with it for ever; write through the transaction";
@@ -208,10 +213,14 @@ impl<'c> Commit<'c> {
             is_durable: self.request.durability == Durability::Durable,
             range_tombstones: &range_tombstones,
             epoch: EpochUse::Confirm(range_tombstones.epoch),
+            note: None,
             on_marked: &|| {},
             is_in_time: &|| self.is_in_time(),
             announce: &|| self.notice.announce(),
         };
+        if range_tombstones.epoch.has_history() {
+            return record::try_writes(self.engine, self.writer, commit, self.request, self.notice);
+        }
         small::try_commit(self.writer, &commit)
     }
 
@@ -233,8 +242,8 @@ impl<'c> Commit<'c> {
                 .with_space(self.request.need(), || LargeCommit::begin(self.writer, &writes, is_durable))?;
             // So that some process finishes it, even if this one dies at once.
             self.engine.upkeep.notice_growth(self.writer.log.end());
-            let decided =
-                self.write_provisionally(&mut large).and_then(|()| self.decide(&mut large, &entries));
+            let decided = write_provisionally(self.engine, self.writer, &mut large, self.request.need())
+                .and_then(|()| self.decide(&mut large, &entries, &writes));
             self.notice.wake();
             let has_committed = self.clean_up(large, decided.as_ref().err());
             if let Some(installed) =
@@ -253,40 +262,34 @@ impl<'c> Commit<'c> {
         expect_unchanged(self.engine, reads, snapshot, until)
     }
 
-    fn write_provisionally(&self, large: &mut LargeCommit<'_>) -> Result<()> {
-        let (upkeep, mut pages) = (&self.engine.upkeep, 0u32);
-        while let written @ 1.. = self.with_space(self.request.need(), || large.write_next())? {
-            upkeep.keep_pace(self.access)?;
-            upkeep.reclaimer.help_vacuum(self.access, self.writer.pages_allocated.take());
-            pages += written;
-            if pages >= PAGES_BETWEEN_INTERRUPTS && self.engine.region.is_interrupted() {
-                return Err(Error::Interrupted);
-            }
-            pages %= PAGES_BETWEEN_INTERRUPTS;
-        }
-        Ok(())
-    }
-
     /// Takes a position, validates, and commits. `None` if a table is neither listed nor among `entries`.
     fn decide(
         &self,
         large: &mut LargeCommit<'_>,
         entries: &[catalog::Entry<'_>],
+        writes: &[Write<'_>],
     ) -> Result<Option<Installed>> {
         let (Request { reads, snapshot, .. }, need) = (*self.request, self.request.need());
-        let position = loop {
+        let (position, recorded) = loop {
             let epoch = self.writer.drop_epoch.load();
             if !self.entries_for_unlisted(epoch)?.iter().all(|entry| entries.binary_search(entry).is_ok()) {
                 return Ok(None);
             }
-            if reads.is_empty() && self.request.until == Deadline::NEVER {
+            let recorded = epoch.has_history().then(|| Recorded::new(writes, self.request));
+            if let Some(recorded) = recorded {
+                if let Some(position) =
+                    self.with_space(need, || record::try_take_position(self.engine, large, epoch))?
+                {
+                    break (position, Some(recorded));
+                }
+            } else if reads.is_empty() && self.request.until == Deadline::NEVER {
                 if let Some(end) =
                     self.with_space(need, || large.try_commit_blind(epoch, &|| self.notice.announce()))?
                 {
                     return Ok(Some(Installed::at(end)));
                 }
-            } else if let Some(position) = self.with_space(need, || large.try_take_position(epoch))? {
-                break position;
+            } else if let Some(position) = self.with_space(need, || large.try_take_position(epoch, None))? {
+                break (position, None);
             }
         };
         if !self.is_in_time() {
@@ -295,7 +298,12 @@ impl<'c> Commit<'c> {
         if !large.validate(&position, reads, snapshot)? {
             return Err(Error::Conflict);
         }
-        let end = self.with_space(need, || large.commit_at(&position, &|| self.notice.announce()))?;
+        let end = match recorded {
+            Some(recorded) => {
+                record::commit_large(self.engine, large, &position, recorded, need, self.notice)?
+            }
+            None => self.with_space(need, || large.commit_at(&position, None, &|| self.notice.announce()))?,
+        };
         Ok(Some(Installed { position: position.at, end }))
     }
 
@@ -349,6 +357,26 @@ impl<'c> Commit<'c> {
         }
         entries.iter().map(catalog::Entry::as_write).chain(self.request.writes.iter().copied()).collect()
     }
+}
+
+/// Writes all the versions of `large`, and does its share of upkeep meanwhile.
+pub fn write_provisionally(
+    engine: &Engine,
+    writer: &Writer<'_>,
+    large: &mut LargeCommit<'_>,
+    need: Need,
+) -> Result<()> {
+    let (upkeep, access, mut pages) = (&engine.upkeep, engine.tree.access(writer.pages.client), 0u32);
+    while let written @ 1.. = engine.space().run(access, need, || large.write_next())? {
+        upkeep.keep_pace(access)?;
+        upkeep.reclaimer.help_vacuum(access, writer.pages_allocated.take());
+        pages += written;
+        if pages >= PAGES_BETWEEN_INTERRUPTS && engine.region.is_interrupted() {
+            return Err(Error::Interrupted);
+        }
+        pages %= PAGES_BETWEEN_INTERRUPTS;
+    }
+    Ok(())
 }
 
 /// All that need follow a commit which a power cut may take at any later time.

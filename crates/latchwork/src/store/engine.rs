@@ -59,6 +59,16 @@ impl Engine {
         Space(&self.upkeep.reclaimer)
     }
 
+    /// Fails if this handle may not commit.
+    #[inline]
+    pub fn expect_writable(&self) -> Result<()> {
+        let is_replica = self.history.is_replica() && !self.options.is_follower;
+        if is_replica || self.options.read_only {
+            return Err(Error::ReadOnly { path: self.path().into(), is_replica });
+        }
+        Ok(())
+    }
+
     /// The supervisor's first, since it gives the others work.
     pub fn workers(&self) -> [&Worker; 6] {
         [

@@ -22,7 +22,7 @@ use super::commit::{self, Installed, Request};
 use super::engine::Engine;
 use super::keys::{FullKey, PREFIX};
 use super::kind::Kind;
-use super::{Db, Snapshot, Table, Transaction};
+use super::{Db, Snapshot, Table, Transaction, catalog};
 use crate::log::Lsn;
 use crate::os::sync::SECOND;
 use crate::tree::features::DEADLINES;
@@ -57,11 +57,26 @@ fn deadline_of(row: &[u8]) -> Deadline {
 
 /// [`commit::install`], for a request that gives some keys deadlines.
 pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Installed> {
-    commit::admit(engine)?.pages().enable_features(DEADLINES)?;
+    commit::admit(engine)?;
+    let (installed, rows) = with_index_rows(engine, request.writes, |writes, first_deadline| {
+        let installed = commit::install(engine, &Request { writes, first_deadline, ..*request })?;
+        Ok((installed, writes.len() - request.writes.len()))
+    })?;
+    help(request.tables, rows as u64, installed.position());
+    Ok(installed)
+}
+
+/// Rule 1: gives `write` the `writes` with their rows, and the first deadline that must be swept.
+pub fn with_index_rows<T>(
+    engine: &Engine,
+    writes: &[Write<'_>],
+    write: impl FnOnce(&[Write<'_>], Deadline) -> Result<T>,
+) -> Result<T> {
+    engine.access()?.pages().enable_features(DEADLINES)?;
     engine.alarms.note_deadlines();
     let (prefix, mut first_deadline) = (Kind::Deadlines.prefix(0, ""), Deadline::NEVER);
     let mut rows = SmallVec::<[([u8; PREFIX + size_of::<RowKey>()], &[u8]); 2]>::new();
-    for Write { key, change } in request.writes {
+    for Write { key, change } in writes {
         let Change::PutUntil(_, deadline) = *change else { continue };
         match Kind::of_key(key) {
             Some(Kind::Table) => {
@@ -80,10 +95,7 @@ pub fn install(engine: &Engine, request: &Request<'_>) -> Result<Installed> {
     rows.sort_unstable();
     rows.dedup_by_key(|(row, _)| *row);
     let puts = rows.iter().map(|(row, key)| Write { key: row, change: Change::Put(key) });
-    let writes: SmallVec<[_; 4]> = request.writes.iter().copied().chain(puts).collect();
-    let installed = commit::install(engine, &Request { writes: &writes, first_deadline, ..*request })?;
-    help(request.tables, rows.len() as u64, installed.position());
-    Ok(installed)
+    write(&writes.iter().copied().chain(puts).collect::<SmallVec<[_; 4]>>(), first_deadline)
 }
 
 /// Rule 4, for the commit to `tables` at `position`, which has put or made stale so many `rows`.
@@ -179,6 +191,7 @@ impl<'d> Index<'d> {
     /// Sweeps a batch of what was due at `time`, and returns the first deadline that is left.
     fn sweep(&self, time: Deadline) -> Result<Option<Deadline>> {
         self.attempt(|transaction| {
+            let mut last_table = None;
             for (count, entry) in transaction.snapshot().range(&self.rows, FIRST_ROW..).enumerate() {
                 let (row, key) = entry?;
                 let deadline = deadline_of(&row);
@@ -186,17 +199,31 @@ impl<'d> Index<'d> {
                     return Ok(Some(deadline));
                 }
                 if transaction.stored_deadline(&key)? == Some(deadline) {
-                    transaction.delete_stored(&key);
-                    // The key is absent already, so this need not wait for the commit.
-                    let table = key.first_chunk().copied().map(u64::from_be_bytes);
-                    table
-                        .and_then(|table| self.engine.watches.find(table))
-                        .inspect(|signal| signal.notify_all());
+                    let table = self.table_of(transaction.snapshot(), &key, &mut last_table)?;
+                    transaction.expire(table, &key[PREFIX..])?;
                 }
                 self.remove_row(transaction, &row)?;
             }
             Ok(None)
         })
+    }
+
+    /// The table of a stored `key`, which is likely to be the `last`.
+    fn table_of<'t>(
+        &self,
+        snapshot: &Snapshot,
+        key: &[u8],
+        last: &'t mut Option<Table>,
+    ) -> Result<&'t Table> {
+        let prefix = key.first_chunk().map_or(catalog::CATALOG, |prefix| u64::from_be_bytes(*prefix));
+        let table = match last.take().filter(|table| table.id() == prefix) {
+            Some(table) => table,
+            None => {
+                let unlisted = || Error::damaged(self.engine.path(), 0, "a key belongs to no table");
+                Table::new(self.db, Kind::Table, &catalog::name_of(snapshot, prefix)?.ok_or_else(unlisted)?)
+            }
+        };
+        Ok(last.insert(table))
     }
 
     fn revise(&self) -> Result<Revised> {

@@ -4,11 +4,13 @@ use std::hash::Hasher;
 
 use super::keys::PREFIX;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Debug)]
 pub enum Kind {
     Table,
     Queue,
     Cache,
+    /// The row that makes the database a replica. Feeds wait on this prefix.
+    History,
     /// The one line in which all locks are held and awaited.
     Locks,
     /// The index of the deadlines in all tables.
@@ -17,9 +19,16 @@ pub enum Kind {
 
 /// Tables have the prefixes from 1 to this.
 pub const LAST_TABLE: u64 = 1 << 63;
+/// The one row of the locks that outlasts their holders: the bound on fencing numbers.
+pub const CEILING: &[u8] = &[u8::MAX];
 const FIRST_BYTE_SHIFT: u32 = 56;
-const FIRST_BYTES: [(Kind, u64); 4] =
-    [(Kind::Queue, 0x90), (Kind::Cache, 0xa0), (Kind::Locks, 0xfd), (Kind::Deadlines, 0xfe)];
+const FIRST_BYTES: [(Kind, u64); 5] = [
+    (Kind::Queue, 0x90),
+    (Kind::Cache, 0xa0),
+    (Kind::History, 0xfc),
+    (Kind::Locks, 0xfd),
+    (Kind::Deadlines, 0xfe),
+];
 
 impl Kind {
     /// Those of which there are any number, each with its name in the catalog. No two have one name.
@@ -68,6 +77,7 @@ impl Kind {
             Self::Table => "table",
             Self::Queue => "queue",
             Self::Cache => "cache",
+            Self::History => "history",
             Self::Locks => "lock",
             Self::Deadlines => "index of deadlines",
         }

@@ -4,6 +4,7 @@ use super::alarms::Alarms;
 use super::cleaner::CleanerState;
 use super::clock::Clock;
 use super::flusher::Unsynced;
+use super::history::HistoryState;
 use super::options::Options;
 use super::reserve::ReserveState;
 use super::structure_state::StructureOffsets;
@@ -33,6 +34,7 @@ pub struct Offsets {
     pub watches: Offset<Watches>,
     pub alarms: Offset<CacheLine<Alarms>>,
     pub clock: Offset<CacheLine<Clock>>,
+    pub history: Offset<HistoryState>,
     pub structures: StructureOffsets,
     pub tree: Offset<tree::TreeState>,
     pub log: LogOffsets,
@@ -66,6 +68,7 @@ impl Contents for Options {
         let (unsynced, supervisors, cleaner) = (layout.one(), layout.one(), layout.one());
         let (reserve, turn, watches) = (layout.one(), layout.one(), layout.one());
         let (alarms, clock, structure_words) = (layout.one(), layout.one(), layout.one());
+        let history = layout.one();
         let tree = tree::TreeState::lay_out(layout);
         let (log, note) = LogOffsets::lay_out(layout, ring_size as usize);
         let pool = PoolOffsets::lay_out(layout, CacheSize::from_words(cache_size));
@@ -82,6 +85,7 @@ impl Contents for Options {
                 watches,
                 alarms,
                 clock,
+                history,
                 structures,
                 tree,
                 log,

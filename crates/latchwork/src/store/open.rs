@@ -13,12 +13,12 @@ use super::flusher::Flusher;
 use super::held_files::HeldFiles;
 use super::layout::Offsets;
 use super::options::Options;
-use super::process;
 use super::reclaimer::Reclaimer;
 use super::reserve::Reserve;
 use super::storage::Storage;
 use super::supervisor::Supervisor;
 use super::upkeep::Upkeep;
+use super::{history, process};
 use crate::disk::format::Features;
 use crate::disk::{Files, Overlay, RealDisk, Sentinel, Unchanged};
 use crate::error::Context;
@@ -142,11 +142,15 @@ fn attach(
         Some(_) => header.features.expect_readable(options.tuning.known_features, &directory.path)?,
         None => header.features.expect_writable(options.tuning.known_features, &directory.path)?,
     }
-    let scanned =
-        open_lock.is_first().then(|| find_end_of_log(directory, &open_lock, &header)).transpose()?;
+    let is_first = open_lock.is_first();
+    let scanned = is_first.then(|| find_end_of_log(directory, &open_lock, &header)).transpose()?;
     let engine = open_lock.enter(options, |region, offsets| {
         let tree = attach_tree(directory, region, &offsets, (file, &header), scanned)?;
-        Ok(assemble(directory, region, &offsets, tree, options, sentinel))
+        let engine = assemble(directory, region, &offsets, tree, options, sentinel);
+        if is_first {
+            history::start(&engine, header.features)?;
+        }
+        Ok(engine)
     })?;
     if DEADLINES.without(header.features) == Features::NONE {
         engine.alarms.note_deadlines();
@@ -222,6 +226,7 @@ fn assemble(
         supervisors: offsets.supervisors.within(mapping),
         alarms: offsets.alarms.within(mapping),
         watches: offsets.watches.within(mapping),
+        history: offsets.history.within(mapping),
     });
     let flusher = Flusher::new(&storage, offsets.unsynced.within(mapping), tuning.threads);
     let reserve = Reserve {

@@ -33,6 +33,8 @@ pub struct Options {
     pub(super) max_clients: usize,
     pub(super) wait_limits: WaitLimits,
     pub(crate) read_only: bool,
+    /// Whether it may write a replica.
+    pub(super) is_follower: bool,
     pub(super) create: bool,
     pub(super) region_in_directory: bool,
     pub(super) owner: Option<(u32, u32)>,
@@ -64,6 +66,7 @@ impl Default for Options {
             max_clients: DEFAULT_MAX_CLIENTS,
             wait_limits: WaitLimits::default(),
             read_only: false,
+            is_follower: false,
             create: true,
             region_in_directory: false,
             owner: None,

@@ -8,6 +8,7 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use super::history::retention;
 use super::reserve::Reserve;
 use super::storage::Storage;
 use crate::latch::{Guard, Mode, RawLatch};
@@ -108,9 +109,21 @@ impl Reclaimer {
     }
 
     pub fn checkpoint(&self, held: &Guard<'_>, spare_log_bytes: u64, go_on: &dyn Fn() -> bool) -> Result<()> {
-        let options = CheckpointOptions { spare_log_bytes, return_space: self.tree().has_space_to_return() };
+        let (access, return_space) = (self.tree().access(held.client()), self.tree().has_space_to_return());
+        self.topping_up_reserve(access, || self.run_checkpoint(held, spare_log_bytes, return_space, go_on))
+    }
+
+    fn run_checkpoint(
+        &self,
+        held: &Guard<'_>,
+        spare_log_bytes: u64,
+        return_space: bool,
+        go_on: &dyn Fn() -> bool,
+    ) -> Result<()> {
         let access = self.tree().access(held.client());
-        self.topping_up_reserve(access, || access.checkpoint(options, go_on))
+        retention::forget_the_dead(&self.storage, access);
+        let keep_from = &|redo| retention::keep_from(access, redo, u64::MAX);
+        access.checkpoint(CheckpointOptions { keep_from, spare_log_bytes, return_space }, go_on)
     }
 
     /// Gives back the spare log and the copies of pages, which only a busy database needs.
@@ -160,11 +173,14 @@ impl Reclaimer {
         let has_free_pages =
             self.tree().pool.file().data().disk_use()? > (spanned - free) * BLOCK as u64 + WORTH_DROPPING;
         if self.backlog() >= WORTH_DROPPING || has_free_pages {
-            access.checkpoint(CheckpointOptions { spare_log_bytes: 0, return_space: true }, &|| true)?;
+            self.run_checkpoint(held, 0, true, &|| true)?;
         }
         self.tree().log.space().shed_spares(access.client)?;
         access.trim_double()?;
         self.tree().log.space().punch_dropped(access.client)?;
+        if self.tree().has_history() && self.disk_use()? >= before {
+            retention::give_up_for_space(access)?;
+        }
         *least_use = self.disk_use()?.min(before);
         let has_shrunk = *least_use < before;
         if has_shrunk {
@@ -197,8 +213,7 @@ impl Reclaimer {
         let held = self.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
         let go_on = || !region.is_interrupted();
         self.vacuum_all(&held, &go_on)?;
-        let options = CheckpointOptions { spare_log_bytes: 0, return_space: true };
-        self.topping_up_reserve(access, || access.checkpoint(options, &go_on))?;
+        self.topping_up_reserve(access, || self.run_checkpoint(&held, 0, true, &go_on))?;
         if go_on() { Ok(()) } else { Err(Error::Interrupted) }
     }
 
@@ -210,9 +225,7 @@ impl Reclaimer {
 
     #[cfg(feature = "internal-testing")]
     pub fn checkpoint_now(&self) -> Result<()> {
-        let access = self.storage.access()?;
-        let _held = self.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
-        access
-            .checkpoint(CheckpointOptions { spare_log_bytes: self.interval(), return_space: false }, &|| true)
+        let held = self.latch.acquire(self.storage.access()?.client, Mode::Exclusive, UPKEEP)?;
+        self.run_checkpoint(&held, self.interval(), false, &|| true)
     }
 }

@@ -86,7 +86,12 @@ impl Snapshot {
     /// Whether it shows nothing of a version with this deadline.
     #[inline]
     pub(super) fn hides(&self, deadline: Deadline) -> bool {
-        self.0.engine.clock.has_passed(deadline, self.0.time) && self.0.sight == Sight::Live
+        self.has_expired(deadline) && self.0.sight == Sight::Live
+    }
+
+    #[inline]
+    pub(super) fn has_expired(&self, deadline: Deadline) -> bool {
+        self.0.engine.clock.has_passed(deadline, self.0.time)
     }
 
     #[inline]

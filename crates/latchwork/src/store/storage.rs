@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::alarms::Alarms;
+use super::history::HistoryState;
 use super::signal::{Alarm, Setting, Signal};
 use super::watches::Watches;
 use crate::Result;
@@ -18,6 +19,7 @@ pub struct Storage {
     pub supervisors: Mapped<CacheLine<Election>>,
     pub alarms: Mapped<CacheLine<Alarms>>,
     pub watches: Mapped<Watches>,
+    pub history: Mapped<HistoryState>,
 }
 
 impl LogOwner for Storage {

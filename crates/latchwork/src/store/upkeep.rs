@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use super::cleaner::Cleaner;
 use super::flusher::Flusher;
+use super::history;
 use super::reclaimer::Reclaimer;
 use super::storage::Storage;
 use crate::Result;
@@ -170,6 +171,10 @@ impl Upkeep {
             self.flusher.worker.request(Duration::ZERO);
         }
         self.cleaner.start_if_needed();
+        if self.tree().has_history() {
+            // Or else log that holds nothing for them would leave them behind in their sleep.
+            history::wake_feeds(&self.storage);
+        }
         if self.is_longer_than(MOST_INTERVALS) {
             schedule.overdue.store(1, Relaxed);
         } else if self.reclaimer.backlog() >= self.reclaimer.interval() && self.reclaimer.latch.is_available()

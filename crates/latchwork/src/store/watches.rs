@@ -7,11 +7,11 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::Table;
 use super::commit::Request;
 use super::kind::Kind;
 use super::signal::{LOOK_EVERY, Signal};
 use super::storage::Storage;
+use super::{Table, history};
 use crate::os::sync::{fence, shared_now};
 use crate::shm::shared_struct;
 use crate::tree::Deadline;
@@ -36,14 +36,23 @@ pub struct Notice<'n> {
     first_deadline: Deadline,
     has_notified_watchers: Cell<bool>,
     has_notified_consumers: Cell<bool>,
+    has_notified_feeds: Cell<bool>,
 }
 
 impl<'n> Notice<'n> {
     #[inline]
     pub fn new(storage: &'n Storage, request: &Request<'n>) -> Self {
         let Request { tables, queues, first_deadline, .. } = *request;
-        let (has_notified_watchers, has_notified_consumers) = Default::default();
-        Self { storage, tables, queues, first_deadline, has_notified_watchers, has_notified_consumers }
+        let (has_notified_watchers, has_notified_consumers, has_notified_feeds) = Default::default();
+        Self {
+            storage,
+            tables,
+            queues,
+            first_deadline,
+            has_notified_watchers,
+            has_notified_consumers,
+            has_notified_feeds,
+        }
     }
 
     fn of_tables(&self) -> impl Iterator<Item = &Signal> {
@@ -53,6 +62,10 @@ impl<'n> Notice<'n> {
 
     fn of_queues(&self) -> impl Iterator<Item = &Signal> {
         self.queues.iter().filter_map(|&queue| self.storage.watches.find(queue))
+    }
+
+    fn of_feeds(&self) -> Option<&Signal> {
+        self.storage.watches.find(history::TOPIC)
     }
 
     /// For when the commit is about to become visible.
@@ -72,6 +85,14 @@ impl<'n> Notice<'n> {
         }
     }
 
+    /// The same, for a commit that is recorded in the history.
+    pub fn announce_to_feeds(&self) {
+        self.announce();
+        if self.of_feeds().is_some_and(|signal| signal.event_count.notify_without_waking()) {
+            self.has_notified_feeds.set(true);
+        }
+    }
+
     /// For when it holds no page any more.
     #[inline]
     pub fn wake(&self) {
@@ -80,6 +101,9 @@ impl<'n> Notice<'n> {
         }
         if self.has_notified_consumers.take() {
             self.of_queues().for_each(Signal::wake_one);
+        }
+        if self.has_notified_feeds.take() {
+            self.of_feeds().inspect(|signal| signal.event_count.wake_all());
         }
     }
 }

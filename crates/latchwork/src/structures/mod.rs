@@ -116,7 +116,7 @@ impl Db {
     fn open_structure<T>(&self, kind: Kind, name: &str, wrap: impl FnOnce(Table) -> Result<T>) -> Result<T> {
         let ((rows, exists), engine) = (self.table_of_kind(kind, name)?, self.engine()?);
         let handle = wrap(rows.clone())?;
-        if !exists && !engine.options.read_only {
+        if !exists && engine.expect_writable().is_ok() {
             if lock::is_in_use(&Table::new(self, Kind::Locks, ""), name)? {
                 return Err(catalog::name_in_use(self.path(), name, Kind::Locks, kind));
             }

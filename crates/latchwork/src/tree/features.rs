@@ -23,6 +23,10 @@ pub const SHIFTS: Features = Features { to_read: 1 << 5, to_write: 0 };
 pub const DEADLINES: Features = Features { to_read: 1 << 6, to_write: 0 };
 /// Rows that belong to no table: those of caches, queues and locks.
 pub const STRUCTURES: Features = Features { to_read: 1 << 7, to_write: 0 };
+/// Records with notes, and the rows of the consumers for whom the log is kept.
+pub const HISTORY: Features = Features { to_read: 1 << 8, to_write: 0 };
+/// The row that makes a database a replica, which only its follower may write.
+pub const REPLICAS: Features = Features { to_read: 0, to_write: 1 << 0 };
 
 pub const KNOWN: Features = PROVISIONAL_VERSIONS
     .with(RANGE_TOMBSTONES)
@@ -31,4 +35,6 @@ pub const KNOWN: Features = PROVISIONAL_VERSIONS
     .with(WRITE_ONCE_VALUES)
     .with(SHIFTS)
     .with(DEADLINES)
-    .with(STRUCTURES);
+    .with(STRUCTURES)
+    .with(HISTORY)
+    .with(REPLICAS);

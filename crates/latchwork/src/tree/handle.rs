@@ -6,6 +6,7 @@
 
 use std::mem::offset_of;
 
+use super::commit::system_rows::write_system_rows;
 use super::features::WRITE_ONCE_VALUES;
 use super::maintenance::check::{self, Counted, Findings};
 use super::maintenance::checkpoint::{self, CheckpointOptions, Checkpointer};
@@ -13,7 +14,7 @@ use super::maintenance::revoked::Revoked;
 use super::maintenance::vacuum::Vacuum;
 use super::maintenance::{gated, recovery, saved_hints, vacuum_leaf};
 use super::page::bitmap;
-use super::page::cell::{NOW, VersionKey};
+use super::page::cell::{CommitId, NOW, VersionKey};
 use super::page::edit::NodeBuilder;
 use super::page::node::LEAF;
 use super::page::overflow::OverflowRef;
@@ -26,8 +27,9 @@ use super::read::range_tombstones::RangeTombstoneCache;
 use super::read::reader::Reader;
 use super::read::sample;
 use super::read::search::find_leaf;
+use super::read::system_rows::{self, Row};
 use super::state::allocation_hints::AllocationHints;
-use super::state::commit_table::CommitTable;
+use super::state::commit_table::{CommitTable, Phase};
 use super::state::dead_versions::DeadVersionMap;
 use super::state::drop_epoch::DropEpoch;
 use super::state::snapshots::{
@@ -35,6 +37,7 @@ use super::state::snapshots::{
 };
 use super::state::vacuum_pass::VacuumPass;
 use super::write::all_dead;
+use super::write::change::Write;
 use super::write::writer::Writer;
 use crate::disk::format::Features;
 use crate::log::{Lsn, SharedLog};
@@ -115,6 +118,16 @@ impl Tree {
     /// The oldest snapshot that a live process holds. Dead holders of older ones are cleared away.
     pub fn oldest_snapshot(&self, region: &Region) -> Option<OldestSnapshot> {
         snapshots::oldest(region)
+    }
+
+    #[inline]
+    pub fn has_history(&self) -> bool {
+        self.state.drop_epoch.load().has_history()
+    }
+
+    /// See [`DropEpoch::switch_history`].
+    pub fn switch_history(&self, is_on: bool) {
+        self.state.drop_epoch.switch_history(is_on);
     }
 
     /// Whether there may be garbage that is not parked, or a large commit that may leave some.
@@ -271,6 +284,22 @@ impl<'a> Access<'a> {
         overflow::read_part(self.pages(), value, offset, out)
     }
 
+    /// See [`system_rows::scan`].
+    pub fn system_rows(self, keys: std::ops::Range<&[u8]>) -> Result<Vec<Row>> {
+        system_rows::scan(self.pages(), keys)
+    }
+
+    pub fn write_system_row(self, write: Write<'_>) -> Result<()> {
+        write_system_rows(&self.writer(), &[write])
+    }
+
+    /// Whether a large commit that has its position may yet commit. If not, any record that commits it is in the log.
+    pub fn is_undecided(self, id: CommitId) -> Result<bool> {
+        let commits = &self.tree.state.commits;
+        commits.vacate_abandoned(self.client)?;
+        Ok(matches!(commits.phase_of(id), Some(Phase::Ordering | Phase::Validating(_))))
+    }
+
     /// Gives `cursor` its next leaf.
     pub fn load_leaf(self, cursor: &mut Cursor) -> Result<()> {
         cursor.load_leaf(&self.reader())
@@ -308,7 +337,7 @@ impl<'a> Access<'a> {
     }
 
     /// Writes every dirty page, and drops the log before them. One client at a time.
-    pub fn checkpoint(self, options: CheckpointOptions, go_on: &dyn Fn() -> bool) -> Result<()> {
+    pub fn checkpoint(self, options: CheckpointOptions<'_>, go_on: &dyn Fn() -> bool) -> Result<()> {
         let TreeState { drop_epoch, hints, vacuum, dead_versions, .. } = &*self.tree.state;
         Checkpointer { pages: self.pages(), log: &self.tree.log, drop_epoch, hints, vacuum, dead_versions }
             .run(options, go_on)

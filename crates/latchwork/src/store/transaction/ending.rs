@@ -111,6 +111,7 @@ impl Transaction {
             queues: &terms.queues,
             first_deadline: Deadline::NEVER,
             uses_reserve: terms.uses_reserve,
+            is_sweep: terms.is_sweep,
             durability: terms.durability.unwrap_or(Durability::Relaxed),
         };
         match terms.has_deadlines {

@@ -1,5 +1,6 @@
 //! What the library's own commits ask of a transaction.
 
+#[cfg(feature = "async")]
 use std::sync::Arc;
 
 use super::{Terms, Transaction};
@@ -77,9 +78,10 @@ impl Transaction {
         self.read_stored(key, &mut Length::default()).map(|found| found.len.map(|_| found.deadline))
     }
 
-    /// Deletes such a key, and leaves the watchers of its table to the caller.
-    pub(in crate::store) fn delete_stored(&mut self, key: &[u8]) {
-        Arc::make_mut(&mut self.writes).insert(key, None, Deadline::NEVER);
+    /// Deletes a key whose deadline has passed. The transaction deletes no other key of a table.
+    pub(in crate::store) fn expire(&mut self, table: &Table, key: &[u8]) -> Result<()> {
+        self.terms.is_sweep = true;
+        self.delete(table, key)
     }
 
     /// Waits now, even inside `pipelined`, until what it has read is on disk.

@@ -52,6 +52,7 @@ struct Terms {
     has_deleted_range: bool,
     has_deadlines: bool,
     uses_reserve: bool,
+    is_sweep: bool,
 }
 
 impl Transaction {
@@ -302,8 +303,7 @@ impl Transaction {
     }
 
     fn expect_writable(&self) -> Result<()> {
-        let engine = self.snapshot.engine()?;
-        if engine.options.read_only { Err(Error::ReadOnly { path: engine.path().into() }) } else { Ok(()) }
+        self.snapshot.engine()?.expect_writable()
     }
 
     fn write(&mut self, table: &Table, key: &[u8], value: Option<&[u8]>, deadline: Deadline) -> Result<()> {

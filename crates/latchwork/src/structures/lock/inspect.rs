@@ -2,7 +2,8 @@
 
 use zerocopy::little_endian::U64;
 
-use super::line::{CEILING, Member, members, prefix_of};
+use super::line::{Member, members, prefix_of};
+use crate::store::CEILING;
 use crate::structures::rows::{ensure, glance, parse};
 use crate::{Result, Snapshot, Table};
 

@@ -23,15 +23,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::os::kill_point;
 use crate::os::sync::shared_now;
 use crate::shm::Owner;
-use crate::store::commit;
 use crate::store::signal::{LOOK_EVERY, Signal};
 use crate::store::structure_state::Words;
+use crate::store::{CEILING, commit};
 use crate::structures::rows::{commit_under, damaged, glance, latch, parse, serially};
 use crate::tree::features::STRUCTURES;
 use crate::{Durability, Error, Result, Snapshot, Table, Transaction};
 
 const GROUPS: u64 = 64;
-pub const CEILING: &[u8] = &[u8::MAX];
 /// One sync is made for as many tickets as the region has given, within these bounds. So the ceiling stays behind the clock.
 const LEAST_TICKETS_PER_CEILING: u64 = 1 << 7;
 const MOST_TICKETS_PER_CEILING: u64 = 1 << 20;

@@ -132,7 +132,7 @@ pub fn ready_values(rows: &Table, limit: usize) -> Result<Vec<Vec<u8>>> {
 
 pub fn failed(queue: &Queue) -> Result<impl Iterator<Item = Result<FailedJob>> + Send + Sync + use<>> {
     let (rows, engine) = (queue.rows.clone(), queue.rows.db().engine()?);
-    if !engine.options.read_only {
+    if engine.expect_writable().is_ok() {
         // There may be no consumer left to notice that a last attempt has ended.
         claiming::revise(engine, &rows)?;
     }

@@ -153,6 +153,15 @@ impl Queue {
         self.take_failed(id, |transaction, _| transaction.delete(&self.rows, body_key(id)))
     }
 
+    #[cfg(feature = "async")]
+    pub(crate) async fn push_owned(&self, value: Vec<u8>, delay: Duration, priority: i32) -> Result<u64> {
+        let queue = self.clone();
+        crate::futures::call(self.db(), move || {
+            NewJob { queue: &queue, value: &value, delay, priority }.push()
+        })
+        .await
+    }
+
     fn take_failed(&self, id: u64, then: impl Fn(&mut Transaction, Ticket) -> Result<()>) -> Result<bool> {
         durably(&self.rows, |transaction| {
             let Some(ticket) = transaction.get(&self.rows, failed_key(id))? else { return Ok(false) };
@@ -234,11 +243,7 @@ impl NewJob<'_> {
     /// [`push`](Self::push), as a future.
     #[cfg(feature = "async")]
     pub async fn push_async(self) -> Result<u64> {
-        let (queue, value, Self { delay, priority, .. }) = (self.queue.clone(), self.value.to_vec(), self);
-        crate::futures::call(self.queue.db(), move || {
-            NewJob { queue: &queue, value: &value, delay, priority }.push()
-        })
-        .await
+        self.queue.push_owned(self.value.to_vec(), self.delay, self.priority).await
     }
 
     /// Adds the job if `transaction` commits, and returns its id. This never makes it conflict.

@@ -7,8 +7,8 @@
 //! 2. It counts if and only if that row says so. The row changes in a mini-transaction, so a death or a
 //!    power cut decides the commit as it would a small one.
 //! 3. A delete always writes a tombstone, since the key may be made before the commit has its position.
-//! 4. One that has read nothing commits as it takes its position. Any other takes its position first,
-//!    validates up to there, and then commits.
+//! 4. One that has read nothing may commit as it takes its position. Any other takes its position first,
+//!    validates up to there, logs any notes, and then commits.
 //! 5. A step that fails can be tried again. What an owner leaves undone, vacuum finishes.
 //!
 //! It touches its entry in the commit table, its status row, and the leaves of its keys.
@@ -18,7 +18,7 @@ use super::small::{self, Attempt, EpochUse, SmallCommit};
 use super::system_rows::write_system_rows;
 use super::validate::{Span, Validator};
 use crate::Result;
-use crate::log::Lsn;
+use crate::log::{Appended, Lsn};
 use crate::os::kill_point;
 use crate::pool::{Heat, OptimisticRead};
 use crate::tree::features::PROVISIONAL_VERSIONS;
@@ -30,7 +30,8 @@ use crate::tree::page::system_row::{self, RowState, StatusRow};
 use crate::tree::read::range_tombstones::RangeTombstones;
 use crate::tree::read::search::{Prefetched, find_leaf};
 use crate::tree::read::system_rows;
-use crate::tree::redo::record::RedoKind;
+use crate::tree::redo::builder::RedoBuilder;
+use crate::tree::redo::record::{Note, RedoKind};
 use crate::tree::state::commit_table::{Committed, OwnEntry, Phase};
 use crate::tree::state::drop_epoch::Epoch;
 use crate::tree::state::snapshots::FutureSnapshot;
@@ -88,11 +89,20 @@ impl<'a> LargeCommit<'a> {
         let (key, value) = (system_row::status_key(id), row.encode());
         write_system_rows(writer, &[Write { key: &key, change: Change::Put(&value) }])?;
         kill_point!("large.begun");
-        let (entry, unwritten) = (Some(entry), (PageNo::ROOT, &[][..]));
-        Ok(Self {
+        Ok(Self { entry: Some(entry), ..Self::unwritten(writer, id, row, writes, is_durable) })
+    }
+
+    fn unwritten(
+        writer: &'a Writer<'a>,
+        id: CommitId,
+        row: StatusRow,
+        writes: &'a [Write<'a>],
+        is_durable: bool,
+    ) -> Self {
+        Self {
             writer,
             id,
-            entry,
+            entry: None,
             row,
             is_durable,
             writes,
@@ -100,11 +110,29 @@ impl<'a> LargeCommit<'a> {
             resolved: 0,
             next_leaf: None,
             leaves: Vec::new(),
-            unwritten,
+            unwritten: (PageNo::ROOT, &[]),
             write_once: WriteOnce::default(),
             committed: None,
             is_outcome_known: false,
-        })
+        }
+    }
+
+    pub fn id(&self) -> CommitId {
+        self.id
+    }
+
+    /// Adds `writes`, of keys that it does not have yet. The result is only for writing those. The commit does not
+    /// remember them, so it cannot clean up, and must leave that to vacuum.
+    pub fn extend<'w>(&mut self, writes: &'w [Write<'w>]) -> Result<LargeCommit<'w>>
+    where
+        'a: 'w,
+    {
+        assert!(are_in_key_order(writes), "a commit's writes are out of order");
+        self.row.widen(writes.iter().map(|write| write.key));
+        let (key, value) = (system_row::status_key(self.id), self.row.encode());
+        write_system_rows(self.writer, &[Write { key: &key, change: Change::Put(&value) }])?;
+        let row = StatusRow::pending(std::iter::empty());
+        Ok(LargeCommit::unwritten(self.writer, self.id, row, writes, self.is_durable))
     }
 
     /// Writes some more pages, and returns how many: none, if none was left.
@@ -217,14 +245,18 @@ impl<'a> LargeCommit<'a> {
     /// Takes a position and commits there, unless the drop epoch has moved from `epoch`, or it must be
     /// tried again. Returns the end of its record.
     pub fn try_commit_blind(&mut self, epoch: Epoch, announce: &dyn Fn()) -> Result<Option<Lsn>> {
-        let end = self.try_order(epoch, RowState::CommittedHere, announce)?;
+        let end = self.try_order(epoch, RowState::CommittedHere, None, announce)?;
         Ok(end.inspect(|&end| self.publish_commit(end, end)))
     }
 
     /// Takes a position, on the same terms.
-    pub fn try_take_position(&mut self, epoch: Epoch) -> Result<Option<Position<'a>>> {
+    pub fn try_take_position(
+        &mut self,
+        epoch: Epoch,
+        note: Option<Note<'_>>,
+    ) -> Result<Option<Position<'a>>> {
         let snapshot = self.writer.snapshots.open_future(self.writer.pages.client.region)?;
-        let Some(at) = self.try_order(epoch, RowState::Pending, &|| {})? else { return Ok(None) };
+        let Some(at) = self.try_order(epoch, RowState::Pending, note, &|| {})? else { return Ok(None) };
         snapshot.fix_at(at);
         self.publish(Phase::Validating(at));
         kill_point!("large.validating");
@@ -232,7 +264,13 @@ impl<'a> LargeCommit<'a> {
     }
 
     /// Rewrites the status row, whose stamp is then the commit's position.
-    fn try_order(&mut self, epoch: Epoch, state: RowState, announce: &dyn Fn()) -> Result<Option<Lsn>> {
+    fn try_order(
+        &mut self,
+        epoch: Epoch,
+        state: RowState,
+        note: Option<Note<'_>>,
+        announce: &dyn Fn(),
+    ) -> Result<Option<Lsn>> {
         let has_values = self.unwritten.1.is_empty() && self.write_once.is_done();
         assert!(self.written == self.writes.len() && has_values, "a commit ends unwritten");
         self.row.state = state;
@@ -240,7 +278,7 @@ impl<'a> LargeCommit<'a> {
             self.publish(Phase::Ordering);
             kill_point!("large.ordering");
         };
-        let position = self.try_write_row(EpochUse::Confirm(epoch), &on_marked, announce);
+        let position = self.try_write_row(EpochUse::Confirm(epoch), note, &on_marked, announce);
         match &position {
             Ok(Some(_)) => {
                 kill_point!("large.ordered");
@@ -261,11 +299,27 @@ impl<'a> LargeCommit<'a> {
             .are_unchanged(reads)
     }
 
+    /// Logs a record that has nothing but `note`.
+    pub fn log_note(&self, note: Note<'_>) -> Result<()> {
+        let (log, client) = (self.writer.log, self.writer.pages.client);
+        let mut record = RedoBuilder::new(Vec::with_capacity(note.most_len + 8), RedoKind::Standalone);
+        record.end_with(note);
+        while !matches!(log.try_append(client, record.bytes(), || true)?, Appended::At(_)) {
+            log.make_room(client, record.bytes().len())?;
+        }
+        Ok(())
+    }
+
     /// Commits at a position that has been validated. Returns the end of its record.
-    pub fn commit_at(&mut self, position: &Position<'_>, announce: &dyn Fn()) -> Result<Lsn> {
+    pub fn commit_at(
+        &mut self,
+        position: &Position<'_>,
+        note: Option<Note<'_>>,
+        announce: &dyn Fn(),
+    ) -> Result<Lsn> {
         self.row.state = RowState::CommittedAt(position.at);
         loop {
-            if let Some(end) = self.try_write_row(EpochUse::Ignore, &|| {}, announce)? {
+            if let Some(end) = self.try_write_row(EpochUse::Ignore, note, &|| {}, announce)? {
                 kill_point!("large.decided");
                 self.publish_commit(position.at, end);
                 return Ok(end);
@@ -276,6 +330,7 @@ impl<'a> LargeCommit<'a> {
     fn try_write_row(
         &self,
         epoch: EpochUse,
+        note: Option<Note<'_>>,
         on_marked: &dyn Fn(),
         announce: &dyn Fn(),
     ) -> Result<Option<Lsn>> {
@@ -287,6 +342,7 @@ impl<'a> LargeCommit<'a> {
             is_durable: self.is_durable && self.row.state != RowState::Pending,
             range_tombstones: &RangeTombstones::NONE,
             epoch,
+            note,
             on_marked,
             is_in_time: &|| true,
             announce,

@@ -26,6 +26,7 @@ use crate::tree::page::node::{CAPACITY, LEAF, Node, StableNode};
 use crate::tree::page::overflow;
 use crate::tree::read::range_tombstones::RangeTombstones;
 use crate::tree::read::search::find_leaf;
+use crate::tree::redo::record::Note;
 use crate::tree::state::drop_epoch::Epoch;
 use crate::tree::write::all_dead;
 use crate::tree::write::change::{Change, LeafBatch, Write, are_in_key_order};
@@ -76,6 +77,7 @@ pub struct SmallCommit<'c> {
     /// Those of the epoch, unless it has only system rows.
     pub range_tombstones: &'c RangeTombstones,
     pub epoch: EpochUse,
+    pub note: Option<Note<'c>>,
     /// Runs just before it takes its position, with its leaves marked as changing.
     pub on_marked: &'c dyn Fn(),
     /// Asked once it has its position. Unless so, the attempt comes to nothing.
@@ -124,7 +126,11 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
         }
     }
     let can_hold = |leaves: usize| leaves + extent_pages + OVERFLOW_MAPS <= most_pages;
-    if logged + RECORD_OVERHEAD > writer.log.max_payload() || logged > most_pages * CAPACITY || !can_hold(1) {
+    let noted = commit.note.map_or(0, |note| note.most_len + Note::OVERHEAD);
+    if logged + noted + RECORD_OVERHEAD > writer.log.max_payload()
+        || logged > most_pages * CAPACITY
+        || !can_hold(1)
+    {
         return Ok(Attempt::TooLarge);
     }
 
@@ -268,7 +274,9 @@ pub fn try_commit(writer: &Writer<'_>, commit: &SmallCommit<'_>) -> Result<Attem
             && stepped_over.iter().all(|&id| writer.commits.is_writing(id))
             && (commit.is_in_time)()
     };
-    Ok(mtr.commit_if(on_marked, still_holds, commit.announce)?.map_or(Attempt::Again, Attempt::Done))
+    Ok(mtr
+        .commit_if(commit.note, on_marked, still_holds, commit.announce)?
+        .map_or(Attempt::Again, Attempt::Done))
 }
 
 #[derive(Clone, Copy)]

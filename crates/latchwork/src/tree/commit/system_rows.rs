@@ -32,6 +32,7 @@ fn commit_system_rows(writer: &Writer<'_>, writes: &[Write<'_>], epoch: impl Fn(
             is_durable: false,
             range_tombstones: &RangeTombstones::NONE,
             epoch: epoch(),
+            note: None,
             on_marked: &|| {},
             is_in_time: &|| true,
             announce: &|| {},

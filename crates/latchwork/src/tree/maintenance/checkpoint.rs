@@ -32,7 +32,9 @@ use crate::tree::state::vacuum_pass::VacuumPass;
 const HOLES_AT_ONCE: usize = 16;
 
 #[derive(Clone, Copy)]
-pub struct CheckpointOptions {
+pub struct CheckpointOptions<'o> {
+    /// Where the log must be kept from, given the redo point. It is asked before the log is synced.
+    pub keep_from: &'o dyn Fn(Lsn) -> Result<Lsn>,
     /// So much of the log that is dropped keeps its files, for reuse. With none, the double-write file shrinks too.
     pub spare_log_bytes: u64,
     /// Whether the space of free pages is returned to the filesystem.
@@ -57,7 +59,7 @@ struct MapCopy<'a> {
 
 impl<'a> Checkpointer<'a> {
     /// Writes every dirty page, and drops the log before them, unless `go_on` says no first.
-    pub fn run(&self, options: CheckpointOptions, go_on: &dyn Fn() -> bool) -> Result<()> {
+    pub fn run(&self, options: CheckpointOptions<'_>, go_on: &dyn Fn() -> bool) -> Result<()> {
         let Self { pages, log, hints, .. } = *self;
         let client = pages.client;
         // Nobody waits for a snapshot, so nothing else would notice that its holder has died.
@@ -75,6 +77,7 @@ impl<'a> Checkpointer<'a> {
         }
         kill_point!("checkpoint.pages_written");
 
+        let kept = (options.keep_from)(redo)?.min(redo);
         let returns_all_space = maps_copied > 0 && maps.len() == maps_copied;
         let returned_pages = if returns_all_space { unreturned_pages } else { 0 };
         let saved_hints = self.save_hints(hints.unreturned_pages().saturating_sub(returned_pages))?;
@@ -86,7 +89,7 @@ impl<'a> Checkpointer<'a> {
             header.log_end = header.log_end.max(durable.0);
             header.owner_data = saved_hints;
         })?;
-        log.space().drop_before(client, redo, redo, options.spare_log_bytes)?;
+        log.space().drop_before(client, kept, kept, options.spare_log_bytes)?;
         if options.spare_log_bytes == 0 {
             pages.space().shed_copies()?;
         }

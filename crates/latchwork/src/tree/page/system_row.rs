@@ -5,6 +5,7 @@
 //!   cover          for each range: start length u8, start, end length u8, end
 //! range tombstone  FF 'R' a number u64, 0          the first key of the range
 //!                  FF 'R' that number u64, 1       the first key past it
+//! consumer         FF 'H' its name                 see `store/history/consumers.rs`
 //! ```
 //!
 //! Rules:
@@ -21,6 +22,7 @@ use crate::log::Lsn;
 /// No key of a user is at or past this.
 pub const FIRST_KEY: &[u8] = &[u8::MAX];
 pub const STATUS_ROWS: Range<&[u8]> = b"\xffC"..b"\xffD";
+pub const CONSUMER_ROWS: Range<&[u8]> = b"\xffH"..b"\xffI";
 pub const RANGE_TOMBSTONE_ROWS: Range<&[u8]> = b"\xffR"..b"\xffS";
 
 /// The keys from a start up to an end.
@@ -82,6 +84,26 @@ impl StatusRow {
         let bounds =
             |[first, last]: [&[u8]; 2]| first[..first.len().min(BOUND_LEN)].to_vec()..short_end(last);
         Self { state: RowState::Pending, cover: runs.into_iter().map(bounds).collect() }
+    }
+
+    /// Has it cover `keys` too, which ascend.
+    pub fn widen<'k>(&mut self, keys: impl Iterator<Item = &'k [u8]>) {
+        let mut all = Self::pending(keys).cover;
+        all.append(&mut self.cover);
+        all.sort_unstable_by(|one, other| one.start.cmp(&other.start));
+        for range in all {
+            let is_full = self.cover.len() == MOST_RANGES;
+            match self.cover.last_mut() {
+                Some(last)
+                    if is_full
+                        || range.start <= last.end
+                        || common_prefix(&last.end, &range.start) >= SHARED_WITHIN_RANGE =>
+                {
+                    last.end = range.end.max(std::mem::take(&mut last.end));
+                }
+                _ => self.cover.push(range),
+            }
+        }
     }
 
     /// Its length does not depend on its state, so a change of state needs no room.
@@ -163,8 +185,14 @@ mod tests {
                 [7].into_iter().chain(rest).collect::<Vec<u8>>()
             };
             let mut keys: Vec<_> = (0..40).map(|_| random_key()).collect();
-            keys.sort();
-            let mut row = StatusRow::pending(keys.iter().map(Vec::as_slice));
+            let (first, later) = keys.split_at_mut(rng.usize(..40));
+            first.sort();
+            let mut row = StatusRow::pending(first.iter().map(Vec::as_slice));
+            for batch in later.chunks_mut(7) {
+                batch.sort();
+                row.widen(batch.iter().map(Vec::as_slice));
+            }
+            assert!(row.cover.len() <= MOST_RANGES);
             assert!(keys.iter().all(|key| row.cover.iter().any(|range| range.contains(key))));
             let pending_len = row.encode().len();
             row.state = RowState::CommittedAt(Lsn(rng.u64(..)));

@@ -12,7 +12,7 @@ use std::ops::Range;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::op::code;
-use super::record::RedoKind;
+use super::record::{Note, RedoKind};
 use crate::disk::format::write;
 use crate::log::Lsn;
 use crate::pool::{PAGE_SIZE, Page, PageId};
@@ -47,6 +47,13 @@ impl RedoBuilder {
     #[inline]
     pub fn take_buffer(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.bytes)
+    }
+
+    /// Nothing may follow it.
+    #[inline(never)]
+    pub fn end_with(&mut self, note: Note<'_>) {
+        note.append_to(&mut self.bytes);
+        self.ops_at = 0;
     }
 
     /// The operations that follow are for `page`.

@@ -1,7 +1,8 @@
 //! The kinds of redo record, and reading a record section by section.
 //!
 //! ```text
-//! record:   kind u8, a stamp u64 unless the kind is STANDALONE, then a section for each page
+//! record:   kind u8, a stamp u64 unless the kind is STANDALONE or NOTED, then a section for each page
+//! NOTED:    ends with a note, and the note's length u32. Redo passes over it: it is for the history.
 //! section:  page u32, length u16, operations
 //! ```
 //!
@@ -26,6 +27,8 @@ const STANDALONE: u8 = 0;
 const GATED_PART: u8 = 1;
 const GATED_END: u8 = 2;
 const PROVISIONAL: u8 = 3;
+/// A standalone record with a note.
+const NOTED: u8 = 4;
 
 /// Records end at multiples of this, and so do the stamps that they give.
 pub const STAMP_ALIGNMENT: u64 = 8;
@@ -79,6 +82,43 @@ impl RedoKind {
     }
 }
 
+/// What a record says to the history. The tree does not look inside.
+#[derive(Clone, Copy)]
+pub struct Note<'n> {
+    /// How long it may turn out to be.
+    pub most_len: usize,
+    /// Appends it. It runs under the record's latches, so it must not wait.
+    pub write: &'n dyn Fn(&mut Vec<u8>),
+}
+
+impl Note<'_> {
+    /// What it takes of a record besides its own bytes.
+    pub const OVERHEAD: usize = size_of::<u32>();
+
+    /// Ends a standalone `record` with it.
+    pub(super) fn append_to(self, record: &mut Vec<u8>) {
+        assert!(record[0] == STANDALONE, "a record of another kind is given a note");
+        record[0] = NOTED;
+        let start = record.len();
+        (self.write)(record);
+        let len = record.len() - start;
+        assert!(len <= self.most_len, "a note is longer than was planned");
+        record.extend_from_slice(&(len as u32).to_le_bytes());
+    }
+}
+
+/// The note of a record, if it has one.
+#[inline]
+pub fn note_in(record: &[u8]) -> Option<&[u8]> {
+    split_at_note(record).map(|(_, note)| note)
+}
+
+/// The sections and the note.
+fn split_at_note(record: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (rest, len) = record.strip_prefix(&[NOTED])?.split_last_chunk()?;
+    rest.split_at_checked(rest.len().checked_sub(u32::from_le_bytes(*len) as usize)?)
+}
+
 /// A record being read. It yields its sections, and ends with `None` in place of one that is malformed.
 pub struct RedoRecord<'a> {
     pub kind: RedoKind,
@@ -91,6 +131,10 @@ impl<'a> RedoRecord<'a> {
     /// Begins to read the record that ends at `end` in the log. `None` if its kind is unknown.
     #[inline]
     pub fn parse(bytes: &'a [u8], end: Lsn) -> Option<Self> {
+        if bytes.first() == Some(&NOTED) {
+            let sections = Input::new(split_at_note(bytes)?.0);
+            return Some(Self { kind: RedoKind::Standalone, stamp: end, sections });
+        }
         let mut input = Input::new(bytes);
         let kind = RedoKind::decode(&mut input)?;
         let stamp = match kind {

@@ -1,11 +1,13 @@
 //! The drop epoch: one word that changes whenever a table is dropped, or a range tombstone comes or goes.
 //!
-//! Such a commit changes no leaf of the keys that it concerns, so their writers watch this instead.
+//! Such a commit changes no leaf of the keys that it concerns, so their writers watch this instead. Since every commit
+//! confirms it, it also says whether history is on.
 //!
 //! Rules:
 //! 1. It is advanced after the commit has marked its pages as changing, and before that reserves its
 //!    position. So whoever reads the epoch and then the tree finds every drop that the epoch counts.
 //! 2. A commit that has its position, and finds the epoch as it was, is before every other drop.
+//! 3. So each commit that takes its position after history is switched on has seen that.
 //!
 //! It touches only its own word.
 
@@ -16,7 +18,9 @@ use crate::shm::shared_struct;
 
 /// The word's lowest bit: the tree may hold range tombstones.
 const HAS_RANGE_TOMBSTONES: u64 = 1;
-const STEP: u64 = 2;
+/// The next: commits must record themselves in the history.
+const HAS_HISTORY: u64 = 2;
+const STEP: u64 = 4;
 
 shared_struct! {
     pub struct DropEpoch {
@@ -33,6 +37,11 @@ impl Epoch {
     #[inline]
     pub fn has_range_tombstones(self) -> bool {
         self.0 & HAS_RANGE_TOMBSTONES != 0
+    }
+
+    #[inline]
+    pub fn has_history(self) -> bool {
+        self.0 & HAS_HISTORY != 0
     }
 }
 
@@ -52,6 +61,13 @@ impl DropEpoch {
     pub fn advance(&self, from: Epoch, adds_range_tombstone: bool) -> Option<Epoch> {
         let next = (from.0 + STEP) | u64::from(adds_range_tombstone);
         self.word.compare_exchange(from.0, next, SeqCst, SeqCst).ok().map(|_| Epoch(next))
+    }
+
+    /// Rule 3. Only one client at a time calls this.
+    pub fn switch_history(&self, is_on: bool) {
+        let bit = if is_on { HAS_HISTORY } else { 0 };
+        let switched = |word: u64| (word & HAS_HISTORY != bit).then_some((word + STEP) ^ HAS_HISTORY);
+        let _ = self.word.fetch_update(SeqCst, SeqCst, switched);
     }
 
     /// For whoever has found no range tombstone in the tree, after reading `epoch`.

@@ -32,7 +32,7 @@ use crate::tree::page::kind::PageKind;
 use crate::tree::page::node::StableNode;
 use crate::tree::read::fetch::unexpected_page;
 use crate::tree::redo::builder::RedoBuilder;
-use crate::tree::redo::record::{RedoKind, RedoRecord, STAMP_ALIGNMENT};
+use crate::tree::redo::record::{Note, RedoKind, RedoRecord, STAMP_ALIGNMENT};
 use crate::{Error, Result};
 
 /// How often latching begins again at a busy page before it gives up.
@@ -257,16 +257,17 @@ impl<'a> MiniTransaction<'a> {
     }
 
     pub fn commit(&mut self) -> Result<Option<Lsn>> {
-        self.commit_if(|| {}, || true, || {})
+        self.commit_if(None, || {}, || true, || {})
     }
 
     /// Logs and applies the record, releases the pages, and returns the record's end. `None` if it
     /// must be tried again. `on_marked` runs once the pages are marked as changing, and before the record
     /// has a position. `condition` runs once the record has its position, and `announce` if
-    /// that holds: every later snapshot then includes the change.
+    /// that holds: every later snapshot then includes the change. If it changes nothing, its `note` is not logged.
     #[inline]
     pub fn commit_if(
         &mut self,
+        note: Option<Note<'_>>,
         on_marked: impl FnOnce(),
         condition: impl FnOnce() -> bool,
         announce: impl FnOnce(),
@@ -284,6 +285,9 @@ impl<'a> MiniTransaction<'a> {
             // Or else it would be told of an earlier group's failure, however well the disk is now.
             log.settle_doubt(client)?;
             return Ok(holds.then_some(end));
+        }
+        if let Some(note) = note {
+            self.record.end_with(note);
         }
         if self.held.iter().any(|held| held.is_blank) {
             self.assert_blank_pages_get_images();

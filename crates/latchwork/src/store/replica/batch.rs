@@ -1,0 +1,102 @@
+//! Writes that are gathered for one local commit, in one buffer. Of several to a key, the last counts.
+
+use std::collections::BTreeMap;
+
+use crate::Result;
+use crate::store::engine::Engine;
+use crate::store::{Table, catalog, expiry};
+use crate::tree::{Change, Deadline, Write};
+
+/// What a write takes in memory besides its bytes, by the time that it is committed.
+const WRITE_OVERHEAD: usize = size_of::<Slot>() + size_of::<Write<'_>>();
+
+#[derive(Clone, Copy)]
+struct Slot {
+    /// Where its key begins, with the prefix. The value follows.
+    at: usize,
+    deadline: Deadline,
+    value_len: u32,
+    key_len: u16,
+    is_delete: bool,
+}
+
+/// How far a batch had come.
+#[derive(Clone, Copy, Default)]
+pub struct Extent {
+    slots: usize,
+    bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Batch {
+    bytes: Vec<u8>,
+    slots: Vec<Slot>,
+    has_deadlines: bool,
+}
+
+/// The tables whose watchers a commit must wake, by their prefixes.
+pub type Touched = BTreeMap<u64, Table>;
+
+impl Batch {
+    /// `None` deletes the key.
+    #[inline]
+    pub fn write(&mut self, prefix: u64, key: &[u8], value: Option<&[u8]>, deadline: Deadline) {
+        let (at, prefix, is_delete, value) =
+            (self.bytes.len(), prefix.to_be_bytes(), value.is_none(), value.unwrap_or_default());
+        [&prefix, key, value].into_iter().for_each(|piece| self.bytes.extend_from_slice(piece));
+        let (key_len, value_len) = ((prefix.len() + key.len()) as u16, value.len() as u32);
+        self.slots.push(Slot { at, deadline, value_len, key_len, is_delete });
+        self.has_deadlines |= deadline != Deadline::NEVER;
+    }
+
+    /// Enters `table` in the catalog, or takes it out.
+    pub fn list(&mut self, table: &Table, is_listed: bool) {
+        let name = is_listed.then(|| table.name().as_bytes());
+        self.write(catalog::CATALOG, &table.id().to_be_bytes(), name, Deadline::NEVER);
+    }
+
+    pub fn extent(&self) -> Extent {
+        Extent { slots: self.slots.len(), bytes: self.bytes.len() }
+    }
+
+    /// The memory that the writes since `start` take.
+    #[inline]
+    pub fn size_since(&self, start: Extent) -> usize {
+        self.bytes.len() - start.bytes + (self.slots.len() - start.slots) * WRITE_OVERHEAD
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size_since(Extent::default())
+    }
+
+    /// Takes out the writes since `start`.
+    pub fn split_off(&mut self, start: Extent) -> Self {
+        let mut slots = self.slots.split_off(start.slots);
+        slots.iter_mut().for_each(|slot| slot.at -= start.bytes);
+        Self { bytes: self.bytes.split_off(start.bytes), slots, has_deadlines: self.has_deadlines }
+    }
+
+    /// Gives `write` one write for each key, in order, with their rows in the index of deadlines. It is empty afterwards.
+    pub fn drain<T>(&mut self, engine: &Engine, write: impl FnOnce(&[Write<'_>]) -> Result<T>) -> Result<T> {
+        let bytes = &self.bytes;
+        let key = |slot: &Slot| &bytes[slot.at..][..slot.key_len.into()];
+        self.slots.sort_unstable_by(|one, other| key(one).cmp(key(other)).then(other.at.cmp(&one.at)));
+        self.slots.dedup_by(|later, kept| key(later) == key(kept));
+        let as_write = |slot: &Slot| {
+            let value = &bytes[slot.at + usize::from(slot.key_len)..][..slot.value_len as usize];
+            Write {
+                key: key(slot),
+                change: if slot.is_delete { Change::Delete } else { Change::put(value, slot.deadline) },
+            }
+        };
+        let writes: Vec<_> = self.slots.iter().map(as_write).collect();
+        let written = match std::mem::take(&mut self.has_deadlines) {
+            true => expiry::with_index_rows(engine, &writes, |writes, _| write(writes)),
+            false => write(&writes),
+        };
+        self.slots.clear();
+        self.bytes.clear();
+        written
+    }
+}
