@@ -1,6 +1,6 @@
 //! The list of commands, and the help that goes with each.
 
-use crate::commands::{dump, jobs, keys, load, lock, maintenance, restore, scan, stat};
+use crate::commands::{archive, changes, dump, jobs, keys, load, lock, maintenance, restore, scan, stat};
 use crate::database::Database;
 use crate::{bench, top};
 
@@ -153,6 +153,57 @@ The copy is a database. It appears whole or not at all.
 Example:
   latchwork backup app.db monday.db")]
     Backup(maintenance::Backup),
+
+    /// Print commits as they are made, as JSON Lines
+    #[command(after_help = "\
+Each change is a line, and a line with \"op\":\"commit\" ends its commit. A named consumer resumes \
+after the last commit that it printed, and the database keeps its changes until it is dropped.
+
+Examples:
+  latchwork changes app.db
+  latchwork changes app.db --consumer indexer --table users --snapshot
+  latchwork changes app.db --consumer indexer --no-wait >> users.jsonl
+  latchwork changes app.db --consumer indexer --drop")]
+    Changes(changes::Args),
+
+    /// Keep a copy of every commit in S3 or in a directory
+    #[command(after_help = "\
+It runs beside the writers until it is stopped, and may be killed and started again. S3 is set up by \
+AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and, for another server, AWS_ENDPOINT_URL.
+
+Examples:
+  latchwork archive app.db s3://backups/app
+  latchwork archive app.db file:///mnt/backups/app --retention 30d")]
+    Archive(archive::Archive),
+
+    /// Rebuild a database from an archive, as of now or of an earlier moment
+    #[command(after_help = "\
+It never overwrites a database. A time with no zone is local.
+
+Examples:
+  latchwork recover s3://backups/app app.db
+  latchwork recover s3://backups/app before.db --at '2026-03-01 14:59:30'
+  latchwork recover s3://backups/app --list
+  latchwork recover s3://backups/app --verify")]
+    Recover(archive::Recover),
+
+    /// Keep a read-only replica up to date from an archive
+    #[command(after_help = "\
+Any number of processes may read the replica meanwhile. Replication is asynchronous: the replica is \
+about half a second behind its source.
+
+Example:
+  latchwork follow s3://backups/app replica.db")]
+    Follow(archive::Follow),
+
+    /// Make a replica the writer, and fence the old writer's archiver
+    #[command(after_help = "\
+Commits that the old writer had not archived are lost. Stop its programs first, if you can: they are \
+not fenced. Afterwards, run `latchwork archive` on the new writer.
+
+Example:
+  latchwork promote replica.db")]
+    Promote(archive::Promote),
 
     /// Measure this machine with real processes
     #[command(after_help = "\

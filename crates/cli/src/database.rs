@@ -37,7 +37,7 @@ impl Patience {
     }
 }
 
-/// Reads the name of a queue or a lock, before a database is made for it.
+/// Reads the name of a queue, a lock or a consumer, before a database is made for it.
 pub fn parse_name(name: &str) -> Result<String, String> {
     match name.len() {
         1..=255 => Ok(name.into()),
@@ -74,6 +74,11 @@ impl Database {
 
     pub fn open_existing(&self) -> Result<Db> {
         Ok(self.options().create(false).open(&self.path)?)
+    }
+
+    /// For a command that has work to finish after Ctrl-C.
+    pub fn open_existing_uninterrupted(&self) -> Result<Db> {
+        Ok(self.options().interrupt_when(|| false).create(false).open(&self.path)?)
     }
 
     pub fn open_or_create(&self) -> Result<Db> {

@@ -140,6 +140,19 @@ pub fn json_string(text: &str, out: &mut Vec<u8>) {
     out.push(b'"');
 }
 
+/// JSON strings hold only text, so other bytes go in hexadecimal, under another name.
+pub fn json_member(opening: &[u8], bytes: &[u8], out: &mut Vec<u8>) {
+    out.extend_from_slice(opening);
+    if let Ok(text) = str::from_utf8(bytes) {
+        out.extend_from_slice(b"\":");
+        json_string(text, out);
+    } else {
+        out.extend_from_slice(b"_hex\":\"");
+        hex(bytes, out);
+        out.push(b'"');
+    }
+}
+
 /// A CSV cell, with an apostrophe in front if a spreadsheet would take it for a formula.
 pub fn csv_cell(bytes: &[u8], out: &mut Vec<u8>) {
     // Some spreadsheets split at semicolons and tabs, which would start a cell in mid-text.

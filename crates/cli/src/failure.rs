@@ -74,6 +74,16 @@ impl Failure {
     }
 }
 
+impl From<latchwork_archive::Error> for Failure {
+    fn from(error: latchwork_archive::Error) -> Self {
+        match error {
+            latchwork_archive::Error::Database(error) => error.into(),
+            latchwork_archive::Error::Stopped => Self::quiet(Kind::Interrupted),
+            _ => Self::new(error.to_string()),
+        }
+    }
+}
+
 impl From<latchwork::Error> for Failure {
     fn from(error: latchwork::Error) -> Self {
         match error {

@@ -8,6 +8,7 @@ mod database;
 mod dump_format;
 mod escape;
 mod failure;
+mod followers;
 mod import;
 mod input;
 mod interrupt;
@@ -27,7 +28,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use args::{Cli, Command};
-use commands::{dump, jobs, keys, load, lock, maintenance, restore, scan, stat};
+use commands::{archive, changes, dump, jobs, keys, load, lock, maintenance, restore, scan, stat};
 use failure::Result;
 
 fn main() -> ExitCode {
@@ -53,6 +54,11 @@ fn main() -> ExitCode {
         Command::Top(args) => run(top::run, args),
         Command::Check(args) => run(maintenance::check, args),
         Command::Backup(args) => run(maintenance::backup, args),
+        Command::Changes(args) => run(changes::run, args),
+        Command::Archive(args) => run(archive::archive, args),
+        Command::Recover(args) => run(archive::recover, args),
+        Command::Follow(args) => run(archive::follow, args),
+        Command::Promote(args) => run(archive::promote, args),
         // It forks, and looks after Ctrl-C itself.
         Command::Bench(args) => bench::run(args),
         Command::Completions { shell } => run(completions, shell),

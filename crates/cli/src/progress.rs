@@ -59,6 +59,14 @@ impl Progress {
         Self(ticker.ok().map(|ticker| Shown { bar, alive, ticker }))
     }
 
+    /// Has `print` write to the terminal, above the bar.
+    pub fn beside(&self, print: impl FnOnce()) {
+        match &self.0 {
+            Some(shown) => shown.bar.suspend(print),
+            None => print(),
+        }
+    }
+
     pub fn advance(&self, bytes: usize) {
         if let Some(shown) = &self.0 {
             shown.bar.inc(bytes as u64);

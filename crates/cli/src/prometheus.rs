@@ -6,6 +6,7 @@ use std::path::Path;
 use latchwork::{Stats, TableSize};
 
 use crate::escape;
+use crate::followers::Followers;
 use crate::structures::Structures;
 
 struct Metrics {
@@ -92,12 +93,43 @@ impl Metrics {
         self.one("held_locks", "Locks and semaphores that are held.", locks.len());
         self.one("lock_waiters", "Those who wait for one.", locks.iter().map(|it| it.waiters).sum::<u64>());
     }
+
+    fn add_followers(&mut self, followers: &Followers) {
+        let consumers = Vec::from_iter(followers.consumers.iter().map(|it| (it.name.clone(), it)));
+        self.each(
+            &consumers,
+            "consumer_lag_seconds",
+            "The age of the oldest commit that a consumer or an archiver lacks.",
+            |it| {
+                if it.has_fallen_behind { "+Inf".into() } else { it.lag.as_secs_f64().to_string() }
+            },
+        );
+        self.each(&consumers, "consumer_behind_bytes", "Log written since that commit.", |it| {
+            it.behind_bytes
+        });
+        self.each(&consumers, "consumer_max_bytes", "How much log is kept for it at most.", |it| {
+            it.max_bytes
+        });
+        let lag = followers.replica_lag().map(|lag| (String::new(), lag.as_secs_f64()));
+        self.family(
+            "replica_lag_seconds",
+            "Since the follower last noted that it had all of the archive.",
+            lag,
+        );
+    }
 }
 
-pub fn report(path: &Path, stats: &Stats, tables: &[(String, TableSize)], structures: &Structures) -> String {
+pub fn report(
+    path: &Path,
+    stats: &Stats,
+    tables: &[(String, TableSize)],
+    structures: &Structures,
+    followers: &Followers,
+) -> String {
     let mut metrics = Metrics { text: String::new(), database: label_value(&path.to_string_lossy()) };
     metrics.add_engine(stats);
     metrics.add_structures(structures);
+    metrics.add_followers(followers);
     metrics.each(tables, "table_entries", "Entries in a table.", |it| it.entries);
     metrics.each(tables, "table_key_bytes", "The size of a table's keys.", |it| it.key_bytes);
     metrics.each(tables, "table_value_bytes", "The size of a table's values.", |it| it.value_bytes);

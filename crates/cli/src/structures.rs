@@ -4,7 +4,7 @@ use latchwork::{CacheStats, Db, LockStats, QueueStats};
 use serde_json::{Value, json};
 
 use crate::failure::Result;
-use crate::units::{self, grouped, ratio, size};
+use crate::units::{self, grouped, hit_rate, percent, size};
 use crate::{escape, interrupt};
 
 const HOLDERS_SHOWN: usize = 4;
@@ -48,7 +48,7 @@ impl Structures {
                 "max_bytes": cache.max_bytes,
                 "hits": cache.hits,
                 "misses": cache.misses,
-                "hit_rate": hit_rate(cache),
+                "hit_rate": hit_rate(cache.hits, cache.misses),
                 "evictions": cache.evictions,
             })
         });
@@ -74,7 +74,7 @@ impl Structures {
         });
         let caches = self.caches.iter().map(|(name, cache)| {
             let [used, bound] = [cache.bytes, cache.max_bytes].map(size);
-            let rate = hit_rate(cache).map_or("-".into(), |rate| format!("{:.1}%", 100.0 * rate));
+            let rate = percent(hit_rate(cache.hits, cache.misses));
             [escape::one_line(name), grouped(cache.entries), used, bound, rate, grouped(cache.evictions)]
         });
         let locks = self.locks.iter().map(|lock| {
@@ -92,10 +92,6 @@ impl Structures {
         ];
         panels.into_iter().filter(|panel| panel.len() > 1).collect()
     }
-}
-
-fn hit_rate(cache: &CacheStats) -> Option<f64> {
-    ratio(cache.hits, cache.hits + cache.misses)
 }
 
 /// The first column is set to the left, and the others to the right.

@@ -75,6 +75,15 @@ pub fn ratio(part: u64, whole: u64) -> Option<f64> {
     (whole > 0).then(|| part as f64 / whole as f64)
 }
 
+/// The share of reads that hit, if there were any.
+pub fn hit_rate(hits: u64, misses: u64) -> Option<f64> {
+    ratio(hits, hits + misses)
+}
+
+pub fn percent(share: Option<f64>) -> String {
+    share.map_or("-".into(), |share| format!("{:.1}%", 100.0 * share))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -132,7 +132,7 @@ impl Format {
             (Self::Text, Key::Bytes(key)) => escape::reversible(key, out),
             (Self::Text, Key::Json(key)) => out.extend_from_slice(key),
             (Self::Csv, Key::Bytes(key) | Key::Json(key)) => escape::csv_cell(key, out),
-            (Self::Jsonl, Key::Bytes(key)) => json_member(b"{\"key", key, out),
+            (Self::Jsonl, Key::Bytes(key)) => escape::json_member(b"{\"key", key, out),
             (Self::Jsonl, Key::Json(key)) => out.extend(b"{\"key\":".iter().chain(key)),
         }
         match self {
@@ -145,23 +145,10 @@ impl Format {
                 escape::csv_cell(value, out);
             }
             Self::Jsonl => {
-                json_member(b",\"value", value, out);
+                escape::json_member(b",\"value", value, out);
                 out.push(b'}');
             }
         }
         out.push(b'\n');
-    }
-}
-
-/// JSON strings hold only text, so other bytes go in hexadecimal, under another name.
-fn json_member(opening: &[u8], bytes: &[u8], out: &mut Vec<u8>) {
-    out.extend_from_slice(opening);
-    if let Ok(text) = str::from_utf8(bytes) {
-        out.extend_from_slice(b"\":");
-        escape::json_string(text, out);
-    } else {
-        out.extend_from_slice(b"_hex\":\"");
-        escape::hex(bytes, out);
-        out.push(b'"');
     }
 }

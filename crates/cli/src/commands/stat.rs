@@ -5,9 +5,10 @@ use serde_json::{Value, json};
 
 use crate::database::Database;
 use crate::failure::Result;
+use crate::followers::Followers;
 use crate::progress::Progress;
 use crate::structures::Structures;
-use crate::units::{self, counted, grouped, ratio, size};
+use crate::units::{self, counted, grouped, hit_rate, percent, ratio, size};
 use crate::{escape, interrupt, output, prometheus};
 
 #[derive(clap::Args)]
@@ -32,7 +33,7 @@ pub fn run(args: Args) -> Result<()> {
     // Before the scan, which would show in the cache's figures.
     let mut stats = db.stats()?;
     stats.processes.sort_unstable();
-    let (structures, mut tables) = (Structures::read(&db)?, None);
+    let (structures, followers, mut tables) = (Structures::read(&db)?, Followers::read(&db)?, None);
     if !args.no_tables {
         let _progress = Progress::spinner("measuring");
         let measure = |name: String| {
@@ -45,19 +46,15 @@ pub fn run(args: Args) -> Result<()> {
     let path = db.path().to_owned();
     db.close()?;
     output::print(if args.json {
-        without_controls(&as_json(&stats, tables.as_ref(), &structures).to_string()) + "\n"
+        without_controls(&as_json(&stats, tables.as_ref(), &structures, &followers).to_string()) + "\n"
     } else if args.prometheus {
-        prometheus::report(&path, &stats, &tables.unwrap_or_default(), &structures)
+        prometheus::report(&path, &stats, &tables.unwrap_or_default(), &structures, &followers)
     } else {
-        as_text(&stats, tables.as_ref(), &structures)
+        as_text(&stats, tables.as_ref(), &structures, &followers)
     })
 }
 
-fn hit_rate(stats: &Stats) -> Option<f64> {
-    ratio(stats.cache_hits, stats.cache_hits + stats.cache_misses)
-}
-
-fn as_json(stats: &Stats, tables: Option<&Tables>, structures: &Structures) -> Value {
+fn as_json(stats: &Stats, tables: Option<&Tables>, structures: &Structures, followers: &Followers) -> Value {
     let table = |(name, size): &(String, TableSize)| {
         json!({
             "name": name,
@@ -88,7 +85,7 @@ fn as_json(stats: &Stats, tables: Option<&Tables>, structures: &Structures) -> V
         "cache_used": stats.cache_used,
         "cache_hits": stats.cache_hits,
         "cache_misses": stats.cache_misses,
-        "cache_hit_rate": hit_rate(stats),
+        "cache_hit_rate": hit_rate(stats.cache_hits, stats.cache_misses),
         "commits": stats.commits,
         "conflicts": stats.conflicts,
         "syncs": stats.syncs,
@@ -103,7 +100,7 @@ fn as_json(stats: &Stats, tables: Option<&Tables>, structures: &Structures) -> V
         "waits": Value::from_iter(waits),
         "blocked": Value::from_iter(blocked),
     });
-    structures.as_json().into_iter().for_each(|(kind, list)| report[kind] = list);
+    structures.as_json().into_iter().chain(followers.as_json()).for_each(|(kind, list)| report[kind] = list);
     report
 }
 
@@ -116,7 +113,7 @@ fn without_controls(json: &str) -> String {
     json.chars().map(spell).collect()
 }
 
-fn as_text(stats: &Stats, tables: Option<&Tables>, structures: &Structures) -> String {
+fn as_text(stats: &Stats, tables: Option<&Tables>, structures: &Structures, followers: &Followers) -> String {
     let mut text = tables.map(tables_as_text).unwrap_or_default();
     text.extend(structures.as_panels().iter().map(|panel| panel.join("\n") + "\n\n"));
     let mut line = |label: &str, value: String| {
@@ -128,7 +125,7 @@ fn as_text(stats: &Stats, tables: Option<&Tables>, structures: &Structures) -> S
     line("log files", size(stats.log_bytes));
     line("log since checkpoint", size(stats.log_since_checkpoint));
     line("cache", format!("{} of {} used", size(stats.cache_used), size(stats.cache_size)));
-    line("cache hit rate", hit_rate(stats).map_or("-".into(), |rate| format!("{:.1}%", 100.0 * rate)));
+    line("cache hit rate", percent(hit_rate(stats.cache_hits, stats.cache_misses)));
     line("cache hits", grouped(stats.cache_hits));
     line("cache misses", grouped(stats.cache_misses));
     line("commits", grouped(stats.commits));
@@ -145,6 +142,7 @@ fn as_text(stats: &Stats, tables: Option<&Tables>, structures: &Structures) -> S
     let holder = stats.oldest_snapshot.as_ref();
     let holder = holder.map(|it| format!("process {}, {} of log behind", it.pid, size(it.log_bytes_behind)));
     line("oldest snapshot", or_none(holder));
+    followers.as_lines().into_iter().for_each(|(label, value)| line(label, value));
     for group in stats.waits.iter().filter(|group| group.waits > 0) {
         let (waits, time) = (grouped(group.waits), units::time(group.wait_time));
         line("waits", format!("{}: {waits}, {time} in all", group.name));

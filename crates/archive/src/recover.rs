@@ -1,0 +1,86 @@
+//! Rebuilding a database: the newest base that is early enough, and then the commits after it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use latchwork::Options;
+use latchwork::replication::Replica;
+
+use crate::bases::Bases;
+use crate::chain::{Chain, Cursor, Ending};
+use crate::draft::Draft;
+use crate::object::Head;
+use crate::replica::Memo;
+use crate::store::Store;
+use crate::{At, Error, Moment, Operator, Result, format_time};
+
+/// Makes `destination` the database as it was `at` some point, and returns that.
+pub fn recover(
+    url: &str,
+    destination: &Path,
+    at: At,
+    options: &Options,
+    operator: Arc<dyn Operator>,
+) -> Result<Moment> {
+    let store = Store::open(url, false, &operator)?;
+    let draft = Draft::begin(destination)?;
+    let (mut replica, mut chain) = load_base(&store, &draft, at, options)?;
+    let ending = replay(&store, &mut replica, &mut chain, at)?;
+    let reached = chain.cursor.moment();
+    match (at, ending) {
+        (_, Ending::Reached) | (At::Latest | At::Time(_), Ending::Tip) => {}
+        (At::Position(position), _) => {
+            return Err(store.refused(format_args!("does not have {position}: that timeline ends at {reached}; see --list")));
+        }
+        (_, Ending::Timeline) => store.remark(format_args!(
+            "a new timeline begins after {reached}, and has no base that is early enough; any commits in it are left out"
+        )),
+    }
+    replica.promote()?;
+    draft.publish(replica).map(|()| reached)
+}
+
+/// Loads the newest base that is not past `at`, and that can be read.
+pub fn load_base(store: &Store, draft: &Draft, at: At, options: &Options) -> Result<(Replica, Chain)> {
+    let mut bases = Bases::from(store, 0)?;
+    let Some(&oldest) = bases.heads.first() else { return Err(bases.lacking(store)) };
+    bases.faults.iter().for_each(|fault| store.operator().remark(&format!("{fault}; using another base")));
+    bases.heads.retain(|base| !at.excludes(base.moment()));
+    let mut base = bases.heads.pop().ok_or_else(|| too_early(store, at, &oldest))?;
+    loop {
+        let chain = Chain::new(store, Cursor::at_base(&base))?;
+        store.operator().expect(base.part_bytes + chain.bytes_ahead());
+        let fault = match draft.load(store, &base, options) {
+            Err(Error::Broken { fault, .. }) => fault,
+            other => return Ok((other?, chain)),
+        };
+        // One of an earlier timeline would give an older state, which must be asked for.
+        let Some(earlier) = bases.heads.pop_if(|earlier| earlier.lineage == base.lineage) else {
+            return Err(Error::Broken {
+                fault,
+                reached: crate::survey::end_before(store, &base, &bases.heads)?,
+            });
+        };
+        store.operator().remark(&format!("{fault}; using an earlier base"));
+        base = earlier;
+    }
+}
+
+fn too_early(store: &Store, at: At, oldest: &Head) -> Error {
+    let wanted = match at {
+        At::Time(time) => format_time(time),
+        At::Position(position) => position.to_string(),
+        At::Latest => unreachable!("no base is too late for that"),
+    };
+    store.refused(format_args!(
+        "does not have {wanted}: the first moment that it keeps is {}; see --list",
+        oldest.moment()
+    ))
+}
+
+/// Replays up to `at`, or to the last run that there was when `chain` was made. A busy archive has no other end.
+pub fn replay(store: &Store, replica: &mut Replica, chain: &mut Chain, at: At) -> Result<Ending> {
+    let mut memo = Memo::new(store.url());
+    let last_run = chain.last_listed().max(chain.cursor.number);
+    chain.read(at, last_run, &mut |more, cursor| replica.replay(more, memo.at(cursor)))
+}
