@@ -100,6 +100,20 @@ def test_it_keeps_its_bound_and_reports_a_value_that_is_past_it(path, caplog):
     assert cache.get("199") is None and "MAX_BYTES" in caplog.text
 
 
+def test_backends_share_what_they_open_but_follow_the_bound_and_the_directory(path, tmp_path):
+    first, second = make_cache(path), make_cache(path)
+    assert first._shards is second._shards and first._shared is second._shared
+    for bound in [40_000, 80_000, 40_000]:
+        make_cache(path, MAX_BYTES=bound).set("key", "old")
+        assert sum(shard.stat()["max_bytes"] for shard in first._shards) == bound
+    assert in_processes(1, lambda _: asyncio.run(make_cache(path, MAX_BYTES=40_000).aget("key"))) == ["old"]
+    path.chmod(0o777)
+    with pytest.raises(ImproperlyConfigured, match="chmod"):
+        make_cache(path)
+    path.rename(tmp_path / "moved")
+    assert make_cache(path).add("key", "new")
+
+
 def test_a_new_directory_is_private_and_one_that_all_may_write_is_refused_for_pickles(path, tmp_path):
     make_cache(path).set("key", "value")
     assert all(each.stat().st_mode & 0o077 == 0 for each in [path, *path.iterdir()])

@@ -45,10 +45,13 @@ class Settings:
         if not path:
             raise self.wrong(setting, "it is missing; give a directory for the database")
         with self.checking(setting):
-            if os.path.isfile(os.fspath(path)):
-                raise self.wrong(setting, f"{path} is a file; give a directory for the database")
-            os.makedirs(path, mode=0o700, exist_ok=True)
-            directory = os.stat(path)
+            try:
+                directory = os.stat(os.fspath(path))
+            except FileNotFoundError:
+                os.makedirs(path, mode=0o700, exist_ok=True)
+                directory = os.stat(path)
+        if not stat.S_ISDIR(directory.st_mode):
+            raise self.wrong(setting, f"{path} is a file; give a directory for the database")
         if is_unpickled and directory.st_mode & stat.S_IWOTH:
             raise self.wrong(
                 setting,

@@ -21,7 +21,6 @@ from django.core.cache.backends.base import (
 import latchwork
 from latchwork import aio
 from latchwork._memoize import Serializer
-from latchwork.aio._driving import Shared
 from latchwork.contrib._settings import ONE_DAY, Settings
 from latchwork.contrib.django._options import read_options, shared_database
 
@@ -70,11 +69,14 @@ class LatchworkCache(BaseCache):
         options = read_options(_SETTINGS, params, MAX_BYTES=64 << 20, SERIALIZER=pickle, DURABILITY="relaxed")
         super().__init__(params)
         self._serializer = _find_serializer(options["SERIALIZER"])
-        database = shared_database(_SETTINGS, location, options, is_unpickled=self._serializer is pickle)
+        opened = shared_database(_SETTINGS, location, options, is_unpickled=self._serializer is pickle)
         with _SETTINGS.checking("MAX_BYTES"):
             share = options["MAX_BYTES"] // _SHARDS
-            self._shards = [database.cache(f"django/{number}", share) for number in range(_SHARDS)]
-        self._shared = Shared(database)
+            # Opening them sets their bound, which another alias may have changed.
+            if opened.shards is None or opened.shards[0] != share:
+                shards = [opened.database.cache(f"django/{number}", share) for number in range(_SHARDS)]
+                opened.shards = share, shards
+        self._shards, self._shared = opened.shards[1], opened.shared
 
     def validate_key(self, key: str) -> None:
         # Django's own check is slow, and finds nothing in any other key.

@@ -4,9 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import latchwork
+from latchwork.aio._driving import Shared
 from latchwork.contrib._settings import Settings
 
-_DATABASES: dict[tuple[int, int, str], "latchwork.Database[Any, Any]"] = {}
+
+class Opened:
+    """A database, and what the backends have opened in it. All of that may be inherited through fork."""
+
+    def __init__(self, database: "latchwork.Database[Any, Any]") -> None:
+        self.database, self.shared = database, Shared(database)
+        self.shards: tuple[int, list[latchwork.Cache[bytes]]] | None = None
+        """The cache's, with the bound that each was last given."""
+        self.queues: dict[str, latchwork.Queue[str]] = {}
+
+
+_DATABASES: dict[tuple[int, int, str], Opened] = {}
 """Django makes a backend for each thread, and under ASGI for each request."""
 
 
@@ -24,11 +36,13 @@ def read_options(settings: Settings, params: Mapping[str, Any], **defaults: obje
 
 def shared_database(
     settings: Settings, location: object, options: Mapping[str, Any], *, is_unpickled: bool
-) -> "latchwork.Database[Any, Any]":
+) -> Opened:
+    # Each time, since the directory may have been replaced, or opened to all users.
     directory = settings.make_directory("LOCATION", location, is_unpickled=is_unpickled)
     with settings.checking("OPEN"):
         keywords = dict(options["OPEN"], durability=options["DURABILITY"])
     identity = (directory.st_dev, directory.st_ino, repr(keywords))
-    if (database := _DATABASES.get(identity)) is None:
-        database = _DATABASES.setdefault(identity, settings.open("LOCATION", location, keywords, "OPEN"))
-    return database
+    if (opened := _DATABASES.get(identity)) is None:
+        database = settings.open("LOCATION", location, keywords, "OPEN")
+        opened = _DATABASES.setdefault(identity, Opened(database))
+    return opened

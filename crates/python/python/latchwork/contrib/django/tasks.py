@@ -70,13 +70,17 @@ class LatchworkBackend(BaseTaskBackend):
             settings.check_time("RESULT_TTL", self._result_ttl)
         if not isinstance(self._max_attempts, int) or self._max_attempts < 1:
             raise settings.wrong("MAX_ATTEMPTS", f"it is {self._max_attempts!r}; allow at least 1")
-        self._database = shared_database(settings, options["LOCATION"], options, is_unpickled=False)
+        opened = shared_database(settings, options["LOCATION"], options, is_unpickled=False)
+        self._database, self._queues = opened.database, opened.queues
         self._rows = self._database.table(f"tasks/{alias}", keys="text", values=(json.dumps, json.loads))
 
     def _queue(self, name: str) -> "latchwork.Queue[str]":
-        return self._database.queue(
-            f"{self._rows.name}/{name}", values="text", lease=ENDLESS_LEASE, max_attempts=_NEVER_KEPT_ASIDE
-        )
+        full_name = f"{self._rows.name}/{name}"
+        if full_name not in self._queues:
+            self._queues[full_name] = self._database.queue(
+                full_name, values="text", lease=ENDLESS_LEASE, max_attempts=_NEVER_KEPT_ASIDE
+            )
+        return self._queues[full_name]
 
     def enqueue(self, task: Task, args: Sequence[object], kwargs: Mapping[str, object]) -> TaskResult:
         self.validate_task(task)
