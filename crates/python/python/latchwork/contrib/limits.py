@@ -106,7 +106,10 @@ class LatchworkStorage(
         def hit(tx: "latchwork.Transaction[Any, Any]") -> bool:
             rows = tx.table(self._rows)
             # Only this read can conflict. The oldest hit may expire before the commit, which does no harm.
-            total_ttl = rows.ttl((name, "total")) if (name, "total") in rows else None
+            try:
+                total_ttl = rows.ttl((name, "total"))
+            except KeyError:
+                total_ttl = None
             window = self._moving_window(name)
             if window.hits + amount > limit:
                 return False
