@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
+use crate::changes::{Feed, FeedSettings};
 use crate::codec::{Format, Values};
 use crate::failure::Failure;
 use crate::futures::{self, Future};
@@ -182,6 +183,41 @@ impl Database {
         self.main.handle.write(py, |db| Ok(db.drop_queue(name)?))
     }
 
+    /// Return a feed of the commits of all processes, for `for commit in feed:`. By default it begins now.
+    ///
+    /// consumer: a name under which the database remembers what has been acknowledged, keeps all later
+    ///     changes, and resumes. Without one, changes are kept only while the feed is open.
+    /// tables: give only the changes to these, which need not exist yet. Those of a name have bytes for keys
+    ///     and values, and those of a Table, or of the database itself, are decoded with its formats.
+    /// after: begin after the commit at this position, wherever the consumer had got to.
+    /// snapshot: begin anew, with one commit that holds all that is in the tables.
+    /// max_bytes: how much log is kept for the consumer before it gets FellBehindError; at least 1 MiB.
+    ///     By default it is what the consumer last had, or 4 GiB.
+    #[pyo3(signature = (consumer=None, /, *, tables=None, after=None, snapshot=false, max_bytes=None))]
+    fn changes(
+        &self,
+        py: Python<'_>,
+        consumer: Option<&str>,
+        tables: Option<&Bound<'_, PyAny>>,
+        after: Option<&str>,
+        snapshot: bool,
+        max_bytes: Option<i128>,
+    ) -> PyResult<Feed> {
+        Feed::open(py, self.handle(), FeedSettings { consumer, tables, after, snapshot, max_bytes })
+    }
+
+    /// Return the named consumers of its changes, in order, and how far behind each is.
+    fn consumers<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        let consumers = self.main.handle.long_call(py, |db| db.consumers())?;
+        consumers.iter().map(|consumer| reports::consumer(py, consumer)).collect()
+    }
+
+    /// Forget a consumer, with the changes kept for it alone, and return whether it existed.
+    #[pyo3(signature = (name, /))]
+    fn drop_consumer(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
+        self.main.handle.write(py, |db| Ok(db.drop_consumer(name)?))
+    }
+
     /// Begin a transaction, for `with db.transaction() as tx:`. Its commit may raise ConflictError.
     ///
     /// durability: that of its commit, in place of the database's.
@@ -244,7 +280,7 @@ impl Database {
         reports::stats(py, &self.main.handle.long_call(py, |db| db.stats())?)
     }
 
-    /// Sync and close, along with all its tables, iterators, snapshots, transactions and watchers.
+    /// Sync and close, along with all its tables, iterators, snapshots, transactions, watchers and feeds.
     /// Its locks are released, and its claims end.
     ///
     /// Calls under way in other threads go on to their end, and are not waited for. Later calls

@@ -12,6 +12,7 @@ pub enum Failure {
     Library(Box<Error>),
     Closed,
     Ended,
+    CommitPassed,
     SnapshotWritten,
     Reentered,
     Invalid(String),
@@ -59,9 +60,14 @@ impl Failure {
             Self::TimedOut(reason) => ("WaitTimeoutError", reason.as_str()),
             Self::Damaged(problems) => return ("DamagedError", problems.join("\n")),
             Self::Closed => ("ClosedError", "the database is closed; open it again"),
-            Self::Ended => {
-                ("ClosedError", "this transaction, snapshot, iterator or watcher has ended; begin a new one")
-            }
+            Self::Ended => (
+                "ClosedError",
+                "this transaction, snapshot, iterator, watcher or feed has ended; begin a new one",
+            ),
+            Self::CommitPassed => (
+                "ClosedError",
+                "this commit is too large to be kept, and its feed has gone on; read it before you ask for the next",
+            ),
             Self::SnapshotWritten => {
                 ("ReadOnlyError", "a snapshot cannot be written; write to the database, or use a transaction")
             }
@@ -100,6 +106,7 @@ fn class_of(error: &Error) -> &'static str {
         Error::Invalid { .. } => "InvalidError",
         Error::ReadOnly { .. } => "ReadOnlyError",
         Error::ClaimLost => "ClaimLostError",
+        Error::FellBehind { .. } => "FellBehindError",
         Error::WouldBlock => "WouldBlock",
         Error::Forked => "ForkedError",
         _ => "Error",

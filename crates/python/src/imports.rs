@@ -16,6 +16,7 @@ pub struct Imports {
     /// The exception classes and the view classes, by name.
     classes: Py<PyDict>,
     pub json: Json,
+    pub change: Py<PyAny>,
     pub fspath: Py<PyAny>,
     pub getitem: Py<PyAny>,
     pub import_module: Py<PyAny>,
@@ -44,6 +45,7 @@ pub fn load(py: Python<'_>) -> PyResult<()> {
     let imports = Imports {
         classes: classes.unbind(),
         json: Json::load(py)?,
+        change: get("latchwork._changes", "Change")?,
         fspath: get("os", "fspath")?,
         getitem: get("operator", "getitem")?,
         import_module: get("importlib", "import_module")?,

@@ -6,6 +6,7 @@
 
 mod buffer;
 mod callback;
+mod changes;
 mod codec;
 mod database;
 mod events;
@@ -39,6 +40,8 @@ fn _latchwork(module: &Bound<'_, PyModule>) -> PyResult<()> {
     interpreter::check(module.py())?;
     latchwork::before_blocking(gil::release);
     latchwork::identify_tasks(|| gil::caller().0);
+    module.add_class::<changes::Commit>()?;
+    module.add_class::<changes::Feed>()?;
     module.add_class::<database::Database>()?;
     module.add_function(wrap_pyfunction!(database::open, module)?)?;
     module.add_class::<futures::Bell>()?;

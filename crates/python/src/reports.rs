@@ -1,5 +1,6 @@
 //! The library's reports, as the dictionaries that `_reports.py` describes.
 
+use latchwork::changes::Consumer;
 use latchwork::{CacheStats, CheckReport, LockStats, QueueStats, Stats};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -46,6 +47,16 @@ pub fn cache<'py>(py: Python<'py>, stats: &CacheStats) -> PyResult<Bound<'py, Py
 
 pub fn queue<'py>(py: Python<'py>, stats: &QueueStats) -> PyResult<Bound<'py, PyDict>> {
     dict!(py, stats, [ready, delayed, claimed, failed], oldest: stats.oldest.map(|age| age.as_secs_f64()))
+}
+
+pub fn consumer<'py>(py: Python<'py>, consumer: &Consumer) -> PyResult<Bound<'py, PyDict>> {
+    dict!(
+        py,
+        consumer,
+        [name, behind_bytes, max_bytes, has_fallen_behind],
+        position: consumer.position.to_string(),
+        lag: consumer.lag.as_secs_f64(),
+    )
 }
 
 pub fn lock<'py>(py: Python<'py>, stats: &LockStats) -> PyResult<Bound<'py, PyDict>> {

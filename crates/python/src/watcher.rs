@@ -41,7 +41,7 @@ impl Watcher {
     ///
     /// Return False if `timeout` seconds pass first. A commit that came to nothing may also end it.
     #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
+    pub fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
         let (timeout, began) = (parse_timeout(py, timeout)?, Instant::now());
         if greenlets::would_hold_others_up(py, timeout)? {
             return greenlets::wait_for(py, self._begin_wait(py, None)?, timeout)?.is_truthy();
@@ -60,14 +60,14 @@ impl Watcher {
     }
 
     /// End it, from any thread. A wait that is under way, and any later one, raises ClosedError.
-    fn close(&self, py: Python<'_>) {
+    pub fn close(&self, py: Python<'_>) {
         self.watcher.end(py);
         let futures = std::mem::take(&mut *self.futures.lock().unwrap_or_else(PoisonError::into_inner));
         futures.iter().filter_map(Weak::upgrade).for_each(|future| future.end(py));
     }
 
     /// `wait`, as a future. `timeout` is only checked.
-    fn _begin_wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Future> {
+    pub fn _begin_wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Future> {
         parse_timeout(py, timeout)?;
         let (changed, watcher) =
             (self.watcher.borrow_alone(py, "watcher")?.changed(), Arc::clone(&self.watcher));

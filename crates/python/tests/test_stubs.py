@@ -67,6 +67,9 @@ def name_of(data: bytes) -> Path:
 async def main() -> None:
     async with latchwork.aio.open("a.db", keys="int", values="text") as db:
         assert_type(await db.get(1), str | None)
+        async with db.changes(tables=[db.table("t"), "other"], snapshot=True) as feed:
+            assert_type([change async for change in await feed.next()], list[latchwork.Change])
+            assert_type(await feed.next(0), latchwork.aio.Commit | None)
         paths = db.table("paths", keys="tuple", values=(Path.as_posix, name_of))
         await paths.set((1, "a"), Path("a"))
         assert_type([path async for path in paths.values()], list[Path])
@@ -82,6 +85,8 @@ with latchwork.open("a.db") as db:
     assert_type(queue.claim().value, Path)
     assert_type(list(db.table("n", keys="int", values="json").range(keys_only=True)), list[int])
     assert_type(db.table("n", values="json").get("k"), Any | None)
+    with db.changes(tables=[db, "other"], snapshot=True) as changes:
+        assert_type(list(changes.next()), list[latchwork.Change])
 asyncio.run(main())
 """
 

@@ -10,6 +10,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from latchwork import _build as _build
+from latchwork._changes import Change
 from latchwork._errors import (
     AccessError,
     ClaimLostError,
@@ -18,6 +19,7 @@ from latchwork._errors import (
     DamagedError,
     DecodeError,
     Error,
+    FellBehindError,
     ForkedError,
     InvalidError,
     LimitError,
@@ -30,9 +32,11 @@ from latchwork._errors import (
 )
 from latchwork._latchwork import (
     Cache,
+    Commit,
     Database,
     Entries,
     FailedJob,
+    Feed,
     Job,
     Lock,
     Queue,
@@ -44,22 +48,27 @@ from latchwork._latchwork import (
     open,
 )
 from latchwork._latchwork import __version__ as __version__
-from latchwork._reports import CacheStats, CheckReport, LockStats, QueueStats, Stats
+from latchwork._reports import CacheStats, CheckReport, ConsumerStats, LockStats, QueueStats, Stats
 
 __all__ = [
     "AccessError",
     "Cache",
     "CacheStats",
+    "Change",
     "CheckReport",
     "ClaimLostError",
     "ClosedError",
+    "Commit",
     "ConflictError",
+    "ConsumerStats",
     "DamagedError",
     "Database",
     "DecodeError",
     "Entries",
     "Error",
     "FailedJob",
+    "Feed",
+    "FellBehindError",
     "ForkedError",
     "InvalidError",
     "Job",

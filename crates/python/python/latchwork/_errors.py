@@ -32,7 +32,7 @@ class WaitTimeoutError(Error, TimeoutError):
 
 
 class ClosedError(Error, ValueError):
-    """The database is closed, or the transaction or snapshot has ended."""
+    """The database is closed, or the transaction, snapshot or feed has ended."""
 
 
 class InvalidError(Error, ValueError):
@@ -69,7 +69,11 @@ class ReadOnlyError(Error):
 
 
 class ForkedError(Error):
-    """A transaction, snapshot, iterator or watcher was used in the child of a fork."""
+    """A transaction, snapshot, iterator, watcher or feed was used in the child of a fork."""
+
+
+class FellBehindError(Error):
+    """The changes that a feed needs are no longer kept. Start again with `snapshot=True`."""
 
 
 class DamagedError(Error):

@@ -1,4 +1,4 @@
-"""The shapes of what `check`, `locks` and each `stat` return."""
+"""The shapes of what `check`, `consumers`, `locks` and each `stat` return."""
 
 from typing import TypedDict
 
@@ -79,6 +79,21 @@ class QueueStats(TypedDict):
     claimed: int
     failed: int
     oldest: float | None
+
+
+class ConsumerStats(TypedDict):
+    """A named consumer of changes, and the position that it has acknowledged.
+
+    `lag` is the age in seconds of the oldest commit that it has yet to acknowledge, and `behind_bytes` how
+    much has been logged since that.
+    """
+
+    name: str
+    position: str
+    lag: float
+    behind_bytes: int
+    max_bytes: int
+    has_fallen_behind: bool
 
 
 class LockStats(TypedDict):

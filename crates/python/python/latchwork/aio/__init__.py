@@ -5,6 +5,7 @@ async with latchwork.aio.open("app.db") as db:
     job = await db.queue("mail").claim()
 """
 
+from latchwork.aio._changes import Commit, Feed
 from latchwork.aio._database import Database, open
 from latchwork.aio._entries import Entries, Watcher
 from latchwork.aio._structures import Cache, Job, Lock, Queue
@@ -12,8 +13,10 @@ from latchwork.aio._tables import Scope, Snapshot, Table, Transaction
 
 __all__ = [
     "Cache",
+    "Commit",
     "Database",
     "Entries",
+    "Feed",
     "Job",
     "Lock",
     "Queue",

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
 import latchwork as blocking
 from latchwork._latchwork import _unblock
+from latchwork.aio._changes import Feed
 from latchwork.aio._driving import Shared, drive
 from latchwork.aio._structures import Cache, Lock, Named, Queue
-from latchwork.aio._tables import Scope, Snapshot, Transaction
+from latchwork.aio._tables import Scope, Snapshot, Table, Transaction
 
 if TYPE_CHECKING:
     from _typeshed import StrOrBytesPath
@@ -25,6 +26,7 @@ _K = TypeVar("_K")
 _V = TypeVar("_V")
 _T = TypeVar("_T")
 _N = TypeVar("_N", bound=Named)
+_O = TypeVar("_O", bound="Database[Any, Any] | Feed")
 
 
 class Database(Scope[_K, _V]):
@@ -147,6 +149,42 @@ class Database(Scope[_K, _V]):
             inner._end()
             attempts.close()
 
+    def changes(
+        self,
+        consumer: str | None = None,
+        /,
+        *,
+        tables: Iterable[str | Table[Any, Any]] | Table[Any, Any] | None = None,
+        after: str | None = None,
+        snapshot: bool = False,
+        max_bytes: int | None = None,
+    ) -> Entering[Feed]:
+        """As `latchwork.Database.changes`, for `await` or for `async with`."""
+
+        async def unwrap(table: object) -> Any:
+            return await table._open() if isinstance(table, Table) else table
+
+        async def opening() -> Feed:
+            # One name in place of many is for the call to refuse.
+            if isinstance(tables, Iterable) and not isinstance(tables, str | bytes | blocking.Table):
+                wanted = [await unwrap(table) for table in tables]
+            else:
+                wanted = await unwrap(tables)
+            make = partial(
+                blocking.Database.changes, tables=wanted, after=after, snapshot=snapshot, max_bytes=max_bytes
+            )
+            return Feed(self._shared, await self._write_slowly(make, consumer))
+
+        return Entering(opening())
+
+    async def consumers(self) -> list[blocking.ConsumerStats]:
+        """As `latchwork.Database.consumers`."""
+        return await self._call_slowly(blocking.Database.consumers)
+
+    async def drop_consumer(self, name: str, /) -> bool:
+        """As `latchwork.Database.drop_consumer`."""
+        return await self._write_slowly(blocking.Database.drop_consumer, name)
+
     async def tables(self) -> list[str]:
         """As `latchwork.Database.tables`."""
         return await self._call_slowly(blocking.Database.tables)
@@ -206,10 +244,10 @@ class Database(Scope[_K, _V]):
         await self.close()
 
 
-class Opening(Coroutine[Any, Any, Database[_K, _V]]):
-    """What `open` gives, for `await` or for `async with`."""
+class Entering(Coroutine[Any, Any, _O]):
+    """What `open` and `changes` give, for `await` or for `async with`."""
 
-    def __init__(self, opening: Coroutine[Any, Any, Database[_K, _V]]) -> None:
+    def __init__(self, opening: Coroutine[Any, Any, _O]) -> None:
         self._opening = opening
 
     def send(self, value: Any, /) -> Any:
@@ -221,15 +259,18 @@ class Opening(Coroutine[Any, Any, Database[_K, _V]]):
     def close(self) -> None:
         self._opening.close()
 
-    def __await__(self) -> Generator[Any, Any, Database[_K, _V]]:
+    def __await__(self) -> Generator[Any, Any, _O]:
         return self._opening.__await__()
 
-    async def __aenter__(self) -> Database[_K, _V]:
-        self._database = await self._opening
-        return self._database
+    async def __aenter__(self) -> _O:
+        self._opened = await self._opening
+        return self._opened
 
     async def __aexit__(self, *details: object) -> None:
-        await self._database.close()
+        await self._opened.__aexit__(*details)
+
+
+Opening: TypeAlias = Entering[Database[_K, _V]]
 
 
 @overload
@@ -303,4 +344,4 @@ def open(path: StrOrBytesPath, **options: Any) -> Opening[Any, Any]:
         inner = await drive(_unblock(partial(blocking.open, path, **options)))
         return Database(Shared(inner), inner)
 
-    return Opening(opening())
+    return Entering(opening())
