@@ -8,6 +8,9 @@ use crate::{Error, Fault, Result};
 /// What is stored in place of the manifest of a base that was never finished, so that it never will be.
 pub const ABANDONED: &[u8] = b"abandoned\n";
 
+pub const NO_BASE: &str =
+    "has no base of the newest timeline: its archiver has yet to finish one, or that has been lost";
+
 #[derive(Default)]
 pub struct Bases {
     /// Oldest first.

@@ -12,7 +12,7 @@ use latchwork::replication::{Mark, More};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::blob::Parts;
-use crate::object::{Head, Kind, Lineage, Object};
+use crate::object::{BARE_SIZE, Head, Kind, Lineage, Object};
 use crate::runs::{Listing, take_frame};
 use crate::store::Store;
 use crate::{At, Error, Moment, Result, names};
@@ -184,6 +184,13 @@ impl Chain {
             let span = self.listing.holding(number);
             let name = span.map_or_else(|| names::runs(number, number), |span| span.name());
             if let Some(bytes) = store.get(&name)? {
+                // A fence that came too late may have the name of a run that has been merged.
+                if bytes.len() as u64 == BARE_SIZE && listings == 0 {
+                    (self.listing, self.listed_at) = (Listing::from(store, number)?, Instant::now());
+                    if self.listing.holding(number).is_some_and(|span| !span.is_fence()) {
+                        continue;
+                    }
+                }
                 (self.name, self.unread) = (name, bytes);
                 return Ok(true);
             }

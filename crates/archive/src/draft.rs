@@ -58,7 +58,7 @@ impl Draft {
         let lock = fs::create_dir_all(&path).and_then(|()| File::open(&path)).map_err(failed)?;
         let identity = |found: fs::Metadata| (found.dev(), found.ino());
         // Its last holder may have renamed it since we opened it.
-        let is_in_place = || lock.metadata().map(identity).ok() == path.metadata().map(identity).ok();
+        let is_in_place = || lock.metadata().map(identity).ok() == path.symlink_metadata().map(identity).ok();
         match lock.try_lock() {
             Ok(()) if is_in_place() => {}
             Err(TryLockError::Error(error)) => return Err(failed(error)),
@@ -84,6 +84,12 @@ impl Draft {
 
     /// Fills it from `base`, in place of whatever it held.
     pub fn load(&self, store: &Store, base: &Head, options: &Options) -> Result<Replica> {
+        // First, so that the data is never more readable than the directory that it replaces.
+        if let Ok(empty) = self.destination.metadata() {
+            self.lock
+                .set_permissions(empty.permissions())
+                .map_err(|error| Error::io(&self.path, "set its mode", error))?;
+        }
         let emptied = self
             .path
             .read_dir()

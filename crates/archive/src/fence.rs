@@ -6,13 +6,40 @@
 //! Rules:
 //! 1. A fence is never deleted. So the last writer's next create fails, however long it has been paused.
 //! 2. Other runs are deleted, so a fence may win a number that was used long ago. It counts only if a listing then shows
-//!    nothing else at or past that number. The last run is never deleted, so there would be something.
+//!    nothing else at or past that number. The last run is never deleted, so there would be something. Readers prefer a
+//!    merged object to such a fence.
+
+use std::time::Instant;
+
+use latchwork::replication::Mark;
 
 use crate::object::{Head, Kind, Lineage, Object};
 use crate::runs::Listing;
-use crate::store::Store;
+use crate::store::{SOME_PATIENCE, Store};
 use crate::{Result, names, random};
-use latchwork::replication::Mark;
+
+const LIST_EVERY: u32 = 8;
+
+/// The tries at one fence. From far away, a writer that is busy may win every time.
+#[derive(Default)]
+pub struct Race {
+    tries: u32,
+    began: Option<Instant>,
+}
+
+impl Race {
+    fn begin_try(&mut self, store: &Store) -> Result<()> {
+        self.tries += 1;
+        let began = *self.began.get_or_insert_with(Instant::now);
+        if self.tries == LIST_EVERY {
+            store.remark("its archiver is still writing; racing to fence it");
+        } else if self.tries > LIST_EVERY && began.elapsed() > SOME_PATIENCE {
+            return Err(store
+                .refused("its archiver writes faster than it can be fenced from here; stop that one first"));
+        }
+        Ok(())
+    }
+}
 
 /// The last run that is known.
 #[derive(Clone, Copy, Default)]
@@ -56,14 +83,21 @@ impl Tip {
     }
 
     /// Tries to follow it with a fence, of a new writer who has got to `mark`. On failure, it moves on to a later run.
-    pub fn try_fence(&mut self, store: &Store, lineage: Lineage, mark: Mark) -> Result<bool> {
+    pub fn try_fence(
+        &mut self,
+        store: &Store,
+        lineage: Lineage,
+        mark: Mark,
+        race: &mut Race,
+    ) -> Result<bool> {
+        race.begin_try(store)?;
         let fence = Object::new(Kind::Fence, Head { lineage, writer: random(), ..self.next() }.at(mark), &[]);
         let (number, name) = (fence.head.number, names::runs(fence.head.number, fence.head.number));
-        if !store.create(&name, fence.bytes.clone())? {
-            // With no listing, which could take longer than a busy writer leaves between its runs.
-            *self = match store.get(&name)? {
-                Some(mut bytes) => Self::of(&Object::take(store, &name, &mut bytes)?),
-                None => Self::find(store, number)?,
+        if let Some(mut winner) = store.create_or_get(&name, fence.bytes.clone())? {
+            // Mostly with no listing, which could take longer than a busy writer leaves between its runs.
+            *self = match race.tries.is_multiple_of(LIST_EVERY) {
+                true => Self::find(store, number)?,
+                false => Self::of(&Object::take(store, &name, &mut winner)?),
             };
             return Ok(false);
         }

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use latchwork::Options;
 use latchwork::replication::Replica;
 
-use crate::chain::Ending;
+use crate::chain::{Cursor, Ending};
 use crate::draft::{Draft, is_vacant};
 use crate::recover::{load_base, replay};
 use crate::replica::{FileLock, Follower, Memo};
 use crate::store::Store;
 use crate::{At, Error, Operator, Result};
 
-const POLL_EVERY: Duration = Duration::from_millis(200);
+const LOOK_AT_PROMOTION_EVERY: Duration = Duration::from_millis(50);
 /// A listing costs more than a read, and is only needed to notice that a run has gone.
 const LIST_EVERY: Duration = Duration::from_secs(5);
 /// While it cannot go on, it tries so often, and says so less often.
@@ -35,15 +35,16 @@ impl Complaint {
     }
 }
 
-/// Follows until the operator wants it to stop, or the replica is promoted. With `is_once`, until it has caught up.
+/// Looks at the archive `every` so often, until the operator wants it to stop or the replica is promoted. With no such
+/// time, it ends once it has caught up.
 pub fn follow(
     url: &str,
     destination: &Path,
-    is_once: bool,
+    every: Option<Duration>,
     options: &Options,
     operator: Arc<dyn Operator>,
 ) -> Result<()> {
-    let mut store = Store::open(url, false, &operator)?;
+    let (mut store, is_once) = (Store::open(url, false, &operator)?, every.is_none());
     if !is_once {
         store.patience = Duration::MAX;
     }
@@ -68,12 +69,12 @@ pub fn follow(
             ));
             break;
         };
-        match keep_up(&mut yielding, &mut replica, stored, is_once) {
+        match keep_up(&mut yielding, &mut replica, stored, every) {
             Err(Error::Stopped) if !operator.wants_stop() => drop(work),
             ended => break ended?,
         }
         while promotion.is_taken() {
-            store.sleep(POLL_EVERY)?;
+            store.sleep(LOOK_AT_PROMOTION_EVERY)?;
         }
     }
     Ok(replica.close()?)
@@ -100,9 +101,10 @@ fn create(store: &Store, destination: &Path, is_once: bool, options: &Options) -
 fn keep_up(
     store: &mut Store,
     replica: &mut Replica,
-    stored: (Memo, crate::chain::Cursor),
-    is_once: bool,
+    stored: (Memo, Cursor),
+    every: Option<Duration>,
 ) -> Result<()> {
+    let is_once = every.is_none();
     // A first request, so that wrong credentials end it at once.
     store.list(crate::names::BASES, None)?;
     store.outlasts_refusals = !is_once;
@@ -130,7 +132,7 @@ fn keep_up(
                     store.remark("following again");
                 }
                 follower.chain.trusts_listing_for = LIST_EVERY;
-                store.sleep(POLL_EVERY.saturating_sub(began.elapsed()))?;
+                store.sleep(every.unwrap_or_default().saturating_sub(began.elapsed()))?;
             }
             ended => return ended.map(drop),
         }

@@ -17,6 +17,10 @@ pub fn parse_runs(name: &str) -> Option<(u64, u64)> {
     (runs(first, last) == name && (1..=last).contains(&first)).then_some((first, last))
 }
 
+pub fn is_ours(name: &str) -> bool {
+    parse_runs(name).is_some() || BlobId::parse(name).is_some()
+}
+
 /// What a base's manifest and its parts, or a run's parts, are named by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BlobId {

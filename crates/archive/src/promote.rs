@@ -13,7 +13,7 @@ use latchwork::Options;
 use latchwork::replication::{self, Mark, Replica};
 
 use crate::chain::Cursor;
-use crate::fence::Tip;
+use crate::fence::{Race, Tip};
 use crate::object::Lineage;
 use crate::replica::{FileLock, Follower, Memo};
 use crate::store::Store;
@@ -72,7 +72,9 @@ fn take_over(
     }
     store.expect_one_winner()?;
     let (cursor, mut tip) = (follower.chain.cursor, Tip::find(&store, follower.chain.cursor.number)?);
-    while tip.head.lineage.database != database {
+    let mut race = Race::default();
+    // A copy of this replica has its identity too, but once that has an archiver, it has a token.
+    while (tip.head.lineage.database, tip.head.lineage.token) != (database, 0) {
         let theirs = tip.head.lineage;
         if theirs.archive != cursor.lineage.archive {
             return Err(store
@@ -81,9 +83,13 @@ fn take_over(
             return Err(store.refused(
                 "another database has taken over, and has no base there yet; archive that one, and follow it",
             ));
+        } else if theirs != cursor.lineage && !is_forced {
+            return Err(store.refused(
+                "a new timeline has begun, whose commits would be lost; wait until its base is finished",
+            ));
         }
         let lineage = Lineage { database, history: 0, timeline: tip.head.number + 1, token: 0, ..theirs };
-        tip.try_fence(&store, lineage, Mark { offset: 0, time: moment::now() })?;
+        tip.try_fence(&store, lineage, Mark { offset: 0, time: moment::now() }, &mut race)?;
     }
     follower.catch_up()?;
     if follower.chain.cursor.number != tip.head.number {

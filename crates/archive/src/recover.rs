@@ -6,13 +6,14 @@ use std::sync::Arc;
 use latchwork::Options;
 use latchwork::replication::Replica;
 
-use crate::bases::Bases;
+use crate::bases::{Bases, NO_BASE};
 use crate::chain::{Chain, Cursor, Ending};
 use crate::draft::Draft;
+use crate::fence::Tip;
 use crate::object::Head;
 use crate::replica::Memo;
 use crate::store::Store;
-use crate::{At, Error, Moment, Operator, Result, format_time};
+use crate::{At, Error, Moment, Operator, Result, format_time, names};
 
 /// Makes `destination` the database as it was `at` some point, and returns that.
 pub fn recover(
@@ -31,6 +32,10 @@ pub fn recover(
         (_, Ending::Reached) | (At::Latest | At::Time(_), Ending::Tip) => {}
         (At::Position(position), _) => {
             return Err(store.refused(format_args!("does not have {position}: that timeline ends at {reached}; see --list")));
+        }
+        // A promotion alone puts no commit in the archive.
+        (At::Latest, Ending::Timeline) if Tip::find(&store, chain.cursor.number)?.head.lineage.token != 0 => {
+            return Err(Error::Broken { fault: store.fault(names::BASES, NO_BASE), reached: Some(reached) });
         }
         (_, Ending::Timeline) => store.remark(format_args!(
             "a new timeline begins after {reached}, and has no base that is early enough; any commits in it are left out"

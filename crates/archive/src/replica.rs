@@ -17,6 +17,8 @@ use crate::bases::Bases;
 use crate::blob::Parts;
 use crate::chain::{Chain, Cursor, Ending};
 use crate::moment::{self, time_of};
+use crate::names::BlobId;
+use crate::object::Head;
 use crate::store::Store;
 use crate::{At, Error, Moment, Operator, Result, names};
 
@@ -156,13 +158,22 @@ pub struct Follower<'f> {
     pub chain: Chain,
     /// What the stored memo says.
     stored: Cursor,
+    /// The bases that have proved damaged.
+    unusable: Vec<BlobId>,
 }
 
 impl<'f> Follower<'f> {
     /// The work lock is held.
     pub fn new(store: &'f Store, replica: &'f mut Replica, (memo, cursor): (Memo, Cursor)) -> Result<Self> {
         let memo = Memo { url: store.url().into(), ..memo };
-        Ok(Self { store, replica, memo, chain: Chain::new(store, cursor)?, stored: cursor })
+        Ok(Self {
+            store,
+            replica,
+            memo,
+            chain: Chain::new(store, cursor)?,
+            stored: cursor,
+            unusable: Vec::new(),
+        })
     }
 
     /// Replays all that it can. The ending is `Timeline` if the next timeline has no base yet.
@@ -200,7 +211,8 @@ impl<'f> Follower<'f> {
     /// Rule 3. False if there is none.
     fn take_later_base(&mut self) -> Result<bool> {
         let (store, cursor) = (self.store, self.chain.cursor);
-        let Some(base) = Bases::from(store, 0)?.heads.pop() else { return Ok(false) };
+        let is_usable = |base: &Head| !self.unusable.contains(&base.blob_id());
+        let Some(base) = Bases::from(store, 0)?.heads.into_iter().rfind(is_usable) else { return Ok(false) };
         if base.lineage.archive != cursor.lineage.archive {
             let path = self.replica.db().path().display();
             return Err(store.refused(format_args!(
@@ -213,7 +225,14 @@ impl<'f> Follower<'f> {
         }
         store.remark(format_args!("catching up from the base of {}", base.moment()));
         let (cursor, mut parts) = (Cursor::at_base(&base), Parts::of(store, names::BASE_PARTS, base)?);
-        self.replica.rebase(&mut |out| parts.more(out), self.memo.at(&cursor))?;
+        match self.replica.rebase(&mut |out| parts.more(out), self.memo.at(&cursor)).map_err(Error::from) {
+            Err(Error::Broken { fault, .. }) => {
+                store.operator().remark(&format!("{fault}; looking for another base"));
+                self.unusable.push(base.blob_id());
+                return self.take_later_base();
+            }
+            other => other?,
+        }
         let trusts_listing_for = self.chain.trusts_listing_for;
         (self.chain, self.stored) = (Chain::new(store, cursor)?, cursor);
         self.chain.trusts_listing_for = trusts_listing_for;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use latchwork::replication::read_through;
 
-use crate::bases::Bases;
+use crate::bases::{Bases, NO_BASE};
 use crate::blob::Parts;
 use crate::chain::{Chain, Cursor};
 use crate::fence::{Tip, read_run};
@@ -32,9 +32,12 @@ pub struct Survey {
 
 impl Survey {
     /// Adds `base` to the last stretch if that reaches it, and says whether it did.
-    fn extend(&mut self, base: &Head, is_reached: bool) -> bool {
+    fn extend(&mut self, base: &Head) -> bool {
         let (timeline, moment) = (base.lineage.timeline, base.moment());
-        let is_new = !is_reached || self.stretches.last().is_none_or(|last| last.timeline != timeline);
+        let is_new = self
+            .stretches
+            .last()
+            .is_none_or(|it| it.timeline != timeline || it.last.position < moment.position);
         if is_new {
             self.stretches.push(Stretch { timeline, bases: Vec::new(), last: moment });
         }
@@ -103,7 +106,7 @@ pub fn list(url: &str, operator: Arc<dyn Operator>) -> Result<Survey> {
     let (store, bases, mut survey) = begin(url, &operator)?;
     let (listing, mut reached) = (Listing::from(&store, 0)?, 0);
     for base in &bases {
-        if survey.extend(base, base.number <= reached + 1) {
+        if survey.extend(base) && base.number <= reached + 1 {
             continue;
         }
         let later =
@@ -122,7 +125,7 @@ pub fn list(url: &str, operator: Arc<dyn Operator>) -> Result<Survey> {
             survey.reach(last.moment());
         }
     }
-    remark_if_baseless(&store, &bases, &mut survey).map(|()| survey)
+    note_if_baseless(&store, &bases, &mut survey).map(|()| survey)
 }
 
 /// Reads every base and every commit, as a recovery would.
@@ -133,25 +136,39 @@ pub fn verify(url: &str, operator: Arc<dyn Operator>) -> Result<Survey> {
         .expect(bases.iter().map(|base| base.part_bytes).chain(listing.0.iter().map(|span| span.size)).sum());
     for base in &bases {
         let mut parts = Parts::of(&store, names::BASE_PARTS, *base)?;
-        if survey.note(read_through(path, &mut |out| parts.more(out)).map_err(Error::from))?.is_none() {
+        let read = read_through(path, &mut |out| parts.more(out)).map_err(Error::from);
+        if is_dropped(&store, base, &read)? || survey.note(read)?.is_none() {
             continue;
         }
         // In a stretch that has been read, it only remains to see that the runs follow this base too.
-        let is_read = survey.extend(base, base.number <= reached);
+        let is_read = survey.extend(base) && base.number < reached;
         let mut chain = Chain::new(&store, Cursor::at_base(base))?;
         let last_run = if is_read { base.number } else { listing.last().max(base.number) };
-        survey.note(chain.read(At::Latest, last_run, &mut |more, _| read_through(path, more)))?;
+        let read = chain.read(At::Latest, last_run, &mut |more, _| read_through(path, more));
+        if !is_dropped(&store, base, &read)? {
+            survey.note(read)?;
+        }
         survey.reach(chain.cursor.moment());
         reached = reached.max(chain.cursor.number);
     }
-    remark_if_baseless(&store, &bases, &mut survey).map(|()| survey)
+    note_if_baseless(&store, &bases, &mut survey).map(|()| survey)
 }
 
-fn remark_if_baseless(store: &Store, bases: &[Head], survey: &mut Survey) -> Result<()> {
+/// Whether reading from `base` has failed because retention has dropped it meanwhile.
+fn is_dropped<T>(store: &Store, base: &Head, read: &Result<T>) -> Result<bool> {
+    Ok(matches!(read, Err(Error::Broken { .. })) && store.get(&base.blob_id().manifest())?.is_none())
+}
+
+fn note_if_baseless(store: &Store, bases: &[Head], survey: &mut Survey) -> Result<()> {
     if let (Some(base), Some(tip)) = (bases.last(), survey.note(Tip::find(store, 0))?)
         && tip.head.lineage.timeline > base.lineage.timeline
     {
-        store.remark("the newest timeline has no base yet, so none of its commits can be recovered; run `latchwork archive` on its database");
+        match tip.head.lineage.token {
+            0 => {
+                store.remark("a replica was promoted, and is not archived yet; run `latchwork archive` on it")
+            }
+            _ => survey.faults.push(store.fault(names::BASES, NO_BASE)),
+        }
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::store::history::Decoder;
-pub use crate::store::history::{Base, Mark, More, RawFeed, Step};
+pub use crate::store::history::{Base, Mark, More, RawFeed, Step, standing_of};
 pub use crate::store::replica::{Replica, memo};
 use crate::{Db, Result};
 

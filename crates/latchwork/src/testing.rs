@@ -144,6 +144,13 @@ pub fn vacuum(db: &Db) -> Result<()> {
     db.engine()?.upkeep.reclaimer.vacuum_now()
 }
 
+/// Has the thread for chores sweep what has expired, but here and now.
+pub fn sweep(db: &Db) -> Result<()> {
+    let engine = db.engine()?;
+    engine.chores.start_sweep();
+    engine.chores.step(engine, db).map(drop)
+}
+
 /// Does what a later release must before it uses `features`.
 pub fn enable_features(db: &Db, features: Features) -> Result<()> {
     db.engine()?.access()?.pages().enable_features(features)

@@ -4,7 +4,9 @@
 //! 1. A commit is acknowledged to the database only once its run is in the store. So a kill loses nothing.
 //! 2. A base's manifest is written only once every commit in the base has been shipped. So a base holds nothing that
 //!    the runs do not, even if its writer is then fenced.
-//! 3. With nothing to ship, it makes no request.
+//! 3. A base's offset is that of the last commit in it. The log past that commit is this database's alone, and a copy
+//!    that takes its place may have commits there.
+//! 4. With nothing to ship, it makes no request.
 
 mod background;
 mod start;
@@ -27,7 +29,7 @@ use crate::runs::Frames;
 use crate::store::Store;
 use crate::{Error, Operator, Result, blob, names};
 
-const SHIP_EVERY: Duration = Duration::from_millis(200);
+const ASK_TO_STOP_EVERY: Duration = Duration::from_millis(100);
 const LOOK_AT_UNFINISHED_EVERY: Duration = Duration::from_millis(10);
 /// A run is shipped once it has so many bytes of commits. A commit of more goes in parts.
 const RUN_SIZE: usize = 4 << 20;
@@ -35,11 +37,14 @@ const RUN_SIZE: usize = 4 << 20;
 const GRACE: Duration = Duration::from_secs(5);
 /// A base is also due once the runs since the last are larger than that, and than this.
 const LEAST_BYTES_BETWEEN_BASES: u64 = 1 << 30;
+/// Its snapshot keeps old versions in the database, so a base does not wait out a long outage.
+const LONGEST_STALL_OF_BASE: Duration = Duration::from_secs(120);
 /// Retention is applied at least so often while commits come, and four times in each of its periods.
 const RETAIN_EVERY: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
+    pub ship_every: Duration,
     /// Any moment within so long can be recovered.
     pub retention: Duration,
     pub base_every: Duration,
@@ -59,15 +64,17 @@ pub fn archive(db: &Db, url: &str, settings: &Settings, operator: Arc<dyn Operat
     }
     let consumer = Consumer::claim(db, &store, settings)?;
     store.expect_one_winner()?;
+    let mut own_run = None;
     loop {
-        let (feed, tip) = consumer.begin_term(&store)?;
+        let (feed, tip) = consumer.begin_term(&store, own_run)?;
         store.outlasts_refusals = !settings.is_once;
         let (asked, asked_at) = (Arc::clone(&operator), OnceLock::new());
         let graceful = store.stopping_when(move || {
             asked.wants_stop() && asked_at.get_or_init(Instant::now).elapsed() > GRACE
         });
-        match Term::new(db, graceful, settings, feed, tip)?.run() {
-            Err(Error::Database(latchwork::Error::FellBehind { .. })) => {}
+        let mut term = Term::new(db, graceful, settings, feed, tip)?;
+        match term.run() {
+            Err(Error::Database(latchwork::Error::FellBehind { .. })) => own_run = Some(term.tip.checksum),
             ended => return ended,
         }
     }
@@ -90,6 +97,9 @@ struct Term<'t> {
     /// A base's parts that are being written, and then the head that awaits rule 2.
     taking: Background<Head>,
     taken: Option<Head>,
+    /// The offset of its snapshot, and that of the last commit so far that is no later.
+    snapshot_at: u64,
+    last_in_snapshot: u64,
     /// It returns the base that it has found fault with, if any.
     tidying: Background<Option<Head>>,
     /// The last run at the last merge; and when retention was last applied, unless that is due now.
@@ -116,13 +126,15 @@ impl<'t> Term<'t> {
             bytes_since_base: 0,
             taking,
             taken: None,
+            snapshot_at: 0,
+            last_in_snapshot: 0,
             tidying,
             merged_at: fence,
             retained_at: None,
         })
     }
 
-    fn run(mut self) -> Result<()> {
+    fn run(&mut self) -> Result<()> {
         // A signal, or being run once, asks for all that was committed by then.
         let mut last_owed =
             self.settings.is_once.then(|| latchwork::replication::log_end(self.db)).transpose()?;
@@ -142,8 +154,12 @@ impl<'t> Term<'t> {
             if !is_owing && (wants_stop || !is_at_work) {
                 return if self.base.is_some() { Ok(()) } else { Err(self.store.refused(NO_BASE_YET)) };
             }
-            let pause = if last_owed.is_some() { LOOK_AT_UNFINISHED_EVERY } else { SHIP_EVERY };
-            self.store.sleep(pause.saturating_sub(began.elapsed()))?;
+            let pause = if last_owed.is_some() { LOOK_AT_UNFINISHED_EVERY } else { self.settings.ship_every };
+            while let Some(left) = pause.checked_sub(began.elapsed())
+                && self.store.operator().wants_stop() == wants_stop
+            {
+                self.store.sleep(left.min(ASK_TO_STOP_EVERY))?;
+            }
         }
     }
 
@@ -151,6 +167,9 @@ impl<'t> Term<'t> {
     fn ship_all(&mut self) -> Result<()> {
         self.feed.refresh()?;
         while let Step::Commit(mark) = self.feed.next_commit()? {
+            if mark.offset <= self.snapshot_at {
+                self.last_in_snapshot = mark.offset;
+            }
             self.entries.clear();
             while self.entries.len() <= RUN_SIZE && self.feed.more(&mut self.entries)? {}
             if self.entries.len() > RUN_SIZE {
@@ -206,8 +225,14 @@ impl<'t> Term<'t> {
 
     /// Unless it `may_renew`, it only takes a base that the timeline lacks.
     fn attend_to_bases(&mut self, may_renew: bool) -> Result<()> {
-        self.taken = self.taken.or(self.taking.take_result()?);
-        if let Some(head) = self.taken.take_if(|head| head.offset <= self.feed.offset()) {
+        match self.taking.take_result() {
+            Err(Error::Store(failure)) if !self.settings.is_once => {
+                self.store.operator().remark(&format!("{failure}; beginning the base again"));
+            }
+            taken => self.taken = self.taken.or(taken?),
+        }
+        if let Some(head) = self.taken.take_if(|_| self.snapshot_at <= self.feed.offset()) {
+            let head = Head { offset: self.last_in_snapshot, ..head };
             if !self.store.create(&head.blob_id().manifest(), Object::new(Kind::Manifest, head, &[]).bytes)? {
                 return Err(self.store.refused(FENCED));
             }
@@ -225,8 +250,11 @@ impl<'t> Term<'t> {
         {
             let mut base = Base::take(self.db)?;
             let head = self.tip.next().at(base.mark());
-            self.bytes_since_base = 0;
-            self.taking.start(&self.store, move |store| {
+            (self.snapshot_at, self.last_in_snapshot, self.bytes_since_base) =
+                (head.offset, self.tip.head.offset, 0);
+            let mut store = self.store.clone();
+            store.patience = store.patience.min(LONGEST_STALL_OF_BASE);
+            self.taking.start(&store, move |store| {
                 blob::write(store, names::BASE_PARTS, head, &mut Vec::new(), &mut |out| base.more(out))
             })?;
         }

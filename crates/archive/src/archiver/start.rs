@@ -3,16 +3,18 @@
 //! Rules:
 //! 1. A timeline goes on only if its last commit is found in this database's history, with the same time. So a copy of the
 //!    database that has gone its own way never adds to it.
-//! 2. If the history that is needed has gone, a new timeline begins, and the old stays recoverable.
+//! 2. If the history that is needed has gone, a new timeline begins, and the old stays recoverable. Unasked, only the
+//!    database that wrote the last run does that: it has the timeline's token, and has acknowledged that run.
 //! 3. Nobody is fenced by a database that is then refused.
 
 use std::time::Duration;
 
+use latchwork::changes::FeedOptions;
 use latchwork::replication::{self, Mark, RawFeed, Step};
 use latchwork::{Db, LockGuard};
 
 use super::Settings;
-use crate::fence::Tip;
+use crate::fence::{Race, Tip};
 use crate::object::Lineage;
 use crate::runs::Listing;
 use crate::store::Store;
@@ -67,7 +69,8 @@ impl<'c> Consumer<'c> {
     }
 
     /// Returns the feed of what is yet to be shipped, and the term's fence.
-    pub fn begin_term(&self, store: &Store) -> Result<(RawFeed, Tip)> {
+    /// `own_run` is the checksum of the last that this process wrote.
+    pub fn begin_term(&self, store: &Store, own_run: Option<u64>) -> Result<(RawFeed, Tip)> {
         let mut tip = match Tip::find(store, 0) {
             Err(Error::Broken { fault, .. }) if !self.settings.takes_over => {
                 let remedy = "put it back, or give --take-over to begin a new timeline after it";
@@ -76,24 +79,19 @@ impl<'c> Consumer<'c> {
             Err(Error::Broken { .. }) => unreadable_tip(store)?,
             other => other?,
         };
+        let mut race = Race::default();
         loop {
-            let relation = match self.relation_to(store, &tip) {
-                Err(Error::Database(latchwork::Error::FellBehind { .. })) => {
-                    Relation::Begins(Some(FELL_BEHIND))
-                }
-                other => other?,
-            };
-            let (feed, lineage, mark, remark) = match relation {
+            let (feed, lineage, mark, remark) = match self.relation_to(store, &tip, own_run)? {
                 Relation::Continues(feed) => (*feed, tip.head.lineage, tip.head.mark(), None),
                 Relation::Foreign(reason) if !self.settings.takes_over => {
                     let remedy =
                         "use another URL, or give --take-over to fence that one and begin a new timeline";
                     return Err(store.refused(format_args!("{reason}; {remedy}")));
                 }
-                Relation::Foreign(reason) => self.begin_timeline(&tip, Some(reason))?,
-                Relation::Begins(remark) => self.begin_timeline(&tip, remark)?,
+                Relation::Foreign(reason) => self.begin_timeline(&tip, false, Some(reason))?,
+                Relation::Begins(remark) => self.begin_timeline(&tip, true, remark)?,
             };
-            if tip.try_fence(store, lineage, mark)? {
+            if tip.try_fence(store, lineage, mark, &mut race)? {
                 remark.inspect(|remark| {
                     store.remark(format_args!("{remark}; a new timeline begins, and needs a new base"))
                 });
@@ -102,22 +100,20 @@ impl<'c> Consumer<'c> {
         }
     }
 
-    fn open_feed(&self, is_restart: bool) -> Result<RawFeed> {
-        let options = self.db.changes().consumer(&self.name);
-        Ok(self
-            .settings
+    fn options(&self) -> FeedOptions {
+        self.settings
             .max_bytes
             .into_iter()
-            .fold(options, |options, bytes| options.max_bytes(bytes))
-            .open_raw(is_restart)?)
+            .fold(self.db.changes().consumer(&self.name), FeedOptions::max_bytes)
     }
 
     fn begin_timeline(
         &self,
         tip: &Tip,
+        keeps_token: bool,
         remark: Option<&'static str>,
     ) -> Result<(RawFeed, Lineage, Mark, Option<&'static str>)> {
-        let feed = self.open_feed(true)?;
+        let feed = self.options().restarting(keeps_token && !tip.is_of_empty()).open_raw()?;
         let lineage = Lineage {
             archive: if tip.is_of_empty() { random() } else { tip.head.lineage.archive },
             database: replication::identity(self.db),
@@ -129,7 +125,7 @@ impl<'c> Consumer<'c> {
         Ok((feed, lineage, mark, remark))
     }
 
-    fn relation_to(&self, store: &Store, tip: &Tip) -> Result<Relation> {
+    fn relation_to(&self, store: &Store, tip: &Tip, own_run: Option<u64>) -> Result<Relation> {
         let (lineage, last) = (tip.head.lineage, tip.head.mark());
         if tip.is_of_empty() {
             return Ok(Relation::Begins(None));
@@ -142,16 +138,26 @@ impl<'c> Consumer<'c> {
         } else if lineage.token == 0 {
             // The fence of our own promotion.
             return Ok(Relation::Begins(None));
-        } else if !self.db.consumers()?.iter().any(|consumer| consumer.name == self.name) {
-            return Ok(Relation::Begins(Some(NOT_KEPT)));
         }
-        let mut feed = self.open_feed(false)?;
-        let acknowledged = feed.acknowledged().offset();
-        if feed.token() != lineage.token {
-            return Ok(Relation::Begins(Some(NOT_KEPT)));
-        } else if acknowledged > last.offset {
-            return Ok(Relation::Begins(Some("the archive has lost its latest runs")));
+        let acknowledged = match replication::standing_of(self.db, &self.name)? {
+            Some((token, acknowledged)) if token == lineage.token => acknowledged,
+            _ => return Ok(Relation::Foreign(NOT_KEPT)),
+        };
+        if acknowledged > last.offset {
+            return Ok(Relation::Begins(Some(GAP)));
         }
+        match self.read_up_to(store, acknowledged, last) {
+            Err(Error::Database(latchwork::Error::FellBehind { .. })) => {
+                let is_ours = acknowledged == last.offset || own_run == Some(tip.checksum);
+                Ok(if is_ours { Relation::Begins(Some(FELL_BEHIND)) } else { Relation::Foreign(NOT_KEPT) })
+            }
+            other => other,
+        }
+    }
+
+    /// Rule 1.
+    fn read_up_to(&self, store: &Store, acknowledged: u64, last: Mark) -> Result<Relation> {
+        let mut feed = self.options().open_raw()?;
         feed.refresh()?;
         let mut has_last = acknowledged == last.offset;
         while !has_last {
@@ -180,6 +186,8 @@ fn unreadable_tip(store: &Store) -> Result<Tip> {
 
 const DIVERGED: &str =
     "it has commits that this database lacks, so this one is a copy, or has been rolled back";
-const NOT_KEPT: &str = "the database has not kept its history since the last run";
+const NOT_KEPT: &str =
+    "this database has no record of writing its last run, so it may be a copy, or its consumer was dropped";
+const GAP: &str = "the archive lacks commits that the database no longer keeps";
 const FELL_BEHIND: &str =
     "the archiver fell behind by more than --max-bytes, so some moments cannot be recovered";

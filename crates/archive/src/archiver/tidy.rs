@@ -16,13 +16,16 @@ use crate::names::{self, BlobId};
 use crate::object::{Head, Object};
 use crate::runs::{Listing, Span, WIDEST_SPAN};
 use crate::store::Store;
-use crate::{Error, Result};
+use crate::{Error, Fault, Result};
 
 /// Runs are merged within blocks of so many, and later within those of `WIDEST_SPAN`.
 pub const MERGE_EVERY: u64 = 64;
 /// The latest are left alone, so that a follower finds them under their own names.
 const UNMERGED: u64 = 16;
 const MERGED_SIZE: u64 = 8 << 20;
+
+/// Each with the last run that it concerns.
+type Faults = Vec<(u64, Fault)>;
 
 pub struct Tidy {
     /// The numbers of the term's fence, and of its last run so far.
@@ -62,14 +65,17 @@ impl Tidy {
             let end = self.last.saturating_sub(UNMERGED) / block * block;
             spans = merge_within(store, spans, block, end, &mut faults)?;
         }
-        let is_after_base = |(number, _): &(u64, Error)| self.base.is_some_and(|base| *number >= base.number);
-        let faults: Vec<_> = faults.into_iter().filter(is_after_base).collect();
-        for (_, error) in &faults {
-            if let Error::Broken { fault, .. } = error {
+        let mut needed = None;
+        faults.dedup();
+        for (number, fault) in faults {
+            if let Some(base) = self.base.filter(|base| number >= base.number) {
+                needed = Some(base);
                 store.operator().remark(&format!("{fault}; taking a new base"));
+            } else if self.retention.is_some() {
+                store.operator().remark(&format!("{fault}; the moments that need it cannot be recovered"));
             }
         }
-        Ok(self.base.filter(|_| !faults.is_empty()))
+        Ok(needed)
     }
 
     /// What the listings show to be missing between `base` and the last run, with the number of the run that needs it.
@@ -80,7 +86,7 @@ impl Tidy {
         bases: &Bases,
         parts: &BTreeMap<BlobId, Vec<String>>,
         listing: &Listing,
-    ) -> Option<(u64, Error)> {
+    ) -> Option<(u64, Fault)> {
         let name = if !bases.heads.contains(base) {
             base.blob_id().manifest()
         } else if let Some(name) = missing_part(base, parts) {
@@ -88,7 +94,7 @@ impl Tidy {
         } else {
             listing.first_missing(base.number, self.last).map(|number| names::runs(number, number))?
         };
-        Some((base.number, store.broken(&name, "is missing or damaged")))
+        Some((base.number, store.fault(&name, "is missing or damaged")))
     }
 
     fn retain(
@@ -185,7 +191,7 @@ fn merge_within(
     spans: Vec<Span>,
     block: u64,
     end: u64,
-    faults: &mut Vec<(u64, Error)>,
+    faults: &mut Faults,
 ) -> Result<Vec<Span>> {
     let (mut merged, mut rest) = (Vec::new(), &spans[..]);
     while let Some(first) = rest.first() {
@@ -196,25 +202,34 @@ fn merge_within(
             follows && span.last < end && span.last / block == first.first / block && size <= MERGED_SIZE
         };
         let group = rest.split_off(..rest.iter().take_while(joins).count().max(1)).unwrap_or_default();
-        match merge(store, group) {
-            Ok(Some(span)) => merged.push(span),
-            Ok(None) => merged.extend(group),
-            Err(error @ Error::Broken { .. }) => faults.push((first.first, error)),
-            Err(error) => return Err(error),
+        match merge(store, group, faults)? {
+            Some(span) => merged.push(span),
+            None => merged.extend(group),
         }
     }
     Ok(merged)
 }
 
-/// `None` if there is nothing to gain, or another has been at work.
-fn merge(store: &Store, group: &[Span]) -> Result<Option<Span>> {
+/// `None` if there is nothing to gain, another has been at work, or an object is damaged.
+fn merge(store: &Store, group: &[Span], faults: &mut Faults) -> Result<Option<Span>> {
     let ([first, .., last], mut bytes) = (group, Vec::new()) else { return Ok(None) };
     if group.iter().all(Span::is_fence) {
         return Ok(None);
     }
+    let mut is_whole = true;
     for span in group {
-        let Some(runs) = read_whole(store, span)? else { return Ok(None) };
-        bytes.extend_from_slice(&runs);
+        match read_whole(store, span) {
+            Ok(Some(runs)) => bytes.extend_from_slice(&runs),
+            Ok(None) => return Ok(None),
+            Err(Error::Broken { fault, .. }) => {
+                faults.push((span.last, fault));
+                is_whole = false;
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    if !is_whole {
+        return Ok(None);
     }
     let span = Span { first: first.first, last: last.last, size: bytes.len() as u64 };
     store.put(&span.name(), bytes.into())?;

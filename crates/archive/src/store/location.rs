@@ -31,13 +31,15 @@ fn parse(text: &str) -> Result<Url> {
     else {
         return refused("must be s3://BUCKET/PATH or file:///ABSOLUTE/PATH, with no credentials in it");
     };
-    if !url.username().is_empty()
+    // A secret with a slash in it would pass for a path.
+    if url.scheme() == "s3" && text.contains('@')
+        || !url.username().is_empty()
         || url.password().is_some()
         || url.query().is_some()
         || url.fragment().is_some()
     {
         return refused(
-            "has a user, a password, `?` or `#`; give credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and write those signs in a name as %3F and %23",
+            "has `@`, `?` or `#`; give credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and write those signs in a name as %40, %3F and %23",
         );
     }
     match (url.scheme(), url.host_str(), url.port()) {

@@ -18,7 +18,7 @@ use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 
 use self::location::{Location, describe, status_of};
-use crate::{Error, Fault, Result, SharedOperator};
+use crate::{Error, Fault, Result, SharedOperator, names};
 
 /// For a command that somebody is waiting for.
 pub const SOME_PATIENCE: Duration = Duration::from_secs(30);
@@ -83,9 +83,13 @@ impl Store {
         Error::Refused(format!("{}: {reason}", self.url()))
     }
 
+    pub fn fault(&self, name: &str, what: &'static str) -> Fault {
+        Fault { object: format!("{}/{name}", self.url()), what }
+    }
+
     /// The error for the object `name`, which is missing or damaged.
     pub fn broken(&self, name: &str, what: &'static str) -> Error {
-        Error::Broken { fault: Fault { object: format!("{}/{name}", self.url()), what }, reached: None }
+        Error::Broken { fault: self.fault(name, what), reached: None }
     }
 
     pub fn expect_no_stop(&self) -> Result<()> {
@@ -196,15 +200,20 @@ impl Store {
 
     /// False if the name holds other bytes.
     pub fn create(&self, name: &str, bytes: Bytes) -> Result<bool> {
-        loop {
-            if self.retrying("write", name, async || self.try_create(name, &bytes).await)? {
-                return Ok(true);
-            } else if let Some(found) = self.get(name)? {
-                return Ok(found == bytes);
+        Ok(self.create_or_get(name, bytes)?.is_none())
+    }
+
+    /// Returns those other bytes.
+    pub fn create_or_get(&self, name: &str, bytes: Bytes) -> Result<Option<Bytes>> {
+        let path = Path::from(name);
+        self.retrying("write", name, async || {
+            if self.try_create(name, &bytes).await? {
+                return Ok(None);
             }
-            // It conflicted with a request that then failed, or with a delete.
-            self.sleep(FIRST_RETRY)?;
-        }
+            // If it is not found, we conflicted with a request that then failed, or with a delete. That is retried too.
+            let found = self.objects().get(&path).await?.bytes().await?;
+            Ok(Some(found).filter(|found| *found != bytes))
+        })
     }
 
     pub fn delete(&self, names: &[String]) -> Result<()> {
@@ -238,9 +247,14 @@ impl Store {
 
     /// Removes from `directory` of a local store the half-written files of dead processes, which no listing shows.
     pub fn remove_old_drafts(&self, directory: &str) {
+        let is_draft = |name: &str| {
+            name.split_once('#').is_some_and(|(name, number)| {
+                number.parse::<u64>().is_ok() && names::is_ours(&format!("{directory}/{name}"))
+            })
+        };
         let entries =
             self.shared.location.directory.iter().flat_map(|root| root.join(directory).read_dir()).flatten();
-        for entry in entries.flatten().filter(|entry| entry.file_name().to_string_lossy().contains('#')) {
+        for entry in entries.flatten().filter(|entry| is_draft(&entry.file_name().to_string_lossy())) {
             let age = entry.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
             if age.is_some_and(|age| age > OLDEST_DRAFT) {
                 // If it stays, it only takes space.
@@ -254,6 +268,8 @@ impl Store {
 fn is_refusal(error: &object_store::Error) -> bool {
     use object_store::Error::{NotImplemented, NotSupported, PermissionDenied, Unauthenticated};
     use std::io::ErrorKind;
+    let is_of_object =
+        matches!(error, object_store::Error::NotFound { .. }) && !error.to_string().contains("NoSuchBucket");
     let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
     let is_lasting = |error: &std::io::Error| {
         matches!(
@@ -264,6 +280,6 @@ fn is_refusal(error: &object_store::Error) -> bool {
     matches!(
         error,
         NotImplemented { .. } | NotSupported { .. } | PermissionDenied { .. } | Unauthenticated { .. }
-    ) || matches!(status_of(error), Some(300..408 | 410..429 | 501))
+    ) || matches!(status_of(error), Some(300..408 | 410..429 | 501)) && !is_of_object
         || causes.any(|cause| cause.downcast_ref().is_some_and(is_lasting))
 }

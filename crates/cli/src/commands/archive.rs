@@ -21,6 +21,9 @@ pub struct Archive {
     database: Database,
     /// s3://BUCKET/PATH or file:///PATH
     url: String,
+    /// Ship new commits so often
+    #[arg(long, value_name = "TIME", default_value = "200ms", value_parser = parse_period)]
+    every: Duration,
     /// Keep every moment of so long, such as 36h or 30d
     #[arg(long, value_name = "TIME", default_value = "7d", value_parser = parse_period)]
     retention: Duration,
@@ -71,6 +74,9 @@ pub struct Follow {
     /// [default: up to 256M]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     cache_size: Option<usize>,
+    /// Look for new commits so often
+    #[arg(long, value_name = "TIME", default_value = "200ms", value_parser = parse_period)]
+    every: Duration,
     /// End once the replica has caught up
     #[arg(long)]
     once: bool,
@@ -157,8 +163,9 @@ fn options() -> Options {
 }
 
 pub fn archive(args: Archive) -> Result<()> {
-    let Archive { retention, base_every, once: is_once, take_over: takes_over, .. } = args;
+    let Archive { every: ship_every, retention, base_every, once: is_once, take_over: takes_over, .. } = args;
     let settings = Settings {
+        ship_every,
         retention,
         base_every,
         max_bytes: args.max_bytes.map(|bytes| bytes as u64),
@@ -237,7 +244,13 @@ fn survey_as_json(survey: &Survey) -> String {
 
 pub fn follow(args: Follow) -> Result<()> {
     let options = args.cache_size.into_iter().fold(options(), Options::cache_size);
-    Ok(latchwork_archive::follow(&args.url, &args.destination, args.once, &options, Terminal::new(None))?)
+    Ok(latchwork_archive::follow(
+        &args.url,
+        &args.destination,
+        (!args.once).then_some(args.every),
+        &options,
+        Terminal::new(None),
+    )?)
 }
 
 pub fn promote(args: Promote) -> Result<()> {

@@ -2,6 +2,7 @@
 //!
 //! They need `python3`, `tmux`, and Debian's `lmdb-utils`, `db-util` and `ieee-data`.
 
+mod changes;
 mod dump;
 mod foreign_dumps;
 mod keys;

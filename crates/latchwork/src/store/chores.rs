@@ -95,7 +95,7 @@ impl Chores {
     }
 
     /// One step of each. True if more is left.
-    fn step(&self, engine: &Engine, db: &Db) -> Result<bool> {
+    pub fn step(&self, engine: &Engine, db: &Db) -> Result<bool> {
         let topics = take(&mut self.agenda().topics);
         topics.into_iter().for_each(|topic| self.attend_now(engine, db, topic));
 

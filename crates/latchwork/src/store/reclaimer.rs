@@ -178,9 +178,6 @@ impl Reclaimer {
         self.tree().log.space().shed_spares(access.client)?;
         access.trim_double()?;
         self.tree().log.space().punch_dropped(access.client)?;
-        if self.tree().has_history() && self.disk_use()? >= before {
-            retention::give_up_for_space(access)?;
-        }
         *least_use = self.disk_use()?.min(before);
         let has_shrunk = *least_use < before;
         if has_shrunk {
@@ -190,6 +187,17 @@ impl Reclaimer {
         Ok(has_shrunk)
     }
 
+    /// For a commit that has found no room even after `shrink`. True if the files have become smaller.
+    #[cold]
+    pub fn give_up_history(&self, access: Access<'_>) -> Result<bool> {
+        if !self.tree().has_history() {
+            return Ok(false);
+        }
+        let before = self.disk_use()?;
+        retention::give_up_for_space(access)?;
+        Ok(self.disk_use()? < before)
+    }
+
     fn disk_use(&self) -> Result<u64> {
         Ok(self.tree().pool.file().disk_use()? + self.tree().log.space().disk_use()?)
     }
@@ -197,6 +205,7 @@ impl Reclaimer {
     /// On the last close.
     pub fn finish(&self, access: Access<'_>) -> Result<()> {
         let held = self.latch.acquire(access.client, Mode::Exclusive, UPKEEP)?;
+        retention::forget_the_dead(&self.storage, access);
         if let Err(error) = self.vacuum_all(&held, &|| true) {
             tracing::warn!(%error, "vacuum failed");
         }
@@ -217,7 +226,6 @@ impl Reclaimer {
         if go_on() { Ok(()) } else { Err(Error::Interrupted) }
     }
 
-    #[cfg(feature = "internal-testing")]
     pub fn vacuum_now(&self) -> Result<()> {
         let held = self.latch.acquire(self.storage.access()?.client, Mode::Exclusive, UPKEEP)?;
         self.vacuum_all(&held, &|| true)

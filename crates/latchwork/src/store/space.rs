@@ -5,6 +5,7 @@
 //! 2. It is run again once, since another client may just have made room. After that, only if the reserve has
 //!    shrunk, or the files are smaller than at any earlier try; or, for a removal, if the room went to records that
 //!    were logged meanwhile. So this ends, even if a try takes space before it fails.
+//! 3. Only when all that has failed is the log given up that consumers are behind by.
 //!
 //! It touches the reserve, and calls the reclaimer.
 
@@ -68,6 +69,6 @@ impl Space<'_> {
         };
         let has_shrunk = self.0.shrink(access, &mut least_use)?;
         *last = Some(Shrink { least_use, log_end: log.end() });
-        if has_shrunk { Ok(()) } else { Err(error) }
+        if has_shrunk || self.0.give_up_history(access)? { Ok(()) } else { Err(error) }
     }
 }

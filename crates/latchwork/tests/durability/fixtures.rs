@@ -12,12 +12,14 @@ use flate2::read::GzDecoder;
 use latchwork::latch::Shared;
 use latchwork::log::Log;
 use latchwork::pool::{PageId, Pool};
+use latchwork::replication::Replica;
 use latchwork::testing::TestOptions;
 use latchwork::{Db, Durability, Error, Options, Result, Ttl};
 use tempfile::TempDir;
 
 use crate::disk::{SECTOR, SimulatedDisk};
 use crate::layout;
+use crate::mirror::Mirror;
 use crate::sample::FIRST_SEGMENT;
 use crate::support::Site;
 use crate::workload::{self, PATH};
@@ -39,7 +41,7 @@ const CRASHED_IN_A_LARGE_COMMIT: Fixture = Fixture {
     versioned: &["data"],
 };
 
-const FIXTURES: [Fixture; 10] = [
+const FIXTURES: [Fixture; 12] = [
     CRASHED_IN_A_LARGE_COMMIT,
     Fixture {
         name: "v1/closed-store",
@@ -93,6 +95,18 @@ const FIXTURES: [Fixture; 10] = [
         name: "features/crashed-with-structures",
         sha256: "1c6d017f68220ae306948949a72f9e676190905028e927f7defe1a7c3f48dad6",
         verify: verify_structures,
+        versioned: &[],
+    },
+    Fixture {
+        name: "features/crashed-with-history",
+        sha256: "64c38d6df3df895b558e92cf93fa7a536e248893cdf71451d97dfa1af7804a62",
+        verify: verify_history,
+        versioned: &[],
+    },
+    Fixture {
+        name: "features/replica",
+        sha256: "d34a4d8f7bd213ba0cbf76ada34b9d7372818035691e61c11ddf51e0f0194f97",
+        verify: verify_replica,
         versioned: &[],
     },
 ];
@@ -171,6 +185,30 @@ fn verify_structures(path: &Path) -> Result<()> {
     db.reclaim()?;
     assert_eq!(db.check()?.problems, [""; 0]);
     db.close()
+}
+
+/// Its consumer has yet to acknowledge an add, a large commit and a delete.
+fn verify_history(path: &Path) -> Result<()> {
+    let db = Options::new().create(false).open(path)?;
+    db.table("main")?.put("new", "value")?;
+    let (mut feed, mut mirror) = (db.changes().consumer("c").open()?, Mirror::default());
+    mirror
+        .0
+        .insert("main".into(), [(b"a".into(), b"1".into()), (b"acknowledged".into(), b"1".into())].into());
+    for _ in 0..4 {
+        mirror.apply(feed.next_commit_within(Duration::ZERO)?.unwrap())?;
+    }
+    assert!(mirror == Mirror::read(&db)? && mirror.0["large"][&b"k"[..]].len() == 600 << 10);
+    assert_eq!(db.check()?.problems, [""; 0]);
+    drop(feed);
+    db.close()
+}
+
+fn verify_replica(path: &Path) -> Result<()> {
+    let table = Options::new().create(false).open(path)?.table("main")?;
+    assert!(table.get("k")?.is_some() && matches!(table.delete("k"), Err(Error::ReadOnly { .. })));
+    Replica::open(path, Options::new())?.promote()?;
+    table.delete("k")
 }
 
 /// The third is a chain of fragments.

@@ -11,6 +11,8 @@ mod guard;
 #[allow(dead_code, reason = "this suite uses a part")]
 mod history;
 mod layout;
+#[path = "../history/mirror.rs"]
+mod mirror;
 mod sample;
 mod workload;
 mod world;
@@ -19,6 +21,7 @@ mod write_back;
 mod damage;
 mod faults;
 mod features;
+mod feed;
 mod fixtures;
 mod full_disk;
 mod fuzz;

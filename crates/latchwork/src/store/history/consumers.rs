@@ -38,12 +38,14 @@ pub struct Row {
     /// The history, and the offset at which it began. All rows have the same.
     pub history: U64,
     pub since: U64,
-    /// Drawn anew whenever the consumer is given a new start.
+    /// Drawn anew whenever the consumer is given a new start, or other tables.
     pub token: U64,
     /// The last commit that it has acknowledged, or its start.
     pub acknowledged: U64,
     /// Where it reads on. Nothing that it wants lies between the two.
     pub resume: U64,
+    /// A hash of which tables it wants.
+    pub filter: U64,
     pub max_bytes: U64,
     /// Not zero until it has acknowledged the snapshot that it began with.
     pub needs_snapshot: u8,
@@ -60,6 +62,11 @@ impl Row {
 
     pub fn resume(&self) -> Lsn {
         Lsn(self.resume.get())
+    }
+
+    /// Where it would read on if it wanted the tables of `other`. What it has passed over may then be wanted.
+    pub fn resume_as(&self, other: &Self) -> Lsn {
+        Lsn(if self.filter == other.filter { self.resume } else { self.acknowledged }.get())
     }
 
     fn read(stored: &SystemRow) -> Option<Self> {

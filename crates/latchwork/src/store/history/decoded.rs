@@ -7,7 +7,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::SystemTime;
 
 use super::entry::{Decoder, Entry};
@@ -40,7 +40,8 @@ pub struct Header {
 pub enum Filled {
     /// It is worth taking, and then filling again.
     Some,
-    /// A large commit is at work. It has slept a moment, and is to be called again.
+    /// A large commit is at work, or all so far was of other tables. It has slept a moment, and is to be called again
+    /// if there is time.
     Undecided,
     /// There is nothing until the watcher's wait ends.
     Nothing,
@@ -70,6 +71,8 @@ struct State {
     acknowledged: u64,
     /// Whether a commit has been passed over since the consumer's row was written.
     has_passed_over: bool,
+    /// The log's end when the search for the next commit began.
+    searching_to: Option<u64>,
 }
 
 /// The steps of one feed. For this project's bindings: not a stable API.
@@ -85,8 +88,16 @@ pub struct Steps {
 impl Steps {
     pub(super) fn new(raw: RawFeed, options: FeedOptions) -> Self {
         let (engine, (decoder, ready)) = (Arc::clone(raw.engine()), Default::default());
-        let state =
-            State { raw, options, decoder, open: None, ready, acknowledged: 0, has_passed_over: false };
+        let state = State {
+            raw,
+            options,
+            decoder,
+            open: None,
+            ready,
+            acknowledged: 0,
+            has_passed_over: false,
+            searching_to: None,
+        };
         Self { engine, state: Arc::new(Mutex::new(state)), given: Arc::default() }
     }
 
@@ -101,7 +112,11 @@ impl Steps {
 
     /// `None` while a filling is under way that nobody waits for any more.
     fn state_now(&self) -> Option<MutexGuard<'_, State>> {
-        (!self.engine.region.is_inherited()).then(|| self.state.try_lock().ok())?
+        match (!self.engine.region.is_inherited()).then(|| self.state.try_lock())? {
+            Ok(state) => Some(state),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 
     /// The next commit, if it has been decoded. What is left of the last is passed over.
@@ -133,10 +148,15 @@ impl Steps {
         if self.engine.region.is_interrupted() {
             return Err(Error::Interrupted);
         }
-        let filled = if state.ready.is_empty() { state.fill(self.given()) } else { Ok(Filled::Some) };
+        let searching_to = state.searching_to.take().unwrap_or(self.engine.tree.log.end().0);
+        let mut filled = if state.ready.is_empty() { state.fill(self.given()) } else { Ok(Filled::Some) };
         if !state.ready.is_empty() {
             // Any error will come again, in its turn.
             return Ok(Filled::Some);
+        } else if matches!(filled, Ok(Filled::Some)) && state.raw.offset() < searching_to {
+            state.searching_to = Some(searching_to);
+        } else if matches!(filled, Ok(Filled::Some)) {
+            filled = Ok(Filled::Undecided);
         }
         drop(state);
         if matches!(filled, Ok(Filled::Undecided)) {

@@ -34,7 +34,7 @@ pub use entry::{Decoder, Entry, More, malformed};
 pub use feed::{Change, Commit, Feed};
 pub use options::FeedOptions;
 pub use position::{Mark, ParsePositionError, Position};
-pub use raw::RawFeed;
+pub use raw::{RawFeed, standing_of};
 pub use tail::Step;
 
 use super::engine::Engine;

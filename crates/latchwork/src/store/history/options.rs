@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use siphasher::sip::SipHasher13;
+
 use super::feed::Feed;
 use super::position::Position;
 use super::raw::RawFeed;
@@ -12,7 +14,9 @@ use crate::store::{Db, Kind, catalog};
 pub enum Start {
     /// Where the consumer left off, or now if it is new.
     Resume,
-    Now,
+    Now {
+        keeps_token: bool,
+    },
     After(Position),
     Snapshot,
 }
@@ -77,13 +81,23 @@ impl FeedOptions {
         Feed::new(RawFeed::open(self, |kind, name| self.wants(kind, name))?, self.clone())
     }
 
-    /// For this project's archive: everything, as bytes. With `is_restart`, the consumer begins anew, from now.
+    /// For this project's archive: everything, as bytes.
     #[doc(hidden)]
-    pub fn open_raw(mut self, is_restart: bool) -> Result<RawFeed> {
-        if is_restart {
-            self.start = Start::Now;
-        }
-        RawFeed::open(&self, |_, _| true)
+    pub fn open_raw(&self) -> Result<RawFeed> {
+        RawFeed::open(self, |_, _| true)
+    }
+
+    /// For this project's archive: begins anew, from now.
+    #[doc(hidden)]
+    pub fn restarting(mut self, keeps_token: bool) -> Self {
+        self.start = Start::Now { keeps_token };
+        self
+    }
+
+    /// Zero for all tables.
+    pub(super) fn filter(&self) -> u64 {
+        let add = |hash: u64, name: &String| SipHasher13::new_with_keys(hash, 0).hash(name.as_bytes());
+        self.tables.as_ref().map_or(0, |tables| tables.iter().fold(1, add))
     }
 
     pub(super) fn wants(&self, kind: Kind, name: &str) -> bool {

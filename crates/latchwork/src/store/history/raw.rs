@@ -52,7 +52,7 @@ fn row_after(engine: &Engine, key: &Key, position: Position, fresh: Row, old: Op
         );
         return Err(Error::FellBehind { path: engine.path().into(), reason });
     }
-    let resume = old.filter(|old| old.acknowledged == offset.0).map_or(offset, |old| old.resume());
+    let resume = old.filter(|old| old.acknowledged == offset.0).map_or(offset, |old| old.resume_as(&fresh));
     engine.sync()?;
     let durable = log.durable();
     let is_a_place = offset.0 >= fresh.since.get() && resume <= durable && resume.0.is_multiple_of(8);
@@ -78,17 +78,22 @@ fn register(engine: &Engine, key: &Key, options: &FeedOptions) -> Result<Row> {
     let others = editing.remove(None)?;
     let old = others.iter().find(|(other, _)| other == key).map(|(_, row)| *row);
     let max_bytes = options.max_bytes.or(old.map(|old| old.max_bytes.get())).unwrap_or(DEFAULT_MAX_BYTES);
-    let mut fresh = Row::new(others.first().map(|(_, row)| row), max_bytes);
+    // An archiver that begins anew may be on a copy, so if it is alone its positions get a history of their own.
+    let is_of_history =
+        |(other, _): &&(Key, Row)| other != key || !matches!(options.start, Start::Now { .. });
+    let mut fresh = Row::new(others.iter().find(is_of_history).map(|(_, row)| row), max_bytes);
+    fresh.filter = options.filter().into();
     if key.name().is_none() {
         fresh.owner = Owner::current(&engine.region)?;
     }
     let row = match (options.start, old) {
-        (Start::Resume, None) | (Start::Now, _) => fresh,
+        (Start::Now { keeps_token: true }, Some(old)) => Row { token: old.token, ..fresh },
+        (Start::Resume, None) | (Start::Now { .. }, _) => fresh,
         (Start::After(position), _) => row_after(engine, key, position, fresh, old)?,
-        (Start::Resume, Some(old)) if old.needs_snapshot == 0 => match old.resume() < engine.tree.log.start()
-        {
-            true => return Err(fell_behind(engine, key)),
-            false => Row { max_bytes: fresh.max_bytes, ..old },
+        (Start::Resume, Some(old)) if old.needs_snapshot == 0 => match old.resume_as(&fresh) {
+            resume if resume < engine.tree.log.start() => return Err(fell_behind(engine, key)),
+            _ if old.filter == fresh.filter => Row { max_bytes: fresh.max_bytes, ..old },
+            resume => Row { acknowledged: old.acknowledged, resume: resume.0.into(), ..fresh },
         },
         (Start::Resume | Start::Snapshot, _) => Row { needs_snapshot: 1, ..fresh },
     };
@@ -131,7 +136,7 @@ impl RawFeed {
         Position::new(self.row.history.get(), self.row.acknowledged.get())
     }
 
-    /// A random number that stays the same for as long as the consumer misses nothing.
+    /// A random number that stays the same unless the consumer is made to draw another.
     pub fn token(&self) -> u64 {
         self.row.token.get()
     }
@@ -212,6 +217,13 @@ impl RawFeed {
         let reclaimer = &engine.upkeep.reclaimer;
         retention::release(access, 2 * reclaimer.intervals.start(), *reclaimer.intervals.start())
     }
+}
+
+/// The token of the consumer `name`, and the offset that it has acknowledged, even if it has fallen behind.
+pub fn standing_of(db: &Db, name: &str) -> Result<Option<(u64, u64)>> {
+    let engine = db.engine()?;
+    let row = consumers::find(engine.access()?, &Key::named(engine, name)?)?;
+    Ok(row.map(|row| (row.token.get(), row.acknowledged.get())))
 }
 
 impl Drop for RawFeed {

@@ -103,6 +103,10 @@ impl Tail {
             if matches!(step, Err(_) | Ok(Some(Step::Undecided))) {
                 self.scan.position = start;
             }
+            if matches!(step, Ok(Some(Step::End))) {
+                // Or else they would keep their segments' space after those have been dropped.
+                (self.ahead, self.parts) = (Scan::from(self.ahead.position), Scan::from(self.parts.position));
+            }
             if let Some(step) = step? {
                 return Ok(step);
             }

@@ -55,6 +55,10 @@ impl Batch {
         self.write(catalog::CATALOG, &table.id().to_be_bytes(), name, Deadline::NEVER);
     }
 
+    pub fn has_puts(&self) -> bool {
+        self.slots.iter().any(|slot| !slot.is_delete)
+    }
+
     pub fn extent(&self) -> Extent {
         Extent { slots: self.slots.len(), bytes: self.bytes.len() }
     }

@@ -159,7 +159,7 @@ impl Replica {
         loop {
             match self.entries.gather(&self.db, more, &mut self.batch, &mut self.touched)? {
                 Gathered::Write if self.batch.size() >= self.batch_size.min(BATCH_SIZE) => {
-                    self.commit_batch()?
+                    self.commit_batch(true)?
                 }
                 Gathered::Write => {}
                 Gathered::Removal(..) => return Err(malformed(self.db.path())),
@@ -177,7 +177,13 @@ impl Replica {
             rebase::write_differences(&self.db, stream, more)?;
             stream.batch.write(TOPIC, &[], Some(memo), Deadline::NEVER);
             Ok(())
-        })
+        })?;
+        self.settle()
+    }
+
+    /// Stamps what streamed commits have left provisional. Until then, a table that one has dropped would pass for listed.
+    fn settle(&self) -> Result<()> {
+        self.db.engine()?.upkeep.reclaimer.vacuum_now()
     }
 
     /// Replays one commit, or only gathers it for the next [`commit`](Self::commit). After an error, call [`memo`](Self::memo).
@@ -241,15 +247,17 @@ impl Replica {
     /// Commits what has been gathered.
     pub fn commit(&mut self) -> Result<()> {
         let Some(memo) = self.memo.take() else { return Ok(()) };
+        let is_growth = self.batch.has_puts();
         self.batch.write(TOPIC, &[], Some(&memo), Deadline::NEVER);
-        self.commit_batch()
+        self.commit_batch(is_growth)
     }
 
-    fn commit_batch(&mut self) -> Result<()> {
+    fn commit_batch(&mut self, is_growth: bool) -> Result<()> {
         let (engine, own_row) = (self.db.engine()?, Table::new(&self.db, Kind::History, ""));
         let touched = std::mem::take(&mut self.touched);
         // The history says when a table is listed, so none is said to be put in.
-        let tables: Vec<_> = touched.values().map(|table| (table, false)).chain([(&own_row, true)]).collect();
+        let tables: Vec<_> =
+            touched.values().map(|table| (table, false)).chain([(&own_row, is_growth)]).collect();
         let (installed, index_rows) = self.batch.drain(engine, |writes| {
             let installed = commit::install(engine, &Request::blind(writes, &tables, Durability::Relaxed))?;
             let is_of_index = |write: &&Write<'_>| Kind::of_key(write.key) == Some(Kind::Deadlines);
@@ -263,6 +271,7 @@ impl Replica {
     /// Makes it an ordinary database, durably.
     pub fn promote(&mut self) -> Result<()> {
         self.commit()?;
+        self.settle()?;
         Table::new(&self.db, Kind::History, "").delete("")?;
         self.open_to_writers()
     }
