@@ -82,8 +82,8 @@ impl Draft {
         }
     }
 
-    /// Fills it from `base`, in place of whatever it held.
-    pub fn load(&self, store: &Store, base: &Head, options: &Options) -> Result<Replica> {
+    /// Begins it from `base`, in place of whatever it held. The first commit reads that.
+    pub fn create(&self, store: &Store, base: &Head, options: &Options) -> Result<Replica> {
         // First, so that the data is never more readable than the directory that it replaces.
         if let Ok(empty) = self.destination.metadata() {
             self.lock
@@ -95,10 +95,11 @@ impl Draft {
             .read_dir()
             .and_then(|mut entries| entries.try_for_each(|entry| fs::remove_file(entry?.path())));
         emptied.map_err(|error| Error::io(&self.path, "empty the directory", error))?;
-        let (mut replica, mut parts) =
-            (Replica::create(&self.path, options.clone())?, Parts::of(store, names::BASE_PARTS, *base)?);
+        let (mut parts, mut memo) = (Parts::of(store, names::BASE_PARTS, *base)?, Memo::new(store.url()));
+        let more = Box::new(move |out: &mut _| parts.more(out));
+        let mut replica =
+            Replica::create(&self.path, options.clone(), more, memo.at(&Cursor::at_base(base)))?;
         replica.batch_size = BATCH_SIZE;
-        replica.load(&mut |out| parts.more(out), Memo::new(store.url()).at(&Cursor::at_base(base)))?;
         Ok(replica)
     }
 

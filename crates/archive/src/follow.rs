@@ -9,7 +9,7 @@ use latchwork::replication::Replica;
 
 use crate::chain::{Cursor, Ending};
 use crate::draft::{Draft, is_vacant};
-use crate::recover::{load_base, replay};
+use crate::recover::rebuild;
 use crate::replica::{FileLock, Follower, Memo};
 use crate::store::Store;
 use crate::{At, Error, Operator, Result};
@@ -83,18 +83,14 @@ pub fn follow(
 /// The replica appears once it has nearly caught up.
 fn create(store: &Store, destination: &Path, is_once: bool, options: &Options) -> Result<()> {
     let (draft, mut complaint) = (Draft::begin(destination)?, Complaint::default());
-    let (mut replica, mut chain) = loop {
-        match load_base(store, &draft, At::Latest, options) {
+    loop {
+        match rebuild(store, &draft, At::Latest, options) {
             Err(error @ (Error::Empty(_) | Error::Broken { .. })) if !is_once => {
                 complaint.make_and_wait(store, error)?
             }
-            other => break other?,
+            // If a run is at fault, following comes to the same place, and knows what to do there.
+            other => return draft.publish(other?.replica),
         }
-    };
-    match replay(store, &mut replica, &mut chain, At::Latest) {
-        // Following comes to the same place, and knows what to do there.
-        Ok(_) | Err(Error::Broken { .. }) => draft.publish(replica),
-        Err(error) => Err(error),
     }
 }
 

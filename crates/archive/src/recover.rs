@@ -25,8 +25,8 @@ pub fn recover(
 ) -> Result<Moment> {
     let store = Store::open(url, false, &operator)?;
     let draft = Draft::begin(destination)?;
-    let (mut replica, mut chain) = load_base(&store, &draft, at, options)?;
-    let ending = replay(&store, &mut replica, &mut chain, at)?;
+    let Rebuilt { mut replica, chain, ending } = rebuild(&store, &draft, at, options)?;
+    let ending = ending?;
     let reached = chain.cursor.moment();
     match (at, ending) {
         (_, Ending::Reached) | (At::Latest | At::Time(_), Ending::Tip) => {}
@@ -45,19 +45,25 @@ pub fn recover(
     draft.publish(replica).map(|()| reached)
 }
 
-/// Loads the newest base that is not past `at`, and that can be read.
-pub fn load_base(store: &Store, draft: &Draft, at: At, options: &Options) -> Result<(Replica, Chain)> {
+/// A draft that is at a whole commit.
+pub struct Rebuilt {
+    pub replica: Replica,
+    chain: Chain,
+    /// An error is a run that is missing or damaged.
+    ending: Result<Ending>,
+}
+
+/// From the newest base that is not past `at`, and that can be read.
+pub fn rebuild(store: &Store, draft: &Draft, at: At, options: &Options) -> Result<Rebuilt> {
     let mut bases = Bases::from(store, 0)?;
     let Some(&oldest) = bases.heads.first() else { return Err(bases.lacking(store)) };
     bases.faults.iter().for_each(|fault| store.operator().remark(&format!("{fault}; using another base")));
     bases.heads.retain(|base| !at.excludes(base.moment()));
     let mut base = bases.heads.pop().ok_or_else(|| too_early(store, at, &oldest))?;
     loop {
-        let chain = Chain::new(store, Cursor::at_base(&base))?;
-        store.operator().expect(base.part_bytes + chain.bytes_ahead());
-        let fault = match draft.load(store, &base, options) {
+        let fault = match rebuild_from(store, draft, &base, at, options) {
             Err(Error::Broken { fault, .. }) => fault,
-            other => return Ok((other?, chain)),
+            other => return other,
         };
         // One of an earlier timeline would give an older state, which must be asked for.
         let Some(earlier) = bases.heads.pop_if(|earlier| earlier.lineage == base.lineage) else {
@@ -83,9 +89,19 @@ fn too_early(store: &Store, at: At, oldest: &Head) -> Error {
     ))
 }
 
-/// Replays up to `at`, or to the last run that there was when `chain` was made. A busy archive has no other end.
-pub fn replay(store: &Store, replica: &mut Replica, chain: &mut Chain, at: At) -> Result<Ending> {
-    let mut memo = Memo::new(store.url());
-    let last_run = chain.last_listed().max(chain.cursor.number);
-    chain.read(at, last_run, &mut |more, cursor| replica.replay(more, memo.at(cursor)))
+/// A fault in the base is an error. It ends at the last run that there was at the start, since a busy archive has no other end.
+fn rebuild_from(store: &Store, draft: &Draft, base: &Head, at: At, options: &Options) -> Result<Rebuilt> {
+    let (mut chain, mut memo) = (Chain::new(store, Cursor::at_base(base))?, Memo::new(store.url()));
+    store.operator().expect(base.part_bytes + chain.bytes_ahead());
+    let (mut replica, last_run) = (draft.create(store, base, options)?, chain.last_listed().max(base.number));
+    let ending = chain.read(at, last_run, &mut |more, cursor| replica.replay(more, memo.at(cursor)));
+    let of_runs = [names::RUNS, names::RUN_PARTS].map(|directory| format!("{}/{directory}/", store.url()));
+    match ending {
+        Err(Error::Broken { ref fault, .. })
+            if of_runs.iter().any(|prefix| fault.object.starts_with(prefix)) => {}
+        Err(error) => return Err(error),
+        Ok(_) => {}
+    }
+    replica.commit()?;
+    Ok(Rebuilt { replica, chain, ending })
 }

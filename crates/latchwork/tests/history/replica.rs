@@ -13,14 +13,24 @@ use crate::order::{assert_balanced, commit_something};
 use crate::support::{Site, seeds, sized, steps};
 use crate::{HOUR, cramped, open};
 
-fn load(site: &Site, source: &Db) -> (Replica, RawFeed) {
-    let feed = source.changes().consumer("replica").restarting(false).open_raw().unwrap();
-    let (mut replica, mut base) =
-        (Replica::create(&site.path("replica"), cramped()).unwrap(), Base::take(source).unwrap());
+/// The commits of `meanwhile` are merged into its base, as far as they can be.
+fn load_after(site: &Site, source: &Db, meanwhile: impl FnOnce()) -> (Replica, RawFeed) {
+    let mut feed = source.changes().consumer("replica").restarting(false).open_raw().unwrap();
+    let mut base = Base::take(source).unwrap();
+    let mut replica =
+        Replica::create(&site.path("replica"), cramped(), Box::new(move |out| base.more(out)), b"base")
+            .unwrap();
+    meanwhile();
+    catch_up(&mut replica, &mut feed);
+    replica.set_memo(b"base");
+    replica.commit().unwrap();
     // Some commits are gathered, and some streamed.
     replica.batch_size = 8 << 10;
-    replica.load(&mut |out| base.more(out), b"base").unwrap();
     (replica, feed)
+}
+
+fn load(site: &Site, source: &Db) -> (Replica, RawFeed) {
+    load_after(site, source, || {})
 }
 
 fn catch_up(replica: &mut Replica, feed: &mut RawFeed) {
@@ -89,7 +99,8 @@ fn a_replica_is_always_at_a_whole_commit_whether_it_replays_or_takes_a_new_base(
             }
         };
         work(100);
-        let ((mut replica, mut feed), reader) = (load(&site, &source), reader(&site));
+        let ((mut replica, mut feed), reader) = (load_after(&site, &source, || work(30)), reader(&site));
+        assert_equal(&source, &reader);
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 while !is_over.load(SeqCst) {
@@ -110,6 +121,31 @@ fn a_replica_is_always_at_a_whole_commit_whether_it_replays_or_takes_a_new_base(
         });
         replica.db().reclaim().unwrap();
         assert_equal(&source, &reader);
+    }
+}
+
+#[test]
+fn commits_that_are_merged_into_a_base_leave_what_replaying_them_would() {
+    for seed in seeds(sized(10, 300)) {
+        let (site, mut rng) = (Site::new(), Rng::with_seed(seed));
+        let source = open(&site);
+        let mut work = |names: &[&str]| {
+            for _ in 0..rng.usize(..150) {
+                let (table, key) = (
+                    source.table(names[rng.usize(..names.len())]).unwrap(),
+                    vec![rng.u8(..12); rng.usize(..3)],
+                );
+                match rng.u8(..4) {
+                    0 => table.delete(key),
+                    1 => table.with_ttl(HOUR).unwrap().put(key, "timed"),
+                    _ => table.put(key, [rng.u8(..)]),
+                }
+                .unwrap();
+            }
+        };
+        work(&["a", "b", "only in the base"]);
+        let (replica, _) = load_after(&site, &source, || work(&["a", "b", "only later"]));
+        assert_equal(&source, replica.db());
     }
 }
 

@@ -20,6 +20,22 @@ struct Slot {
     is_delete: bool,
 }
 
+impl Slot {
+    #[inline]
+    fn key_in<'b>(&self, bytes: &'b [u8]) -> &'b [u8] {
+        &bytes[self.at..][..self.key_len.into()]
+    }
+
+    #[inline]
+    fn write_in<'b>(&self, bytes: &'b [u8]) -> Write<'b> {
+        let value = &bytes[self.at + usize::from(self.key_len)..][..self.value_len as usize];
+        Write {
+            key: self.key_in(bytes),
+            change: if self.is_delete { Change::Delete } else { Change::put(value, self.deadline) },
+        }
+    }
+}
+
 /// How far a batch had come.
 #[derive(Clone, Copy, Default)]
 pub struct Extent {
@@ -81,20 +97,33 @@ impl Batch {
         Self { bytes: self.bytes.split_off(start.bytes), slots, has_deadlines: self.has_deadlines }
     }
 
-    /// Gives `write` one write for each key, in order, with their rows in the index of deadlines. It is empty afterwards.
-    pub fn drain<T>(&mut self, engine: &Engine, write: impl FnOnce(&[Write<'_>]) -> Result<T>) -> Result<T> {
-        let bytes = &self.bytes;
-        let key = |slot: &Slot| &bytes[slot.at..][..slot.key_len.into()];
+    /// The memory that it takes until it is committed.
+    #[inline]
+    pub fn gathered_size(&self) -> usize {
+        self.bytes.len() + size_of_val(&self.slots[..])
+    }
+
+    /// Leaves one write for each key, in order.
+    pub fn sort(&mut self) {
+        let key = |slot: &Slot| slot.key_in(&self.bytes);
         self.slots.sort_unstable_by(|one, other| key(one).cmp(key(other)).then(other.at.cmp(&one.at)));
         self.slots.dedup_by(|later, kept| key(later) == key(kept));
-        let as_write = |slot: &Slot| {
-            let value = &bytes[slot.at + usize::from(slot.key_len)..][..slot.value_len as usize];
-            Write {
-                key: key(slot),
-                change: if slot.is_delete { Change::Delete } else { Change::put(value, slot.deadline) },
-            }
-        };
-        let writes: Vec<_> = self.slots.iter().map(as_write).collect();
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> Option<Write<'_>> {
+        self.slots.get(index).map(|slot| slot.write_in(&self.bytes))
+    }
+
+    /// The index of the first write under `prefix` or a later one, once it is sorted.
+    pub fn position_of(&self, prefix: u64) -> usize {
+        self.slots.partition_point(|slot| slot.key_in(&self.bytes) < &prefix.to_be_bytes()[..])
+    }
+
+    /// Gives `write` one write for each key, in order, with their rows in the index of deadlines. It is empty afterwards.
+    pub fn drain<T>(&mut self, engine: &Engine, write: impl FnOnce(&[Write<'_>]) -> Result<T>) -> Result<T> {
+        self.sort();
+        let writes: Vec<_> = self.slots.iter().map(|slot| slot.write_in(&self.bytes)).collect();
         let written = match std::mem::take(&mut self.has_deadlines) {
             true => expiry::with_index_rows(engine, &writes, |writes, _| write(writes)),
             false => write(&writes),

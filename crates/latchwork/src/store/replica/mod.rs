@@ -10,6 +10,7 @@
 //! 4. The caller sees to it that one follower works at a time.
 
 mod batch;
+mod load;
 mod rebase;
 mod streamed;
 
@@ -27,6 +28,8 @@ use crate::tree::{Access, Copied, Deadline, Value, Write};
 
 /// The memory for gathering commits, by default.
 const BATCH_SIZE: usize = 16 << 20;
+/// That for the commits which are merged into a new replica's base.
+const MERGED_SIZE: usize = 150_000_000;
 
 pub(super) fn has_row(access: Access<'_>) -> Result<bool> {
     let found = access.get(&TOPIC.to_be_bytes(), None, &mut Vec::new(), Copied::InLeaf)?;
@@ -45,16 +48,32 @@ fn table_to_write(db: &Db, kind: Kind, name: &str) -> Result<Table> {
     Ok(Table::new(db, kind, name))
 }
 
+fn commit_batch(db: &Db, batch: &mut Batch, touched: Touched, is_growth: bool) -> Result<()> {
+    let (engine, own_row) = (db.engine()?, Table::new(db, Kind::History, ""));
+    // The history says when a table is listed, so none is said to be put in.
+    let tables: Vec<_> =
+        touched.values().map(|table| (table, false)).chain([(&own_row, is_growth)]).collect();
+    let (installed, index_rows) = batch.drain(engine, |writes| {
+        let installed = commit::install(engine, &Request::blind(writes, &tables, Durability::Relaxed))?;
+        let is_of_index = |write: &&Write<'_>| Kind::of_key(write.key) == Some(Kind::Deadlines);
+        Ok((installed, writes.iter().rev().take_while(is_of_index).count()))
+    })?;
+    expiry::help(&tables, index_rows as u64, installed.position());
+    commit::make_durable(engine, installed, Durability::Relaxed)
+}
+
 /// A follower's handle.
 pub struct Replica {
     db: Db,
-    /// It commits once it has gathered so many bytes. A commit of more is streamed.
+    /// It commits once it has gathered so many bytes. A commit of more, or of more than by default, is streamed.
     pub batch_size: usize,
     batch: Batch,
     touched: Touched,
     /// As of the last commit that has been gathered, unless that is stored.
     memo: Option<Vec<u8>>,
     entries: Entries,
+    /// That of a new replica, until its first commit.
+    base: Option<Box<More<'static>>>,
 }
 
 /// Turns a commit's entries into writes.
@@ -117,9 +136,11 @@ impl Entries {
 }
 
 impl Replica {
-    /// Makes an empty one, at a `path` that nobody else knows yet.
-    pub fn create(path: &Path, options: Options) -> Result<Self> {
-        let replica = Self::attach(path, options.create(true))?;
+    /// Makes one from `base`, at a `path` that nobody else knows until its first [`commit`](Self::commit) is over. That
+    /// reads the base, and if it fails, the replica is of no use.
+    pub fn create(path: &Path, options: Options, base: Box<More<'static>>, memo: &[u8]) -> Result<Self> {
+        let replica =
+            Self { base: Some(base), memo: Some(memo.into()), ..Self::attach(path, options.create(true))? };
         let engine = replica.db.engine()?;
         engine.access()?.pages().enable_features(REPLICAS)?;
         engine.history.set_replica(true);
@@ -134,7 +155,7 @@ impl Replica {
     fn attach(path: &Path, options: Options) -> Result<Self> {
         let db = Options { is_follower: true, ..options }.durability(Durability::Relaxed).open(path)?;
         let (batch, touched, entries) = Default::default();
-        Ok(Self { db, batch_size: BATCH_SIZE, batch, touched, memo: None, entries })
+        Ok(Self { db, batch_size: BATCH_SIZE, batch, touched, memo: None, entries, base: None })
     }
 
     /// The database.
@@ -151,23 +172,6 @@ impl Replica {
             self.open_to_writers()?;
         }
         Ok(memo)
-    }
-
-    /// Fills a new one from a base, in as many commits as that takes.
-    pub fn load(&mut self, more: &mut More<'_>, memo: &[u8]) -> Result<()> {
-        self.entries.begin();
-        loop {
-            match self.entries.gather(&self.db, more, &mut self.batch, &mut self.touched)? {
-                Gathered::Write if self.batch.size() >= self.batch_size.min(BATCH_SIZE) => {
-                    self.commit_batch(true)?
-                }
-                Gathered::Write => {}
-                Gathered::Removal(..) => return Err(malformed(self.db.path())),
-                Gathered::End => break,
-            }
-        }
-        self.set_memo(memo);
-        self.commit()
     }
 
     /// Makes it equal to a base, in one commit.
@@ -193,7 +197,7 @@ impl Replica {
         loop {
             let gathered = self.entries.gather(&self.db, more, &mut self.batch, &mut self.touched);
             match gathered.inspect_err(|_| drop(self.batch.split_off(start)))? {
-                Gathered::Write if self.batch.size_since(start) < self.batch_size => {}
+                Gathered::Write if self.batch.size_since(start) < self.batch_size.min(BATCH_SIZE) => {}
                 Gathered::Write => {
                     let (first, touched) = (self.batch.split_off(start), self.touched.clone());
                     return self.commit().and_then(|()| self.stream_rest(first, touched, more, memo));
@@ -213,7 +217,11 @@ impl Replica {
             }
         }
         self.set_memo(memo);
-        if self.batch.size() >= self.batch_size { self.commit() } else { Ok(()) }
+        let is_full = match self.base {
+            Some(_) => self.batch.gathered_size() >= MERGED_SIZE,
+            None => self.batch.size() >= self.batch_size,
+        };
+        if is_full { self.commit() } else { Ok(()) }
     }
 
     fn stream_rest(
@@ -249,23 +257,12 @@ impl Replica {
         let Some(memo) = self.memo.take() else { return Ok(()) };
         let is_growth = self.batch.has_puts();
         self.batch.write(TOPIC, &[], Some(&memo), Deadline::NEVER);
-        self.commit_batch(is_growth)
-    }
-
-    fn commit_batch(&mut self, is_growth: bool) -> Result<()> {
-        let (engine, own_row) = (self.db.engine()?, Table::new(&self.db, Kind::History, ""));
-        let touched = std::mem::take(&mut self.touched);
-        // The history says when a table is listed, so none is said to be put in.
-        let tables: Vec<_> =
-            touched.values().map(|table| (table, false)).chain([(&own_row, is_growth)]).collect();
-        let (installed, index_rows) = self.batch.drain(engine, |writes| {
-            let installed = commit::install(engine, &Request::blind(writes, &tables, Durability::Relaxed))?;
-            let is_of_index = |write: &&Write<'_>| Kind::of_key(write.key) == Some(Kind::Deadlines);
-            Ok((installed, writes.iter().rev().take_while(is_of_index).count()))
-        })?;
         self.entries.tables.clear();
-        expiry::help(&tables, index_rows as u64, installed.position());
-        commit::make_durable(engine, installed, Durability::Relaxed)
+        let touched = std::mem::take(&mut self.touched);
+        match self.base.take() {
+            Some(mut base) => load::load(&self.db, &mut base, &mut std::mem::take(&mut self.batch)),
+            None => commit_batch(&self.db, &mut self.batch, touched, is_growth),
+        }
     }
 
     /// Makes it an ordinary database, durably.
