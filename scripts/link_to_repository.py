@@ -35,7 +35,7 @@ def main(url: str, commit: str) -> None:
     url, readme = url.rstrip("/").removesuffix(".git"), Path("README.md")
     readme.write_text(with_absolute_links(readme.read_text(), url, commit))
     insert_after(Path("pyproject.toml"), "[project]", f'urls = {{ Repository = "{url}" }}')
-    for crate in ("latchwork", "bench", "cli"):
+    for crate in ("latchwork", "archive", "bench", "cli"):
         insert_after(Path("crates", crate, "Cargo.toml"), "[package]", f'repository = "{url}"')
 
 

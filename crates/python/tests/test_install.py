@@ -61,7 +61,7 @@ def test_the_readme_for_a_registry_links_to_the_repository(monkeypatch):
     assert with_absolute_links(code, "https://example.com/r", "abc") == code
 
 
-@pytest.mark.parametrize("page", ["python", "expiry", "cache", "queue", "lock", "async", "typed"])
+@pytest.mark.parametrize("page", ["python", "expiry", "cache", "queue", "lock", "async", "typed", "changes"])
 def test_the_examples_of_the_manual_run_and_have_the_right_types(tmp_path, page):
     (tmp_path / "manual.py").write_text("\n".join(python_blocks(f"docs/{page}.md")))
     run(sys.executable, "manual.py", cwd=tmp_path)
