@@ -30,6 +30,8 @@ fn a_consumer_gets_each_commit_once_as_lines_of_json() {
         snapshot[1],
         json!({"snapshot": true, "op": "put", "table": "main", "key": "old", "value": "1"})
     );
+    // It keeps what the other acknowledges, for `--after`.
+    scratch.run("changes db --consumer slow --no-wait").ok();
     scratch.run(r"put db --escaped \xff \x1b[2J").ok();
     scratch.run("del db old").ok();
     scratch.open("db").table("main").unwrap().clear().unwrap();
@@ -52,6 +54,8 @@ fn a_consumer_gets_each_commit_once_as_lines_of_json() {
     assert_eq!(changes(&read(&format!("--after {}", position.as_str().unwrap()))), rest);
     scratch.run("put db k v --table other --ttl 60").ok();
     assert!(scratch.stat()["consumers"][0]["lag"].as_f64().unwrap() > 0.0);
+    let text = scratch.run("stat db").ok();
+    assert!(text.lines().any(|line| line.starts_with("consumer  ") && line.contains(" c: lag ")), "{text}");
     assert!(scratch.run("stat db --prometheus").ok().contains("consumer=\"c\"} "));
     assert!(changes(&read("--table other"))[1]["expires"].is_string());
     scratch.run("changes db --consumer c --drop").ok();

@@ -50,6 +50,8 @@ fn stat_as_text_has_a_line_for_every_field_of_the_json() {
             "waits" => continue,
             // Each has a table while there are any, which `structures.rs` tests.
             "queues" | "caches" | "locks" => continue,
+            // Each has a line while there is one, which `changes.rs` and the archive's suite test.
+            "consumers" | "replica" => continue,
             field => &field.replace('_', " "),
         };
         assert!(text.lines().any(|line| line.starts_with(&format!("{label}  "))), "no {field} in: {text}");
