@@ -20,18 +20,27 @@ const LIST_EVERY: Duration = Duration::from_secs(5);
 /// While it cannot go on, it tries so often, and says so less often.
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 const COMPLAIN_EVERY: Duration = Duration::from_secs(30);
+/// A try may fetch much before it comes to a damaged object. So it waits so many times as long as the last took, up to a limit.
+const WAIT_PER_TRY: u32 = 20;
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
 
 /// Says why the follower is waiting, but not every time.
 #[derive(Default)]
-struct Complaint(Option<Instant>);
+struct Complaint {
+    made_at: Option<Instant>,
+    retried_at: Option<Instant>,
+}
 
 impl Complaint {
     fn make_and_wait(&mut self, store: &Store, message: impl std::fmt::Display) -> Result<()> {
-        if self.0.is_none_or(|last| last.elapsed() >= COMPLAIN_EVERY) {
+        if self.made_at.is_none_or(|last| last.elapsed() >= COMPLAIN_EVERY) {
             store.operator().remark(&format!("waiting: {message}"));
-            self.0 = Some(Instant::now());
+            self.made_at = Some(Instant::now());
         }
-        store.sleep(RETRY_EVERY)
+        let last_try = self.retried_at.map_or(Duration::ZERO, |began| began.elapsed());
+        store.sleep((WAIT_PER_TRY * last_try).clamp(RETRY_EVERY, LONGEST_WAIT))?;
+        self.retried_at = Some(Instant::now());
+        Ok(())
     }
 }
 
@@ -86,6 +95,7 @@ fn create(store: &Store, destination: &Path, is_once: bool, options: &Options) -
     loop {
         match rebuild(store, &draft, At::Latest, options) {
             Err(error @ (Error::Empty(_) | Error::Broken { .. })) if !is_once => {
+                complaint.retried_at.take_if(|_| matches!(error, Error::Empty(_)));
                 complaint.make_and_wait(store, error)?
             }
             // If a run is at fault, following comes to the same place, and knows what to do there.
@@ -109,6 +119,8 @@ fn keep_up(
         let began = Instant::now();
         match follower.catch_up() {
             Ok(Ending::Timeline) => {
+                // It has fetched little, and a promotion's first base is soon there.
+                complaint.retried_at = None;
                 let reason = store.refused(
                     "a new timeline has begun, and has no base yet; run `latchwork archive` on its database",
                 );
@@ -124,7 +136,7 @@ fn keep_up(
                 )?;
             }
             Ok(_) if !is_once => {
-                if complaint.0.take().is_some() {
+                if std::mem::take(&mut complaint).made_at.is_some() {
                     store.remark("following again");
                 }
                 follower.chain.trusts_listing_for = LIST_EVERY;

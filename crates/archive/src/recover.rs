@@ -58,6 +58,17 @@ pub fn rebuild(store: &Store, draft: &Draft, at: At, options: &Options) -> Resul
     let mut bases = Bases::from(store, 0)?;
     let Some(&oldest) = bases.heads.first() else { return Err(bases.lacking(store)) };
     bases.faults.iter().for_each(|fault| store.operator().remark(&format!("{fault}; using another base")));
+    if let At::Position(position) = at {
+        match crate::survey::timelines_at(store, &bases.heads, position)?[..] {
+            [] => {}
+            [timeline] => bases.heads.retain(|base| base.lineage.timeline == timeline),
+            [later, earlier, ..] => {
+                return Err(store.refused(format_args!(
+                    "the timelines {earlier} and {later} both have {position}, since the database was rolled back; give a time, from --list"
+                )));
+            }
+        }
+    }
     bases.heads.retain(|base| !at.excludes(base.moment()));
     let mut base = bases.heads.pop().ok_or_else(|| too_early(store, at, &oldest))?;
     loop {

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use latchwork::changes::Position;
 use latchwork::replication::read_through;
 
 use crate::bases::{Bases, NO_BASE};
@@ -99,6 +100,24 @@ pub fn end_before(store: &Store, base: &Head, earlier: &[Head]) -> Result<Option
     let Some(earlier) = earlier.last() else { return Ok(None) };
     let last = last_of_timeline(store, earlier, base.lineage.timeline - 1)?;
     Ok(Some(if last.offset > earlier.offset { last } else { *earlier }.moment()))
+}
+
+/// The timelines among those of `bases` that begin by `position`, and that may reach it. A database that was rolled back
+/// and has other consumers keeps its history, and so uses positions again.
+pub fn timelines_at(store: &Store, bases: &[Head], position: Position) -> Result<Vec<u64>> {
+    let (mut timelines, mut end) = (Vec::new(), Listing::from(store, 0)?.last());
+    for of_one in bases.chunk_by(|one, other| one.lineage == other.lineage).rev() {
+        let first = &of_one[0];
+        if first.moment().position <= position {
+            match last_of_timeline(store, first, end) {
+                Ok(last) if last.offset.max(first.offset) < position.offset() => {}
+                Ok(_) | Err(Error::Broken { .. }) => timelines.push(first.lineage.timeline),
+                Err(error) => return Err(error),
+            }
+        }
+        end = first.lineage.timeline - 1;
+    }
+    Ok(timelines)
 }
 
 /// It believes that each object which is listed is sound.

@@ -42,7 +42,7 @@ impl Followers {
             json!({
                 "name": consumer.name,
                 "position": consumer.position.to_string(),
-                "lag": (!consumer.has_fallen_behind).then(|| consumer.lag.as_secs_f64()),
+                "lag": (!consumer.has_fallen_behind).then_some(consumer.lag.as_secs_f64()),
                 "behind_bytes": consumer.behind_bytes,
                 "max_bytes": consumer.max_bytes,
                 "has_fallen_behind": consumer.has_fallen_behind,

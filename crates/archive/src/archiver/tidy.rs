@@ -107,7 +107,7 @@ impl Tidy {
     ) -> Result<()> {
         let is_old_enough =
             |base: &&Head| age_of(base.time) >= retention && missing_part(base, parts).is_none();
-        let oldest_kept = bases.heads.iter().rfind(is_old_enough).or(bases.heads.first());
+        let oldest_kept = bases.heads.iter().rfind(is_old_enough);
         let first_kept = oldest_kept.map_or(0, |base| base.number).min(self.last + 1);
         let manifests: Vec<_> =
             bases.ids.iter().filter(|id| id.number < first_kept).map(|id| id.manifest()).collect();

@@ -127,7 +127,7 @@ fn print_commit(commit: Commit<'_>, output: &mut Output) -> Result<()> {
 }
 
 fn write_change(change: &Change, out: &mut Vec<u8>) {
-    let (op, members): (_, [Option<(&str, &Vec<u8>)>; 2]) = match change {
+    let (op, members) = match change {
         Change::CreateTable { .. } => ("create_table", [None, None]),
         Change::DropTable { .. } => ("drop_table", [None, None]),
         Change::Put { key, value, .. } => ("put", [Some((",\"key", key)), Some((",\"value", value))]),

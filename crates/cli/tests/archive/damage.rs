@@ -99,6 +99,20 @@ fn a_damaged_base_is_passed_over_for_an_earlier_one_and_a_missing_run_for_a_late
 }
 
 #[test]
+fn what_a_damaged_manifest_names_is_kept_until_retention_takes_it() {
+    let site = archive_of_four_commits();
+    let first = site.listed()["stretches"][0]["from"]["position"].as_str().unwrap().to_owned();
+    site.must("archive db URL --once --base-every 1ms");
+    let manifest = &site.objects("bases")[0];
+    let intact = fs::read(manifest).unwrap();
+    fs::write(manifest, "rot").unwrap();
+    site.must("archive db URL --once");
+    fs::write(manifest, intact).unwrap();
+    site.must(&format!("recover URL copy --at {first}"));
+    assert_eq!(site.rows("copy"), pairs(&[("n", "0")]));
+}
+
+#[test]
 fn an_archiver_that_finds_a_run_missing_or_damaged_says_so_and_takes_a_new_base() {
     let site = archive_of_four_commits();
     fs::remove_file(&site.objects("runs")[3]).unwrap();

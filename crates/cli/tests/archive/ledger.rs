@@ -66,9 +66,9 @@ impl Ledger {
             tx.put(&self.data, "last", n.to_be_bytes())?;
             tx.put(&self.hashes, n.to_be_bytes(), hash.to_be_bytes())?;
             tx.delete_range(&self.data, [(n % SLOTS) as u8]..[(n % SLOTS) as u8 + 1])?;
-            let table = if hash % 5 == 0 { &data } else { &self.data };
+            let table = if hash.is_multiple_of(5) { &data } else { &self.data };
             entries(n, hash, self.has_huge).try_for_each(|(key, value)| tx.put(table, key, value))?;
-            if hash % 101 == 0 {
+            if hash.is_multiple_of(101) {
                 tx.put(&self.data, "scratch", n.to_be_bytes())?;
                 (0..SCRATCH_KEYS).try_for_each(|key| {
                     tx.put(&self.scratch, key.to_be_bytes(), n.to_be_bytes().repeat(50))

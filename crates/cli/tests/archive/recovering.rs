@@ -8,7 +8,7 @@ use latchwork_archive::format_time;
 use rustix::process::Signal;
 
 use crate::site::{Site, on_both};
-use crate::support::{Outcome, pairs};
+use crate::support::{Outcome, pairs, peak_private_memory};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -177,5 +177,34 @@ fn an_archive_of_format_version_1_is_recovered() {
         assert_eq!(db.tables().unwrap(), ["large", "main", "ranged"]);
         assert_eq!(db.queue("jobs").unwrap().claim().unwrap().value(), b"job");
         assert_eq!(db.cache("pages").unwrap().get("k").unwrap().unwrap(), b"page");
+    }
+}
+
+/// Both fill what is merged into the base. Then one has a commit that must be streamed, and one short rows with deadlines.
+#[test]
+fn a_recovery_takes_under_200_mb_of_private_memory_whatever_the_commits() {
+    for has_deadlines in [false, true] {
+        let (site, mut keys) =
+            (Site::on_directory(), (0u64..).map(|n| n.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+        let db = site.open("db");
+        let (plain, expiring) =
+            (db.table("plain").unwrap(), db.table("expiring").unwrap().with_ttl(HOUR).unwrap());
+        site.must("archive db URL --once");
+        let mut write = |table, commits: usize, rows: usize, value: &[u8]| {
+            for _ in 0..commits {
+                let keys = Vec::from_iter(keys.by_ref().take(crate::sized(rows / 100, rows)));
+                db.transact(|tx| keys.iter().try_for_each(|key| tx.put(table, key.to_be_bytes(), value)))
+                    .unwrap();
+            }
+        };
+        write(&plain, 143, 1000, &[1; 1000]);
+        match has_deadlines {
+            true => write(&expiring, 300, 10_000, b""),
+            false => write(&plain, 1, 40_000, &[2; 1000]),
+        }
+        site.must("archive db URL --once");
+        let peak = peak_private_memory(vec![site.command("recover URL copy").spawn().unwrap()]);
+        println!("peak private memory: {peak} bytes");
+        assert!(peak < 200_000_000 && site.tables("copy") == site.tables("db"));
     }
 }

@@ -71,6 +71,29 @@ fn a_copy_that_has_gone_its_own_way_is_refused() {
     site.run("archive db URL --once").says(2, &["--take-over"]);
 }
 
+/// Its other consumer keeps the history's name in use.
+#[test]
+fn a_position_that_a_rolled_back_database_uses_again_is_never_taken_for_the_other() {
+    let site = Site::on_directory();
+    site.must("put db k 0");
+    site.must("changes db --consumer other --no-wait");
+    site.must("archive db URL --once");
+    site.shell("cp -a db rolled-back; for n in $(seq 40); do latchwork put db k $n; done").ok();
+    site.must("archive db URL --once");
+    let end = site.listed()["stretches"][0]["to"].clone();
+    let [position, time] = ["position", "time"].map(|field| end[field].as_str().unwrap());
+
+    site.must("archive rolled-back URL --once --take-over");
+    site.must(&format!("recover URL by-position --at {position}"));
+    assert_eq!(site.rows("by-position"), pairs(&[("k", "40")]));
+
+    site.run_piped("put rolled-back large", vec![0; 1 << 20]).ok();
+    site.must("archive rolled-back URL --once");
+    site.run(&format!("recover URL unsure --at {position}")).says(2, &["both have", "give a time"]);
+    site.must(&format!("recover URL by-time --at {time}"));
+    assert_eq!(site.rows("by-time"), pairs(&[("k", "40")]));
+}
+
 /// The original logs much that is no commit before its base, where the copy then has commits.
 #[test]
 fn a_copy_that_has_every_archived_commit_goes_on_with_the_timeline() {

@@ -2,10 +2,8 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::process::Child;
-use std::time::Duration;
 
-use crate::support::{Outcome, Scratch};
+use crate::support::{Outcome, Scratch, peak_private_memory};
 
 const REGISTRY: &str = "/usr/share/ieee-data/oui.csv";
 
@@ -45,25 +43,6 @@ fn eight_processes_load_the_ieee_registry_as_python_reads_it() {
         assert_eq!(serde_json::from_str::<serde_json::Value>(&value).unwrap(), expected[&key]);
     }
     assert!(scratch.run("check db").ok().starts_with(&format!("ok: {} entries", expected.len())));
-}
-
-/// Waits for the children to succeed, and returns the most private memory that one was seen with.
-fn peak_private_memory(mut children: Vec<Child>) -> u64 {
-    let private = |child: &Child| {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).ok()?;
-        let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
-        Some(kib.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10)
-    };
-    let mut peak = 0;
-    while children.iter_mut().any(|child| child.try_wait().unwrap().is_none()) {
-        peak = children.iter().filter_map(private).fold(peak, u64::max);
-        std::thread::sleep(Duration::from_millis(2));
-    }
-    for child in children {
-        Outcome::of(child).ok();
-    }
-    assert!(peak > 0);
-    peak
 }
 
 /// Scattered over the key space, and different for each `index`.

@@ -167,3 +167,22 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
         std::thread::sleep(Duration::from_millis(20));
     }
 }
+
+/// Waits for the children to succeed, and returns the most private memory that one was seen with.
+pub fn peak_private_memory(mut children: Vec<Child>) -> u64 {
+    let private = |child: &Child| {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).ok()?;
+        let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
+        Some(kib.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10)
+    };
+    let mut peak = 0;
+    while children.iter_mut().any(|child| child.try_wait().unwrap().is_none()) {
+        peak = children.iter().filter_map(private).fold(peak, u64::max);
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    for child in children {
+        Outcome::of(child).ok();
+    }
+    assert!(peak > 0);
+    peak
+}

@@ -72,3 +72,28 @@ fn what_a_feed_has_given_survives_a_power_cut_and_the_rest_follows_on() {
         guarded(&format!("seed {seed}"), move || life(seed));
     }
 }
+
+fn snapshot_and_cut(seed: u64) -> Verdict {
+    let (disk, mut rng) = (SimulatedDisk::new(seed), Rng::with_seed(seed));
+    let db = workload::open(&disk)?;
+    let disk = disk.recording();
+    for _ in 0..20 {
+        (0..rng.usize(1..4)).try_for_each(|_| Commit::random(&mut rng).run(&db))?;
+        let (mut feed, mut given) =
+            (db.changes().consumer("mirror").with_snapshot().open()?, Mirror::default());
+        given.apply(feed.next_commit()?)?;
+        let copy = disk.sibling(disk.cut(&disk.take_moments().pop().unwrap().image));
+        let recovered = workload::open(&copy)?;
+        assert!(given == Mirror::read(&recovered)?, "the snapshot has a commit that is lost");
+        copy.kill(recovered);
+    }
+    disk.kill(db);
+    Ok(())
+}
+
+#[test]
+fn a_snapshot_that_a_feed_has_given_survives_a_power_cut() {
+    for seed in seeds(sized(2, 50)) {
+        guarded(&format!("seed {seed}"), move || snapshot_and_cut(seed));
+    }
+}

@@ -226,7 +226,7 @@ mod tests {
             let entries: Vec<_> = (0..rng.usize(..20)).map(|_| SAMPLES[rng.usize(..SAMPLES.len())]).collect();
             let mut bytes = Vec::new();
             entries.iter().for_each(|entry| entry.append_to(&mut bytes));
-            assert_eq!(bytes.len(), entries.iter().map(|entry| entry.encoded_len()).sum());
+            assert_eq!(bytes.len(), entries.iter().map(|entry| entry.encoded_len()).sum::<usize>());
             let expected: Vec<_> = entries.iter().map(|entry| format!("{entry:?}")).collect();
             assert_eq!(decoded(&bytes, rng.usize(1..400)).unwrap(), expected);
         });

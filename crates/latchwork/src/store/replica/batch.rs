@@ -9,6 +9,8 @@ use crate::tree::{Change, Deadline, Write};
 
 /// What a write takes in memory besides its bytes, by the time that it is committed.
 const WRITE_OVERHEAD: usize = size_of::<Slot>() + size_of::<Write<'_>>();
+/// And more, if it has a deadline: its row in the index of those, and both writes in a second list.
+const DEADLINE_OVERHEAD: usize = 3 * size_of::<Write<'_>>();
 
 #[derive(Clone, Copy)]
 struct Slot {
@@ -41,13 +43,15 @@ impl Slot {
 pub struct Extent {
     slots: usize,
     bytes: usize,
+    deadlines: usize,
 }
 
 #[derive(Default)]
 pub struct Batch {
     bytes: Vec<u8>,
     slots: Vec<Slot>,
-    has_deadlines: bool,
+    /// How many of the writes have one.
+    deadlines: usize,
 }
 
 /// The tables whose watchers a commit must wake, by their prefixes.
@@ -62,7 +66,7 @@ impl Batch {
         [&prefix, key, value].into_iter().for_each(|piece| self.bytes.extend_from_slice(piece));
         let (key_len, value_len) = ((prefix.len() + key.len()) as u16, value.len() as u32);
         self.slots.push(Slot { at, deadline, value_len, key_len, is_delete });
-        self.has_deadlines |= deadline != Deadline::NEVER;
+        self.deadlines += usize::from(deadline != Deadline::NEVER);
     }
 
     /// Enters `table` in the catalog, or takes it out.
@@ -76,13 +80,15 @@ impl Batch {
     }
 
     pub fn extent(&self) -> Extent {
-        Extent { slots: self.slots.len(), bytes: self.bytes.len() }
+        Extent { slots: self.slots.len(), bytes: self.bytes.len(), deadlines: self.deadlines }
     }
 
     /// The memory that the writes since `start` take.
     #[inline]
     pub fn size_since(&self, start: Extent) -> usize {
-        self.bytes.len() - start.bytes + (self.slots.len() - start.slots) * WRITE_OVERHEAD
+        self.bytes.len() - start.bytes
+            + (self.slots.len() - start.slots) * WRITE_OVERHEAD
+            + (self.deadlines - start.deadlines) * DEADLINE_OVERHEAD
     }
 
     #[inline]
@@ -94,7 +100,8 @@ impl Batch {
     pub fn split_off(&mut self, start: Extent) -> Self {
         let mut slots = self.slots.split_off(start.slots);
         slots.iter_mut().for_each(|slot| slot.at -= start.bytes);
-        Self { bytes: self.bytes.split_off(start.bytes), slots, has_deadlines: self.has_deadlines }
+        let deadlines = std::mem::replace(&mut self.deadlines, start.deadlines) - start.deadlines;
+        Self { bytes: self.bytes.split_off(start.bytes), slots, deadlines }
     }
 
     /// The memory that it takes until it is committed.
@@ -124,9 +131,9 @@ impl Batch {
     pub fn drain<T>(&mut self, engine: &Engine, write: impl FnOnce(&[Write<'_>]) -> Result<T>) -> Result<T> {
         self.sort();
         let writes: Vec<_> = self.slots.iter().map(|slot| slot.write_in(&self.bytes)).collect();
-        let written = match std::mem::take(&mut self.has_deadlines) {
-            true => expiry::with_index_rows(engine, &writes, |writes, _| write(writes)),
-            false => write(&writes),
+        let written = match std::mem::take(&mut self.deadlines) {
+            0 => write(&writes),
+            _ => expiry::with_index_rows(engine, &writes, |writes, _| write(writes)),
         };
         self.slots.clear();
         self.bytes.clear();

@@ -30,6 +30,8 @@ use crate::tree::{Access, Copied, Deadline, Value, Write};
 const BATCH_SIZE: usize = 16 << 20;
 /// That for the commits which are merged into a new replica's base.
 const MERGED_SIZE: usize = 150_000_000;
+/// However full that is, a commit of less is gathered.
+const LEAST_STREAMED: usize = 1 << 20;
 
 pub(super) fn has_row(access: Access<'_>) -> Result<bool> {
     let found = access.get(&TOPIC.to_be_bytes(), None, &mut Vec::new(), Copied::InLeaf)?;
@@ -193,11 +195,14 @@ impl Replica {
     /// Replays one commit, or only gathers it for the next [`commit`](Self::commit). After an error, call [`memo`](Self::memo).
     pub fn replay(&mut self, more: &mut More<'_>, memo: &[u8]) -> Result<()> {
         let start = self.batch.extent();
+        // One that is streamed is first copied out of the batch, and there must be room for both.
+        let room = MERGED_SIZE.saturating_sub(self.batch.gathered_size()) / 2;
+        let longest = self.batch_size.min(room.clamp(LEAST_STREAMED, BATCH_SIZE));
         self.entries.begin();
         loop {
             let gathered = self.entries.gather(&self.db, more, &mut self.batch, &mut self.touched);
             match gathered.inspect_err(|_| drop(self.batch.split_off(start)))? {
-                Gathered::Write if self.batch.size_since(start) < self.batch_size.min(BATCH_SIZE) => {}
+                Gathered::Write if self.batch.size_since(start) < longest => {}
                 Gathered::Write => {
                     let (first, touched) = (self.batch.split_off(start), self.touched.clone());
                     return self.commit().and_then(|()| self.stream_rest(first, touched, more, memo));
