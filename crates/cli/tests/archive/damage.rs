@@ -82,6 +82,21 @@ fn each_object_in_turn_is_named_if_it_is_removed_flipped_cut_or_misplaced() {
     assert!(site.run("recover URL --verify").ok().contains("ok: "));
 }
 
+/// Its head is right in all but the checksum of the run before.
+#[test]
+fn a_run_from_a_copy_of_the_archive_that_has_gone_its_own_way_is_named() {
+    let site = archive_of_four_commits();
+    site.shell("cp -a db twin; cp -a archive copied").ok();
+    site.must("put db n 5");
+    site.must("archive db URL --once");
+    site.shell("mv archive original; mv copied archive").ok();
+    site.must("put twin n 6");
+    site.must("archive twin URL --once");
+    let run = site.objects("runs").pop().unwrap();
+    fs::copy(site.path("original/runs").join(name_of(&run)), &run).unwrap();
+    site.run("recover URL copy").says(2, &[name_of(&run), "does not follow", "--at"]);
+}
+
 #[test]
 fn a_damaged_base_is_passed_over_for_an_earlier_one_and_a_missing_run_for_a_later_one() {
     let site = archive_of_four_commits();

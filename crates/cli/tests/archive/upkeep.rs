@@ -1,7 +1,10 @@
 //! Merging, compression, new bases and retention.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
+use crate::proxy::Fate;
 use crate::site::{Site, on_both, wait_until_archived};
 use crate::support::wait_until;
 
@@ -66,4 +69,29 @@ fn an_archiver_that_has_fallen_behind_says_so_and_begins_a_new_timeline() {
     assert!(site.must("archive db URL --once").contains("fell behind"));
     assert_eq!(site.listed()["stretches"].as_array().unwrap().len(), 2);
     site.expect_recovery_of("db");
+}
+
+/// Replayed over the base, it would take a replica's readers back in time.
+#[test]
+fn a_commit_that_is_in_a_base_and_in_a_later_run_is_passed_over() {
+    let Some(site) = Site::on_s3() else { return };
+    let proxy = site.proxy().unwrap();
+    site.must("put db k 0");
+    site.must("archive db URL --once");
+    site.must("put db k 1");
+    let [runs, parts_read] = <[Arc<AtomicU32>; 2]>::default();
+    let counts = [&runs, &parts_read].map(Arc::clone);
+    proxy.judge_by(move |request| {
+        counts[1].fetch_add((request.starts_with("GET") && request.contains("/run-parts/")).into(), SeqCst);
+        // The first is the fence. The base is taken once the second is written.
+        let is_run = request.starts_with("PUT") && request.contains("/runs/");
+        if is_run && counts[0].fetch_add(1, SeqCst) == 1 { Fate::Parked } else { Fate::Pass }
+    });
+    let mut archiver = site.start("archive db URL --once --base-every 1ms");
+    wait_until("it ships a run", || runs.load(SeqCst) == 2);
+    site.run_piped("put db large", vec![0; 5 << 20]).ok();
+    proxy.state().is_parking_over = true;
+    assert!(archiver.end() == Some(0) && archiver.said().contains("took a base"));
+    site.expect_recovery_of("db");
+    assert_eq!(parts_read.load(SeqCst), 0);
 }

@@ -41,7 +41,7 @@ fn of_databases_that_race_for_an_empty_archive_one_wins() {
     });
 }
 
-/// The copy's commits have the same sizes, and so the same offsets.
+/// The twin's commits have the same sizes, and so the same offsets.
 #[test]
 fn a_copy_that_has_gone_its_own_way_is_refused() {
     let site = Site::on_directory();
@@ -56,8 +56,8 @@ fn a_copy_that_has_gone_its_own_way_is_refused() {
     for copy in ["early", "behind"] {
         site.run_piped(&format!("put {copy} large"), vec![0; 3 << 20]).ok();
     }
-    site.shell("for n in 1 2 3 4 5 6 7 8 9; do latchwork put twin k $n; done").ok();
-    for copy in ["twin", "rolled-back", "early", "behind"] {
+    site.shell("cp -a twin longer; for n in 1 2 3 4 5 6 7 8 9; do latchwork put longer k $n; done").ok();
+    for copy in ["twin", "longer", "rolled-back", "early", "behind"] {
         site.run(&format!("archive {copy} URL --once")).says(2, &["copy", "--take-over"]);
     }
     site.expect_recovery_of("db");
