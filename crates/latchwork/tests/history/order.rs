@@ -1,5 +1,6 @@
 //! Commits come whole and in the order in which they count, whatever overlaps them or dies.
 
+use std::os::unix::process::ExitStatusExt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -113,12 +114,12 @@ fn a_commit_that_is_under_way_as_history_is_switched_on_is_recorded() {
 }
 
 /// A large commit that reads `read`, and puts ten keys.
-fn commit_large(site: &Site, point: &'static str, fate: Fate) -> Result<()> {
+fn commit_large(site: &Site, point: &'static str, passes: u64, fate: Fate) -> Result<()> {
     let db = open(site);
     let (table, mut tx) = (db.table("t")?, db.begin()?);
     tx.get(&table, "read")?;
     (b'0'..=b'9').try_for_each(|key| tx.put(&table, [key], ""))?;
-    arm(point, 0, fate);
+    arm(point, passes, fate);
     tx.commit()
 }
 
@@ -128,7 +129,8 @@ fn later_commits_wait_behind_a_large_one_until_it_commits_or_dies() {
         let site = Site::new();
         let db = open(&site);
         let (table, mut feed) = (db.create_table("t").unwrap(), consumer(&db, "c"));
-        let mut child = site.spawn(0, |site, _| commit_large(site, "large.validating", Fate::Stop).unwrap());
+        let mut child =
+            site.spawn(0, |site, _| commit_large(site, "large.validating", 0, Fate::Stop).unwrap());
         steps::wait_until_stopped(&mut child);
         // It is after the large commit, though its record is before the one that commits that.
         table.put("read", "").unwrap();
@@ -168,7 +170,7 @@ fn a_large_commit_is_given_if_and_only_if_it_counts() {
             drop(consumer(db.as_ref().unwrap(), "c"));
             db.take_if(|_| is_reopened);
             site.spawn(index as u64, |site, index| {
-                commit_large(site, POINTS[index as usize].0, Fate::Kill).unwrap()
+                commit_large(site, POINTS[index as usize].0, 0, Fate::Kill).unwrap()
             })
             .expect_killed();
             let db = db.unwrap_or_else(|| open(&site));
@@ -179,13 +181,34 @@ fn a_large_commit_is_given_if_and_only_if_it_counts() {
     }
 }
 
+/// One of those comes after its entries, and before the record that commits it.
+#[test]
+fn a_large_commit_that_dies_at_any_of_its_records_is_given_if_and_only_if_it_counts() {
+    for passes in 0.. {
+        let site = Site::new();
+        let db = open(&site);
+        let mut feed = consumer(&db, "c");
+        let child = site
+            .spawn(passes, |site, passes| commit_large(site, "log.reserved", passes, Fate::Kill).unwrap());
+        let status = child.wait();
+        assert!(status.success() || status.signal() == Some(libc::SIGKILL), "{status}");
+        db.table("other").unwrap().put("later", "").unwrap();
+        let counts = db.table("t").unwrap().contains_key("9").unwrap();
+        assert_eq!(drain(&mut feed).len(), 1 + usize::from(counts), "at record {passes}");
+        if status.success() {
+            assert!(counts && passes > 3);
+            break;
+        }
+    }
+}
+
 #[test]
 fn a_large_commit_that_conflicts_at_its_position_is_left_out() {
     let site = Site::new();
     let db = open(&site);
     let (table, mut feed) = (db.create_table("t").unwrap(), consumer(&db, "c"));
     let mut child = site.spawn(0, |site, _| {
-        assert!(matches!(commit_large(site, "large.leaf_written", Fate::Stop), Err(Error::Conflict)));
+        assert!(matches!(commit_large(site, "large.leaf_written", 0, Fate::Stop), Err(Error::Conflict)));
     });
     steps::wait_until_stopped(&mut child);
     table.put("read", "").unwrap();
