@@ -180,7 +180,15 @@ pub fn archive(args: Archive) -> Result<()> {
     Ok(db.close()?)
 }
 
+/// Otherwise glibc keeps the freed buffers of several objects for each thread.
+fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `mallopt` takes no pointer, and no other thread is allocating yet.
+    let _ = unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
 pub fn recover(args: Recover) -> Result<()> {
+    share_one_heap();
     let Some(destination) = &args.destination else {
         let survey = match args.verify {
             true => {

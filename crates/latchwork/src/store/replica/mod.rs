@@ -28,7 +28,7 @@ use crate::tree::{Access, Copied, Deadline, Value, Write};
 
 /// The memory for gathering commits, by default.
 const BATCH_SIZE: usize = 16 << 20;
-/// That for the commits which are merged into a new replica's base.
+/// That for the commits which are merged into a new replica's base. With its buffers, a recovery stays under 200 MB.
 const MERGED_SIZE: usize = 150_000_000;
 /// However full that is, a commit of less is gathered.
 const LEAST_STREAMED: usize = 1 << 20;
