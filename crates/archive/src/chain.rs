@@ -63,6 +63,8 @@ pub struct Chain {
     pub trusts_listing_for: Duration,
     listing: Listing,
     listed_at: Instant,
+    /// The one before. What that has was there throughout the later one.
+    earlier: Listing,
     /// The object that is being read, and what is left of it.
     name: String,
     unread: Bytes,
@@ -72,13 +74,14 @@ pub struct Chain {
 impl Chain {
     pub fn new(store: &Store, cursor: Cursor) -> Result<Self> {
         let (listing, listed_at) = (Listing::from(store, cursor.number)?, Instant::now());
-        let (name, unread, body) = Default::default();
+        let (earlier, name, unread, body) = Default::default();
         Ok(Self {
             store: store.clone(),
             cursor,
             trusts_listing_for: Duration::ZERO,
             listing,
             listed_at,
+            earlier,
             name,
             unread,
             body,
@@ -176,7 +179,7 @@ impl Chain {
 
     /// Gets the object with the next run. False if there is none yet.
     fn fetch(&mut self) -> Result<bool> {
-        let (store, number, mut gaps_seen) = (&self.store, self.cursor.number, 0);
+        let (store, number, mut gaps_seen) = (self.store.clone(), self.cursor.number, 0);
         let missing = |number| -> Error {
             store.broken(&names::runs(number, number), "is missing, and no merged object holds it")
         };
@@ -185,8 +188,9 @@ impl Chain {
             let name = span.map_or_else(|| names::runs(number, number), |span| span.name());
             if let Some(bytes) = store.get(&name)? {
                 // A fence that came too late may have the name of a run that has been merged.
-                if bytes.len() as u64 == BARE_SIZE && listings == 0 {
-                    (self.listing, self.listed_at) = (Listing::from(store, number)?, Instant::now());
+                let is_confirmed = span.is_some() && self.earlier.holding(number) == span;
+                if bytes.len() as u64 == BARE_SIZE && listings == 0 && !is_confirmed {
+                    self.list_again()?;
                     if self.listing.holding(number).is_some_and(|span| !span.is_fence()) {
                         continue;
                     }
@@ -205,8 +209,14 @@ impl Chain {
             if gaps_seen == 2 {
                 break;
             }
-            (self.listing, self.listed_at) = (Listing::from(store, number)?, Instant::now());
+            self.list_again()?;
         }
         Err(missing(number.min(self.listing.last() + 1)))
+    }
+
+    fn list_again(&mut self) -> Result<()> {
+        let listing = Listing::from(&self.store, self.cursor.number)?;
+        (self.earlier, self.listed_at) = (std::mem::replace(&mut self.listing, listing), Instant::now());
+        Ok(())
     }
 }

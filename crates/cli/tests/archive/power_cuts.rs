@@ -10,7 +10,7 @@ use latchwork_archive::{Operator, Settings, archive};
 
 use crate::disk::{Fault, SimulatedDisk};
 use crate::ledger::Ledger;
-use crate::site::Site;
+use crate::site::{Site, wait_until_archived};
 use crate::sized;
 use crate::support::seeded;
 
@@ -52,15 +52,20 @@ fn no_recovery_holds_a_commit_that_a_power_cut_took() {
     archive(&source.db, &site.url, &settings(true), Arc::new(Switch::default())).unwrap();
     for _ in 0..sized(25, 1000) {
         let (switch, mut made) = (Arc::new(Switch::default()), source.state().0);
-        // Nothing reaches the disk from then on, but the archiver goes on for as long as it can.
-        disk.set_fault(Some(Fault {
-            after: disk.calls() + rng.u64(20..400),
-            lasts: u64::MAX / 2,
-            errno: libc::EIO,
-            only: None,
-        }));
+        // Mostly the archiver gets as far as shipping. Otherwise the cut finds it starting.
+        let archived = if rng.u8(..4) > 0 { made } else { 0 };
         std::thread::scope(|scope| {
             scope.spawn(|| archive(&source.db, &site.url, &settings(false), switch.clone()).ok());
+            if archived > 0 {
+                wait_until_archived(&source.db);
+            }
+            // Nothing reaches the disk from then on, but the archiver goes on for as long as it can.
+            disk.set_fault(Some(Fault {
+                after: disk.calls() + rng.u64(20..400),
+                lasts: u64::MAX / 2,
+                errno: libc::EIO,
+                only: None,
+            }));
             while source.commit(&mut rng).is_ok() {
                 made += 1;
                 std::thread::sleep(Duration::from_micros(300));
@@ -74,7 +79,9 @@ fn no_recovery_holds_a_commit_that_a_power_cut_took() {
         source = open(&disk);
         lost += made.saturating_sub(source.state().0);
         site.must("recover URL recovered");
-        source.expect_to_have_been_in(&[Ledger::new(site.open("recovered"), false).unwrap().audited_state()]);
+        let recovered = Ledger::new(site.open("recovered"), false).unwrap().audited_state();
+        assert!(recovered.0 >= archived, "a commit that was archived is missing");
+        source.expect_to_have_been_in(&[recovered]);
         site.remove("recovered");
     }
     archive(&source.db, &site.url, &settings(true), Arc::new(Switch::default())).unwrap();

@@ -104,3 +104,18 @@ fn a_wrong_setting_is_named_at_once_and_no_credential_is_ever_shown() {
     site.proxy().unwrap().judge_by(|_| Fate::Forbidden);
     refuses("URL", ("AWS_SESSION_TOKEN", TOKEN), "403");
 }
+
+#[test]
+fn a_recovery_does_not_list_the_archive_again_for_each_start_of_an_archiver() {
+    let Some(site) = Site::on_s3() else { return };
+    site.must("put db k v");
+    (0..8).for_each(|_| _ = site.must("archive db URL --once"));
+    let (sender, requests) = std::sync::mpsc::channel();
+    site.proxy().unwrap().judge_by(move |request| {
+        sender.send(request.to_owned()).unwrap();
+        Fate::Pass
+    });
+    site.expect_recovery_of("db");
+    let is_listing = |request: &String| request.contains("list-type") && request.contains("runs");
+    assert_eq!(requests.try_iter().filter(is_listing).count(), 2);
+}
