@@ -50,7 +50,11 @@ fn no_recovery_holds_a_commit_that_a_power_cut_took() {
     let (mut disk, mut lost) = (SimulatedDisk::new(rng.u64(..)), 0);
     let mut source = open(&disk);
     archive(&source.db, &site.url, &settings(true), Arc::new(Switch::default())).unwrap();
-    for _ in 0..sized(25, 1000) {
+    for cuts in 0.. {
+        if cuts >= sized(25, 1000) && lost > 0 {
+            break;
+        }
+        assert!(cuts < 2000, "no cut takes anything");
         let (switch, mut made) = (Arc::new(Switch::default()), source.state().0);
         // Mostly the archiver gets as far as shipping. Otherwise the cut finds it starting.
         let archived = if rng.u8(..4) > 0 { made } else { 0 };
@@ -88,5 +92,4 @@ fn no_recovery_holds_a_commit_that_a_power_cut_took() {
     site.must("recover URL recovered");
     assert_eq!(Ledger::new(site.open("recovered"), false).unwrap().audited_state(), source.audited_state());
     println!("the cuts took {lost} of {} commits", lost + source.state().0);
-    assert!(lost > 0, "no cut took anything");
 }
