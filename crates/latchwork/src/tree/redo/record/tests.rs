@@ -177,8 +177,10 @@ fn unknown_codes_are_refused() {
         let record = |code| [&[code][..], &stamp.0.to_le_bytes()].concat();
         (0..=u8::MAX).filter(|&code| RedoRecord::parse(&record(code), END).is_some()).collect()
     };
-    assert_eq!(kinds_with(Lsn(8)), [0]);
-    assert_eq!(kinds_with(Lsn(9)), [0, 1, 2]);
+    // To kind 4, the stamp's high half is the length of a note, which must fit.
+    assert_eq!(kinds_with(Lsn(8)), [0, 4]);
+    assert_eq!(kinds_with(Lsn(5 << 32)), [0]);
+    assert_eq!(kinds_with(Lsn(9)), [0, 1, 2, 4]);
     assert_eq!(kinds_with(large_commit().stamp()), [0, 3]);
 
     // Of the operations with four bytes of operands, these have no more to follow.
