@@ -76,13 +76,12 @@ fn what_a_feed_has_given_survives_a_power_cut_and_the_rest_follows_on() {
 fn snapshot_and_cut(seed: u64) -> Verdict {
     let (disk, mut rng) = (SimulatedDisk::new(seed), Rng::with_seed(seed));
     let db = workload::open(&disk)?;
-    let disk = disk.recording();
     for _ in 0..20 {
         (0..rng.usize(1..4)).try_for_each(|_| Commit::random(&mut rng).run(&db))?;
         let (mut feed, mut given) =
             (db.changes().consumer("mirror").with_snapshot().open()?, Mirror::default());
         given.apply(feed.next_commit()?)?;
-        let copy = disk.sibling(disk.cut(&disk.take_moments().pop().unwrap().image));
+        let copy = disk.sibling(disk.cut(&disk.image()));
         let recovered = workload::open(&copy)?;
         assert!(given == Mirror::read(&recovered)?, "the snapshot has a commit that is lost");
         copy.kill(recovered);
